@@ -1,0 +1,3 @@
+//! Keys, checked blocks, and the tiers that hold them.
+
+pub mod policy;

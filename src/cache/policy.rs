@@ -1,0 +1,193 @@
+//! Which entry makes room for which. Pure: no clock, no I/O. Times are nanoseconds on any one clock.
+//!
+//! Training reads each file once per epoch in a new order. With half the data fitting, LRU then
+//! hits 15% and never-evict 50%, but never-evict cannot move on to the next dataset. `epoch` gets
+//! both: a refused entry leaves a ghost with its last two use times, and gets in only when the
+//! least recently used resident was last used before the older of the two. A whole epoch lies
+//! between that time and now, so such a resident is not part of the data being read.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, Hash};
+
+/// Enough to cover a dataset.
+const MAX_GHOSTS: usize = 4_000_000;
+/// Ghosts die with the process, so short jobs would otherwise never displace anything.
+const IDLE_LIMIT_NS: u64 = 24 * 3600 * 1_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Eviction {
+    /// Keep a stable share of a dataset that is larger than the cache
+    Epoch,
+    /// Always evict the least recently used file
+    Lru,
+}
+
+#[derive(Clone, Copy)]
+struct Resident {
+    last_used: u64,
+    size: u64,
+}
+
+pub struct Policy<K> {
+    eviction: Eviction,
+    residents: HashMap<K, Resident>,
+    by_age: BTreeSet<(u64, K)>,
+    size: u64,
+    /// By hash of the key: the current use, then the two before it. 0 is "never".
+    ghosts: HashMap<u64, [u64; 3]>,
+}
+
+impl<K: Copy + Ord + Hash> Policy<K> {
+    pub fn new(eviction: Eviction) -> Self {
+        Self { eviction, residents: HashMap::new(), by_age: BTreeSet::new(), size: 0, ghosts: HashMap::new() }
+    }
+
+    /// The sum of the residents' sizes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn last_used(&self, key: K) -> Option<u64> {
+        self.residents.get(&key).map(|resident| resident.last_used)
+    }
+
+    /// Makes `key` a resident of this size, used no earlier than `used`.
+    pub fn insert(&mut self, key: K, size: u64, used: u64) {
+        let last_used = self.last_used(key).map_or(used, |before| before.max(used));
+        self.remove(key);
+        self.residents.insert(key, Resident { last_used, size });
+        self.by_age.insert((last_used, key));
+        self.size += size;
+    }
+
+    /// Records a hit. False if `key` is no resident.
+    pub fn touch(&mut self, key: K, now: u64) -> bool {
+        let size = self.residents.get(&key).map(|resident| resident.size);
+        size.map(|size| self.insert(key, size, now)).is_some()
+    }
+
+    pub fn remove(&mut self, key: K) {
+        if let Some(resident) = self.residents.remove(&key) {
+            self.by_age.remove(&(resident.last_used, key));
+            self.size -= resident.size;
+        }
+    }
+
+    /// Records that the cache was full when a pass over `key`, begun at `pass`, wanted room. Returns
+    /// the time before which a resident must have been last used to yield. One pass is one use,
+    /// however many blocks ask: counting each would collapse the rule to LRU.
+    pub fn claim(&mut self, key: K, pass: u64) -> u64 {
+        if self.eviction == Eviction::Lru {
+            return u64::MAX;
+        }
+        if self.ghosts.len() >= MAX_GHOSTS {
+            self.forget_oldest_ghosts();
+        }
+        let uses = self.ghosts.entry(self.residents.hasher().hash_one(key)).or_default();
+        if pass > uses[0] {
+            *uses = [pass, uses[0], uses[1]];
+        }
+        uses[2].max(pass.saturating_sub(IDLE_LIMIT_NS))
+    }
+
+    /// The least recently used resident other than `spare`, if it was last used before `claim`.
+    pub fn victim(&self, claim: u64, spare: Option<K>) -> Option<K> {
+        let &(last_used, key) = self.by_age.iter().find(|(_, key)| Some(*key) != spare)?;
+        (last_used < claim).then_some(key)
+    }
+
+    fn forget_oldest_ghosts(&mut self) {
+        let mut uses: Vec<u64> = self.ghosts.values().map(|uses| uses[0]).collect();
+        let cutoff = *uses.select_nth_unstable(MAX_GHOSTS / 8).1;
+        self.ghosts.retain(|_, uses| uses[0] > cutoff);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use rand::prelude::*;
+
+    use super::*;
+
+    struct Simulation {
+        policy: Policy<u32>,
+        capacity: u64,
+        now: u64,
+        random: StdRng,
+    }
+
+    impl Simulation {
+        fn new(eviction: Eviction, capacity: u64) -> Self {
+            Self { policy: Policy::new(eviction), capacity, now: 0, random: StdRng::seed_from_u64(1) }
+        }
+
+        /// The share of hits in one shuffled epoch.
+        fn epoch(&mut self, files: Range<u32>) -> f64 {
+            let mut order: Vec<u32> = files.collect();
+            order.shuffle(&mut self.random);
+            order.iter().filter(|&&file| self.read(file)).count() as f64 / order.len() as f64
+        }
+
+        fn read(&mut self, file: u32) -> bool {
+            self.now += 1;
+            if self.policy.touch(file, self.now) {
+                return true;
+            }
+            if self.policy.size() >= self.capacity {
+                let claim = self.policy.claim(file, self.now);
+                let Some(victim) = self.policy.victim(claim, None) else { return false };
+                self.policy.remove(victim);
+            }
+            self.policy.insert(file, 1, self.now);
+            false
+        }
+    }
+
+    #[test]
+    fn epoch_hits_the_whole_share_that_fits() {
+        for capacity in [250, 500, 750] {
+            let mut cache = Simulation::new(Eviction::Epoch, capacity);
+            cache.epoch(0..1000);
+            for _ in 0..8 {
+                assert_eq!(cache.epoch(0..1000), capacity as f64 / 1000.0);
+            }
+        }
+    }
+
+    #[test]
+    fn lru_thrashes_on_shuffled_epochs() {
+        let mut cache = Simulation::new(Eviction::Lru, 500);
+        cache.epoch(0..1000);
+        assert!((0.1..0.2).contains(&cache.epoch(0..1000)));
+    }
+
+    #[test]
+    fn new_dataset_is_in_after_three_epochs() {
+        let mut cache = Simulation::new(Eviction::Epoch, 500);
+        cache.epoch(0..1000);
+        let hits: Vec<f64> = (0..4).map(|_| cache.epoch(1000..1400)).collect();
+        assert_eq!(hits, [0.0, 0.0, 0.0, 1.0]);
+    }
+
+    #[test]
+    fn blocks_of_one_pass_are_one_use() {
+        let mut policy = Policy::new(Eviction::Epoch);
+        policy.insert(1, 1, 5);
+        for _ in 0..10 {
+            let claim = policy.claim(2, 10);
+            assert_eq!(policy.victim(claim, None), None);
+        }
+    }
+
+    #[test]
+    fn resident_unused_for_a_day_yields_at_once() {
+        let mut policy = Policy::new(Eviction::Epoch);
+        policy.insert(1, 1, 5);
+        let claim = policy.claim(2, IDLE_LIMIT_NS + 6);
+        assert_eq!(policy.victim(claim, None), Some(1));
+        assert_eq!(policy.victim(claim, Some(1)), None);
+    }
+}

@@ -1,0 +1,44 @@
+//! The command line: the list of subcommands, and how their results become an exit status.
+
+mod completions;
+mod values;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::text::printable;
+
+/// Serve a slow directory at the speed of a local disk, and see why a job waits
+#[derive(Parser)]
+#[command(name = "warmfs", version, after_help = "Example:\n  warmfs mount /nfs/imagenet /mnt/imagenet --immutable")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Completions(completions::Args),
+}
+
+pub fn run() -> ExitCode {
+    crate::logging::init();
+    let result = match Cli::parse().command {
+        Command::Completions(args) => args.run(),
+    };
+    result.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "warmfs: {}", printable(&format!("{error:#}")));
+        ExitCode::FAILURE
+    })
+}
+
+/// Writes a result to standard output. A reader that has gone, as `head` does, is no error.
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}

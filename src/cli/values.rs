@@ -1,0 +1,53 @@
+//! Parsers for the sizes and durations that flags take.
+
+use std::time::Duration;
+
+/// `512`, `64MiB`, `10GB`, or `10G`, which is binary as in `du` and `df`.
+pub fn size(text: &str) -> Result<u64, String> {
+    let text = text.trim();
+    let bare_prefix = text.ends_with(|unit: char| "kmgtp".contains(unit.to_ascii_lowercase()));
+    let spelled_out = if bare_prefix { format!("{text}iB") } else { text.to_owned() };
+    match spelled_out.parse::<bytesize::ByteSize>() {
+        Ok(size) if size.0 <= i64::MAX as u64 => Ok(size.0),
+        _ => Err("expected a size such as 512, 64MiB, 10GB or 10G".into()),
+    }
+}
+
+/// `500ms`, `60s`, `2h`, or a bare number of seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+    let parsed = match text.trim().parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    parsed
+        .filter(|duration| *duration <= CENTURY)
+        .ok_or_else(|| "expected a duration such as 500ms, 60s or 2h, of at most 100 years".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_any_letter_case_and_bare_prefixes_are_binary() {
+        for (text, bytes) in
+            [("512", 512), ("64mib", 64 << 20), ("10GB", 10_000_000_000), ("10g", 10 << 30), ("1.5K", 1536)]
+        {
+            assert_eq!(size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "-1", "ten", "1X", "G", "99999999999PB"] {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_take_units_or_bare_seconds() {
+        for (text, milliseconds) in [("500ms", 500), ("2h", 7_200_000), ("0", 0), ("1.5", 1500)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(milliseconds)), "{text}");
+        }
+        for text in ["", "-1", "nan", "inf", "soon", "1e18"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! The `warmfs` binary.
+
+fn main() -> std::process::ExitCode {
+    warmfs::run()
+}

@@ -1,0 +1,38 @@
+//! A snapshot in the Prometheus text format.
+
+use super::{Snapshot, TierTotals};
+
+type Metric = (&'static str, &'static str, &'static str, fn(&TierTotals) -> u64);
+
+const TIER_METRICS: [Metric; 7] = [
+    ("hits_total", "counter", "Reads that the tier answered.", |tier| tier.hits),
+    ("misses_total", "counter", "Reads that the tier could not answer.", |tier| tier.misses),
+    ("errors_total", "counter", "Failed calls and damaged entries.", |tier| tier.errors),
+    ("read_bytes_total", "counter", "Bytes read from the tier.", |tier| tier.bytes_read),
+    ("written_bytes_total", "counter", "Bytes written to the tier.", |tier| tier.bytes_written),
+    ("dropped_total", "counter", "Blocks offered to the tier and not stored.", |tier| tier.dropped),
+    ("used_bytes", "gauge", "Bytes that the tier holds.", |tier| tier.used_bytes),
+];
+
+impl Snapshot {
+    pub fn prometheus(&self) -> String {
+        let mut text = String::new();
+        for (name, kind, help, value) in TIER_METRICS {
+            text += &format!("# HELP warmfs_tier_{name} {help}\n# TYPE warmfs_tier_{name} {kind}\n");
+            for (tier, totals) in &self.tiers {
+                text += &format!("warmfs_tier_{name}{{tier=\"{tier}\"}} {}\n", value(totals));
+            }
+        }
+        let name = "warmfs_operation_duration_seconds";
+        text += &format!("# HELP {name} Latency of each operation.\n# TYPE {name} summary\n");
+        for (operation, of) in &self.operations {
+            let label = format!("operation=\"{operation}\"");
+            for (quantile, microseconds) in [(0.5, of.p50_us), (0.95, of.p95_us), (0.99, of.p99_us)] {
+                text += &format!("{name}{{{label},quantile=\"{quantile}\"}} {}\n", microseconds / 1e6);
+            }
+            text += &format!("{name}_sum{{{label}}} {}\n", of.mean_us * of.count as f64 / 1e6);
+            text += &format!("{name}_count{{{label}}} {}\n", of.count);
+        }
+        text
+    }
+}
