@@ -1,6 +1,8 @@
 //! The command line: the list of subcommands, and how their results become an exit status.
 
 mod completions;
+mod merge;
+mod trace;
 mod values;
 
 use std::io::{self, Write};
@@ -20,12 +22,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Trace(trace::Args),
     Completions(completions::Args),
 }
 
 pub fn run() -> ExitCode {
     crate::logging::init();
     let result = match Cli::parse().command {
+        Command::Trace(args) => args.run(),
         Command::Completions(args) => args.run(),
     };
     result.unwrap_or_else(|error| {
