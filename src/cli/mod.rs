@@ -1,5 +1,6 @@
 //! The command line: the list of subcommands, and how their results become an exit status.
 
+mod cache_dir;
 mod completions;
 mod merge;
 mod trace;
