@@ -6,6 +6,7 @@ mod cache;
 mod cli;
 mod clock;
 mod logging;
+mod server;
 mod stats;
 mod text;
 mod trace;

@@ -3,6 +3,7 @@
 mod cache_dir;
 mod completions;
 mod merge;
+mod serve;
 mod trace;
 mod values;
 
@@ -24,6 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Trace(trace::Args),
+    Serve(serve::Args),
     Completions(completions::Args),
 }
 
@@ -31,6 +33,7 @@ pub fn run() -> ExitCode {
     crate::logging::init();
     let result = match Cli::parse().command {
         Command::Trace(args) => args.run(),
+        Command::Serve(args) => args.run(),
         Command::Completions(args) => args.run(),
     };
     result.unwrap_or_else(|error| {

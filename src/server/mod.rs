@@ -1,0 +1,110 @@
+//! The built-in cache server: GET, HEAD and PUT of opaque bodies under opaque keys, kept on disk.
+//!
+//! `listener` accepts connections and `socket` watches each; `routes` speaks HTTP; `store` keeps the
+//! files, in the format of `entry`, within the room that `ledger` accounts for.
+
+mod entry;
+mod ledger;
+mod listener;
+mod metrics;
+mod routes;
+mod socket;
+mod store;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::net::TcpSocket;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::spawn_blocking;
+
+pub use ledger::Limits;
+
+use crate::cache::token::TokenFile;
+use crate::trace;
+use store::Store;
+
+const BACKLOG: u32 = 4096;
+const DISK_THREADS: usize = 64;
+/// A small store is counted before the first request; a large one does not hold up the start.
+const SCAN_WAIT: Duration = Duration::from_millis(500);
+const TRIM_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Config {
+    pub listen: SocketAddr,
+    pub cache_dir: PathBuf,
+    pub limits: Limits,
+    pub max_body_size: u64,
+    pub idle_timeout: Duration,
+    pub token: Option<TokenFile>,
+    pub trace: Option<PathBuf>,
+    pub trace_max_size: u64,
+}
+
+/// Serves until SIGINT or SIGTERM.
+pub fn run(config: Config) -> anyhow::Result<()> {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let runtime = builder.thread_name("serve").max_blocking_threads(DISK_THREADS).enable_all().build()?;
+    let result = runtime.block_on(serve(config));
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    trace::stop();
+    result
+}
+
+async fn serve(config: Config) -> anyhow::Result<()> {
+    let Config { listen, cache_dir, limits, max_body_size, idle_timeout, token, .. } = config;
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let listener = bind(listen).with_context(|| format!("cannot listen on {listen} (choose another with --listen)"))?;
+    let address = listener.local_addr()?;
+    let store = Store::open(&cache_dir, limits);
+    let store = Arc::new(store.with_context(|| format!("cannot use {} as --cache-dir", cache_dir.display()))?);
+    if let Some(path) = &config.trace {
+        let settings =
+            serde_json::json!({"listen": address, "disk_size": limits.capacity, "eviction": limits.eviction});
+        trace::start(path, config.trace_max_size, settings)
+            .with_context(|| format!("cannot write the trace {}", path.display()))?;
+    }
+
+    let scanning = store.clone();
+    let _ = tokio::time::timeout(SCAN_WAIT, spawn_blocking(move || scanning.scan())).await;
+    tokio::spawn(keep_trimmed(store.clone()));
+
+    if token.is_none() && !address.ip().to_canonical().is_loopback() {
+        log::warn!("anyone who can reach {address} can read and replace the cached data; give --token-file");
+    }
+    let max_body_size = max_body_size.min(limits.capacity.unwrap_or(u64::MAX));
+    let router = routes::Service { store, token, max_body_size, idle_timeout }.into_router();
+    log::info!("listening on http://{address}");
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        log::warn!("cannot tell systemd that the server is ready: {error}");
+    }
+    let stop = async {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    listener::serve(listener, router, idle_timeout, stop).await;
+    Ok(())
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<tokio::net::TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    // Accepted connections inherit it.
+    socket.set_nodelay(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Gives space back when a neighbour fills the disk, even if no PUT arrives.
+async fn keep_trimmed(store: Arc<Store>) {
+    loop {
+        tokio::time::sleep(TRIM_INTERVAL).await;
+        let store = store.clone();
+        let _ = spawn_blocking(move || store.trim()).await;
+    }
+}
