@@ -6,6 +6,7 @@ mod cache;
 mod cli;
 mod clock;
 mod logging;
+mod report;
 mod server;
 mod stats;
 mod text;

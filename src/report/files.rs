@@ -1,0 +1,52 @@
+//! The files that a recorded run used, for `prefetch --from-trace`.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use super::event::SpanArgs;
+use super::reader;
+use crate::stats::Op;
+
+/// The distinct files, relative to the source, that were opened or read without error, in order of first use.
+pub fn files_read(trace: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let mut first_uses: HashMap<Vec<u8>, (i64, usize)> = HashMap::new();
+    let envelope = reader::read(trace, |event| {
+        if (event.name == Op::Open.name() || event.name == Op::Read.name())
+            && let Some(args) = event.args::<SpanArgs>().filter(|args| args.errno.is_none() && !args.path.is_empty())
+        {
+            let this_use = (event.ts.map_or(0, |start| start.nanoseconds), first_uses.len());
+            let first_use = first_uses.entry(args.path_bytes().into_owned()).or_insert(this_use);
+            *first_use = this_use.min(*first_use);
+        }
+        Ok(())
+    })?;
+    if envelope.cut_off {
+        log::warn!("{}", reader::cut_off_warning(trace));
+    }
+    let mut files = Vec::from_iter(first_uses);
+    files.sort_unstable_by_key(|&(_, first_use)| first_use);
+    Ok(files.into_iter().map(|(path, _)| OsString::from_vec(path).into()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStrExt;
+
+    #[test]
+    fn files_come_once_each_in_order_of_first_start_with_their_own_bytes() {
+        let trace = tempfile::NamedTempFile::new().unwrap();
+        let events = r#"[
+            {"name":"fs:open","ph":"X","ts":5,"dur":1,"args":{"path":"b\n"}},
+            {"name":"fs:read","ph":"X","ts":7,"dur":1,"args":{"path":"�","path_hex":"ff"}},
+            {"name":"fs:open","ph":"X","ts":8,"dur":1,"args":{"path":"denied","errno":13}},
+            {"name":"fs:stat","ph":"X","ts":8,"dur":1,"args":{"path":"only-seen"}},
+            {"name":"fs:read","ph":"X","ts":9,"dur":1,"args":{"path":"a"}},
+            {"name":"fs:read","ph":"X","ts":2,"dur":9,"args":{"path":"a"}}]"#;
+        std::fs::write(&trace, events).unwrap();
+        let files = super::files_read(trace.path()).unwrap();
+        let names: Vec<&[u8]> = files.iter().map(|file| file.as_os_str().as_bytes()).collect();
+        assert_eq!(names, [&b"a"[..], b"b\n", b"\xff"]);
+    }
+}
