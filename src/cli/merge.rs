@@ -17,6 +17,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        anyhow::bail!("merging {} traces into {} is not built yet", self.traces.len(), self.output.display())
+        super::report::warn(&crate::report::merge(&self.traces, &self.output)?);
+        Ok(ExitCode::SUCCESS)
     }
 }

@@ -3,6 +3,7 @@
 mod cache_dir;
 mod completions;
 mod merge;
+mod report;
 mod serve;
 mod trace;
 mod values;
@@ -25,6 +26,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Trace(trace::Args),
+    Report(report::Args),
     Serve(serve::Args),
     Completions(completions::Args),
 }
@@ -33,6 +35,7 @@ pub fn run() -> ExitCode {
     crate::logging::init();
     let result = match Cli::parse().command {
         Command::Trace(args) => args.run(),
+        Command::Report(args) => args.run(),
         Command::Serve(args) => args.run(),
         Command::Completions(args) => args.run(),
     };

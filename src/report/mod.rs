@@ -1,8 +1,136 @@
 //! Reading traces back: where the time went, and several traces on one timeline.
+//!
+//! `reader` streams events, `analysis` reduces them to a [`Report`] in bounded memory, and `sections`
+//! words it as the tables that both the terminal and `html` show.
 
+mod analysis;
 mod event;
 mod files;
+mod html;
+mod merge;
+mod output;
+mod passes;
+mod plots;
+mod ranking;
 mod reader;
+mod replay;
+mod sections;
+mod timeline;
+mod verdict;
+mod waits;
 mod window;
 
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use analysis::analyse;
 pub use files::files_read;
+pub use merge::merge;
+pub use output::Output;
+
+use crate::cache::policy::Eviction;
+use crate::stats::LatencySummary;
+
+/// This is the JSON of `warmfs report`.
+#[derive(Serialize)]
+pub struct Report {
+    trace: String,
+    bottleneck: waits::Cause,
+    verdict: String,
+    advice: Vec<String>,
+    pub warnings: Vec<String>,
+    /// From the first span to the last.
+    duration_s: f64,
+    dropped_events: u64,
+    failed_requests: u64,
+    cut_off: bool,
+    settings: Option<Settings>,
+    waits: waits::Waits,
+    lock_against_io: Option<waits::LockAgainstIo>,
+    tiers: BTreeMap<&'static str, TierUse>,
+    operations: BTreeMap<String, LatencySummary>,
+    slowest_files: Vec<SlowFile>,
+    slowest_files_approximate: bool,
+    busiest_callers: Vec<Caller>,
+    working_set: replay::WorkingSet,
+    predicted_hit_rates: Vec<replay::Prediction>,
+    #[serde(skip)]
+    distributions: BTreeMap<String, analysis::Distribution>,
+    #[serde(skip)]
+    timeline: timeline::Timeline,
+}
+
+/// What the traced mount was started with, as far as advice depends on it.
+#[derive(Deserialize, Serialize)]
+struct Settings {
+    source: String,
+    immutable: bool,
+    disk_size: Option<u64>,
+    eviction: String,
+    remote: bool,
+}
+
+/// The reads that one tier answered.
+#[derive(Serialize)]
+struct TierUse {
+    hits: u64,
+    bytes_read: u64,
+    wait_us: f64,
+}
+
+#[derive(Serialize)]
+struct SlowFile {
+    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path_hex: Option<String>,
+    #[serde(flatten)]
+    load: ranking::Load,
+}
+
+#[derive(Serialize)]
+struct Caller {
+    pid: u32,
+    #[serde(flatten)]
+    load: ranking::Load,
+}
+
+impl Settings {
+    fn eviction(&self) -> Eviction {
+        clap::ValueEnum::from_str(&self.eviction, true).unwrap_or(Eviction::Epoch)
+    }
+}
+
+impl Report {
+    pub fn json(&self, baseline: Option<&Report>) -> serde_json::Result<String> {
+        #[derive(Serialize)]
+        struct Compared<'a> {
+            #[serde(flatten)]
+            report: &'a Report,
+            baseline: &'a Report,
+            change_percent: serde_json::Value,
+        }
+        let Some(baseline) = baseline else { return serde_json::to_string_pretty(self) };
+        let figures = |report: &Report| {
+            let Report { duration_s, waits, tiers, operations, .. } = report;
+            serde_json::json!({"duration_s": duration_s, "waits": waits, "tiers": tiers, "operations": operations})
+        };
+        let change_percent = changes(&figures(baseline), &figures(self));
+        serde_json::to_string_pretty(&Compared { report: self, baseline, change_percent })
+    }
+}
+
+/// `None` where there was nothing to change from.
+fn change_percent(before: f64, after: f64) -> Option<f64> {
+    if before == after { Some(0.0) } else { (before != 0.0).then(|| (after / before - 1.0) * 100.0) }
+}
+
+/// The change of each number that both have, in the same shape.
+fn changes(before: &serde_json::Value, after: &serde_json::Value) -> serde_json::Value {
+    match after.as_object() {
+        Some(members) => {
+            members.iter().filter_map(|(key, after)| Some((key.clone(), changes(before.get(key)?, after)))).collect()
+        }
+        None => before.as_f64().zip(after.as_f64()).and_then(|(before, after)| change_percent(before, after)).into(),
+    }
+}

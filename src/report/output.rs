@@ -1,0 +1,71 @@
+//! A result file that is private, never replaces an input, and appears whole or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tempfile::TempPath;
+
+pub struct Output {
+    file: File,
+    path: PathBuf,
+    /// What is being written and what it will replace. `None` for a pipe or device, which is written directly.
+    rename: Option<(TempPath, PathBuf)>,
+}
+
+impl Output {
+    /// Fails now if the result could not be kept later.
+    pub fn create(path: &Path, inputs: &[PathBuf]) -> anyhow::Result<Self> {
+        Self::open(path, inputs).with_context(|| cannot_write(path))
+    }
+
+    fn open(path: &Path, inputs: &[PathBuf]) -> anyhow::Result<Self> {
+        let mut destination = std::path::absolute(path)?;
+        if let Ok(existing) = fs::metadata(path) {
+            let is_same = |input: fs::Metadata| (input.dev(), input.ino()) == (existing.dev(), existing.ino());
+            anyhow::ensure!(!inputs.iter().flat_map(fs::metadata).any(is_same), "it is an input; choose another name");
+            if !existing.is_file() {
+                return Ok(Self { file: File::options().write(true).open(path)?, path: path.to_owned(), rename: None });
+            }
+            destination = fs::canonicalize(path)?;
+        }
+        let directory = destination.parent().unwrap_or(&destination);
+        fs::metadata(directory)?;
+        let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+        let (file, temporary) = tempfile::Builder::new().prefix(".warmfs-").tempfile_in(directory)?.into_parts();
+        let leftover = temporary.to_path_buf();
+        std::thread::Builder::new().spawn(move || {
+            if let Some(signal) = signals.forever().next() {
+                let _ = fs::remove_file(leftover);
+                std::process::exit(128 + signal);
+            }
+        })?;
+        Ok(Self { file, path: path.to_owned(), rename: Some((temporary, destination)) })
+    }
+
+    pub fn finish(self) -> anyhow::Result<()> {
+        let Some((temporary, destination)) = self.rename else { return Ok(()) };
+        // A network filesystem may report a full disk only now.
+        let kept = self.file.sync_all().and_then(|()| temporary.persist(destination).map_err(|failed| failed.error));
+        kept.with_context(|| cannot_write(&self.path))
+    }
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", cannot_write(&self.path)));
+        self.file.write(bytes).map_err(named)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
