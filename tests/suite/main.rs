@@ -1,0 +1,5 @@
+//! Every integration test, in one binary. The tests need root and `/dev/fuse`; `scripts/test` arranges both.
+
+pub mod support;
+
+mod harness;
