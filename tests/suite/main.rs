@@ -3,3 +3,4 @@
 pub mod support;
 
 mod harness;
+mod serve;
