@@ -2,6 +2,7 @@
 //!
 //! The command line is the interface: this library exposes only its entry point.
 
+mod bench;
 mod cache;
 mod cli;
 mod clock;

@@ -1,5 +1,6 @@
 //! The command line: the list of subcommands, and how their results become an exit status.
 
+mod bench;
 mod cache_dir;
 mod completions;
 mod merge;
@@ -28,6 +29,7 @@ enum Command {
     Trace(trace::Args),
     Report(report::Args),
     Serve(serve::Args),
+    Bench(bench::Args),
     Completions(completions::Args),
 }
 
@@ -37,6 +39,7 @@ pub fn run() -> ExitCode {
         Command::Trace(args) => args.run(),
         Command::Report(args) => args.run(),
         Command::Serve(args) => args.run(),
+        Command::Bench(args) => args.run(),
         Command::Completions(args) => args.run(),
     };
     result.unwrap_or_else(|error| {

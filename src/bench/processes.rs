@@ -1,0 +1,64 @@
+//! The processes that make up a loader: finding them, and making sure that none outlives the run.
+
+use std::collections::{HashMap, HashSet};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use procfs::process::{Process, all_processes};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
+
+#[derive(Clone)]
+pub enum Processes {
+    /// This process alone.
+    Own,
+    /// Everything below this process, except the children that it had before the loader, such as a shell's `>(tee)`.
+    Descendants { strangers: HashSet<Pid> },
+}
+
+impl Processes {
+    /// Whatever this process starts from now on, and whatever that starts, even once its parent has gone.
+    pub fn adopt_descendants() -> anyhow::Result<Self> {
+        set_child_subreaper(Some(getpid())).context("cannot become the parent of the loader's orphans")?;
+        let strangers = Self::Descendants { strangers: HashSet::new() }.list()?.into_iter().collect();
+        Ok(Self::Descendants { strangers })
+    }
+
+    pub fn list(&self) -> anyhow::Result<Vec<Pid>> {
+        let Self::Descendants { strangers } = self else { return Ok(vec![getpid()]) };
+        let mut children: HashMap<Option<Pid>, Vec<Pid>> = HashMap::new();
+        // A process that cannot be read has just ended.
+        let processes = all_processes().context("cannot list processes in /proc")?;
+        for stat in processes.flatten().filter_map(|process: Process| process.stat().ok()) {
+            let pid = Pid::from_raw(stat.pid).filter(|pid| !strangers.contains(pid));
+            children.entry(Pid::from_raw(stat.ppid)).or_default().extend(pid);
+        }
+        let mut found = children.remove(&Some(getpid())).unwrap_or_default();
+        let mut visited = 0;
+        while let Some(&parent) = found.get(visited) {
+            found.extend(children.remove(&Some(parent)).unwrap_or_default());
+            visited += 1;
+        }
+        Ok(found)
+    }
+
+    /// Sends `signal` to each once, and says whether all were gone within `patience`.
+    pub fn end(&self, signal: Signal, patience: Duration) -> anyhow::Result<bool> {
+        let deadline = Instant::now() + patience;
+        let mut signalled = HashSet::new();
+        loop {
+            let remaining = self.list()?;
+            if remaining.is_empty() || Instant::now() > deadline {
+                return Ok(remaining.is_empty());
+            }
+            // Both calls fail harmlessly: for a process that has just gone, and for one that is not our child yet.
+            for pid in remaining {
+                if signalled.insert(pid) {
+                    let _ = kill_process(pid, signal);
+                }
+                let _ = waitpid(Some(pid), WaitOptions::NOHANG);
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
