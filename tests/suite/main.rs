@@ -2,5 +2,6 @@
 
 pub mod support;
 
+mod bench;
 mod harness;
 mod serve;

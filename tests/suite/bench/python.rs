@@ -54,7 +54,10 @@ fn steps_sample_points_and_rates_match_a_loader_with_known_sleeps() {
     for epoch in report["epochs"].as_array().unwrap() {
         let (creation, iteration) = (number(&epoch["iterator_creation_s"]), number(&epoch["iteration_s"]));
         assert!(creation >= 0.03 && iteration >= 7.0 * 0.02, "{epoch}");
-        assert_close(&json!(creation + iteration), since_start(&epoch["end_time_ns"]) - since_start(&epoch["start_time_ns"]));
+        assert_close(
+            &json!(creation + iteration),
+            since_start(&epoch["end_time_ns"]) - since_start(&epoch["start_time_ns"]),
+        );
         assert_eq!(column(&epoch["samples"], "epoch_step"), json!([1, 3, 6]));
         for sample in epoch["samples"].as_array().unwrap() {
             assert_close(&sample["global_rate"], number(&sample["global_step"]) / since_start(&sample["time_ns"]));
@@ -130,7 +133,8 @@ fn what_the_loader_prints_stays_out_of_the_report() {
 fn an_exception_gives_its_place_its_traceback_and_the_figures_so_far() {
     let project = Project::new();
     let finished = project.bench("loaders:Failing", "--epochs 3 --json").run();
-    let finished = finished.expect_error(1, "raised ValueError in epoch 2, step 3").expect_error(1, "loaders.py\", line");
+    let finished =
+        finished.expect_error(1, "raised ValueError in epoch 2, step 3").expect_error(1, "loaders.py\", line");
     assert!(finished.stderr.contains("\nValueError: bad record\n"), "{}", finished.stderr);
     assert_eq!(column(&partial_report(finished, 1)["epochs"], "steps"), json!([4, 2]));
     project.assert_no_process_is_left();
