@@ -103,10 +103,9 @@ def read_profiler(name: str, profiler: Callable[[], Any]) -> float:
 
 def length_of(loader: Any) -> int | None:
     """Only the progress bar needs it, so a loader may refuse in any way it likes."""
-    try:
+    with contextlib.suppress(Exception):
         return len(loader)
-    except Exception:
-        return None
+    return None
 
 
 class Run:
@@ -182,7 +181,7 @@ def main() -> None:
         ending = ("interrupted", None)
     except RefusedError as error:
         ending = ("failed", {"summary": str(error), "traceback": ""})
-    except BaseException as error:
+    except BaseException as error:  # noqa: BLE001 - whatever the user's code raises is reported, even SystemExit
         summary = f"{settings['function']} raised {type(error).__name__} {run.place()}"
         ending = ("failed", {"summary": summary, "traceback": users_traceback(error)})
     signal.signal(signal.SIGINT, signal.SIG_IGN)
