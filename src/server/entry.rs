@@ -8,12 +8,12 @@
 //! power cut leaves fails these checks. Only checked bytes leave a [`Reader`].
 
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
-use rustix::buffer::spare_capacity;
+use rustix::io::{ReadWriteFlags, preadv2};
 
 /// Holds a mount's block with its header, so that such a request needs the disk once.
 pub const CHUNK_SIZE: usize = 1280 * 1024;
@@ -97,10 +97,10 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// `size` is that of the file.
-    pub fn open(key: Key, file: File, size: u64) -> io::Result<Self> {
+    /// `size` is that of the file. `flags` are for the reads that this call makes.
+    pub fn open(key: Key, file: File, size: u64, flags: ReadWriteFlags) -> io::Result<Self> {
         let mut header = [[0; 8]; 2];
-        file.read_exact_at(header.as_flattened_mut(), 0)?;
+        read_exact(&file, header.as_flattened_mut(), 0, flags)?;
         let length = u64::from_le_bytes(header[1]);
         if header[0] != MAGIC || file_size(length) != size {
             return Err(damaged());
@@ -117,17 +117,12 @@ impl Reader {
         self.offset == file_size(self.length)
     }
 
-    pub fn next_chunk(&mut self) -> io::Result<Bytes> {
+    pub fn next_chunk(&mut self, flags: ReadWriteFlags) -> io::Result<Bytes> {
         let size = self.remaining.min(CHUNK_SIZE as u64) as usize;
-        let mut stored = Vec::with_capacity(size + CHECKSUM_SIZE);
-        while stored.len() < size + CHECKSUM_SIZE {
-            let offset = self.offset + stored.len() as u64;
-            if rustix::io::pread(&self.file, spare_capacity(&mut stored), offset)? == 0 {
-                return Err(damaged());
-            }
-        }
+        let mut stored = vec![0; size + CHECKSUM_SIZE];
+        read_exact(&self.file, &mut stored, self.offset, flags)?;
         self.digest.update(&stored[..size]);
-        if !stored[size..].starts_with(&self.digest.finalize().to_le_bytes()) {
+        if stored[size..] != self.digest.finalize().to_le_bytes() {
             return Err(damaged());
         }
         self.remaining -= size as u64;
@@ -135,6 +130,17 @@ impl Reader {
         stored.truncate(size);
         Ok(stored.into())
     }
+}
+
+fn read_exact(file: &File, buffer: &mut [u8], offset: u64, flags: ReadWriteFlags) -> io::Result<()> {
+    let mut filled = 0;
+    while filled < buffer.len() {
+        match preadv2(file, &mut [IoSliceMut::new(&mut buffer[filled..])], offset + filled as u64, flags)? {
+            0 => return Err(damaged()),
+            read => filled += read,
+        }
+    }
+    Ok(())
 }
 
 fn damaged() -> io::Error {
@@ -161,10 +167,10 @@ mod tests {
     fn decode(key: Key, stored: &[u8]) -> io::Result<Vec<u8>> {
         let mut file = tempfile::tempfile()?;
         file.write_all(stored)?;
-        let mut reader = Reader::open(key, file, stored.len() as u64)?;
+        let mut reader = Reader::open(key, file, stored.len() as u64, ReadWriteFlags::empty())?;
         let mut body = Vec::new();
         while !reader.is_finished() {
-            body.extend_from_slice(&reader.next_chunk()?);
+            body.extend_from_slice(&reader.next_chunk(ReadWriteFlags::empty())?);
         }
         Ok(body)
     }

@@ -1,4 +1,5 @@
-//! What each request is answered. A body of one chunk costs one visit to a disk thread; longer ones stream.
+//! What each request is answered. A body of one chunk costs at most one visit to a disk thread;
+//! longer ones stream.
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
@@ -102,10 +103,15 @@ impl Service {
         }
     }
 
-    async fn find(&self, key: Key, headers: &HeaderMap) -> Result<(Download, Bytes), Refusal> {
+    /// The first chunk of a body, and the rest if there is more.
+    async fn find(&self, key: Key, headers: &HeaderMap) -> Result<(Bytes, Option<Download>), Refusal> {
         self.authorize(headers)?;
+        if let Some(whole) = self.store.get_without_waiting(key) {
+            return Ok((whole, None));
+        }
         let store = self.store.clone();
-        on_disk(move || store.get(key)).await?.ok_or(Refusal::Missing)
+        let (download, first) = on_disk(move || store.get(key)).await?.ok_or(Refusal::Missing)?;
+        Ok((first, (!download.is_finished()).then_some(download)))
     }
 
     async fn receive(&self, key: Key, headers: &HeaderMap, body: &mut Chunks) -> Result<(), Refusal> {
@@ -132,21 +138,20 @@ async fn get_metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
 async fn get(State(service): State<Arc<Service>>, Extension(target): Extension<Target>, request: Request) -> Response {
     let (request, _) = request.into_parts();
     let mut task = start(Op::ServeGet, &target);
-    let (download, first) = match service.find(Key::of(&target.0), &request.headers).await {
+    let (first, rest) = match service.find(Key::of(&target.0), &request.headers).await {
         Ok(found) => found,
         Err(refusal) => return refusal.answer(task),
     };
-    let sent = if request.method == Method::HEAD { 0 } else { download.length() };
+    let length = rest.as_ref().map_or(first.len() as u64, Download::length);
+    let sent = if request.method == Method::HEAD { 0 } else { length };
     Tier::Disk.count_hit(sent as usize);
     task.describe(|args| (args.status, args.size) = (Some(StatusCode::OK.as_u16()), Some(sent)));
     let headers = [
-        (header::CONTENT_LENGTH, HeaderValue::from(download.length())),
+        (header::CONTENT_LENGTH, HeaderValue::from(length)),
         (header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream")),
         (header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")),
     ];
-    if download.is_finished() {
-        return (headers, first).into_response();
-    }
+    let Some(download) = rest else { return (headers, first).into_response() };
     // Damage further on breaks the connection, so the client sees a body short of its stated length.
     let rest = stream::try_unfold((download, task), |(mut download, task)| async {
         if download.is_finished() {

@@ -5,7 +5,8 @@
 //! server-v1/incoming/                uploads; emptied at the start
 //! server-v1/<first digit>/<key>      entries; the modification time is the last use
 //! ```
-//! Every call here may block. A GET goes straight to the file, so it never waits for the scan.
+//! Calls here may block unless they say otherwise. A GET goes straight to the file, so it never waits
+//! for the scan.
 
 use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::io::{self, ErrorKind};
@@ -17,9 +18,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::bail;
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::ReadWriteFlags;
 use tempfile::NamedTempFile;
 
-use super::entry::{self, Key, Reader, Writer};
+use super::entry::{self, CHUNK_SIZE, Key, Reader, Writer};
 use super::ledger::{self, Ledger, Limits};
 use super::metrics;
 use crate::clock::wall_ns;
@@ -28,7 +31,7 @@ use crate::stats::Tier;
 const SHARDS: usize = 16;
 const MIN_FREE_INODES: u64 = 32;
 /// How exactly the order of use survives a restart.
-const TOUCH_INTERVAL: Duration = Duration::from_secs(60);
+const TOUCH_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub struct Store {
     root: PathBuf,
@@ -94,6 +97,19 @@ impl Store {
         }
     }
 
+    /// The whole body under `key`, if it is one chunk and the kernel has it in memory. This never
+    /// blocks, and so needs no other thread. `None` leaves the question to [`Store::get`].
+    pub fn get_without_waiting(&self, key: Key) -> Option<Bytes> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        let file = File::from(openat2(CWD, self.path(key), flags, Mode::empty(), ResolveFlags::CACHED).ok()?);
+        let is_simple = |of: &Metadata| of.len() <= entry::file_size(CHUNK_SIZE as u64) && !needs_touch(of);
+        let size = file.metadata().ok().filter(is_simple)?.len();
+        let mut reader = Reader::open(key, file, size, ReadWriteFlags::NOWAIT).ok()?;
+        let body = reader.next_chunk(ReadWriteFlags::NOWAIT).ok()?;
+        self.ledger.lock().touch(key, wall_ns());
+        Some(body)
+    }
+
     /// The body under `key` and its first chunk. A damaged entry is removed, and is a miss.
     pub fn get(self: &Arc<Self>, key: Key) -> io::Result<Option<(Download, Bytes)>> {
         let file = match File::open(self.path(key)) {
@@ -101,12 +117,13 @@ impl Store {
             opened => opened?,
         };
         let metadata = file.metadata()?;
-        if metadata.modified()?.elapsed().is_ok_and(|age| age > TOUCH_INTERVAL) {
+        if needs_touch(&metadata) {
             // Failing costs only the entry's place in the queue after a restart.
             let _ = file.set_modified(SystemTime::now());
         }
         self.ledger.lock().touch(key, wall_ns());
-        let reader = Reader::open(key, file, metadata.len()).inspect_err(|error| self.discard(key, &metadata, error));
+        let reader = Reader::open(key, file, metadata.len(), ReadWriteFlags::empty())
+            .inspect_err(|error| self.discard(key, &metadata, error));
         let Ok(reader) = reader else { return Ok(None) };
         let mut download = Download { store: self.clone(), key, metadata, reader };
         Ok(download.next_chunk().ok().map(|first| (download, first)))
@@ -178,7 +195,9 @@ impl Download {
     }
 
     pub fn next_chunk(&mut self) -> io::Result<Bytes> {
-        self.reader.next_chunk().inspect_err(|error| self.store.discard(self.key, &self.metadata, error))
+        self.reader
+            .next_chunk(ReadWriteFlags::empty())
+            .inspect_err(|error| self.store.discard(self.key, &self.metadata, error))
     }
 }
 
@@ -248,6 +267,10 @@ fn in_directory<T>(directory: &Path, action: impl Fn() -> io::Result<T>) -> io::
         Err(error) if error.kind() == ErrorKind::NotFound => create_directory(directory).and_then(|()| action()),
         result => result,
     }
+}
+
+fn needs_touch(metadata: &Metadata) -> bool {
+    metadata.modified().is_ok_and(|used| used.elapsed().is_ok_and(|age| age > TOUCH_INTERVAL))
 }
 
 fn create_directory(path: &Path) -> io::Result<()> {
