@@ -49,6 +49,7 @@ struct Analysis {
     callers: Ranking,
     passes: Passes,
     failed_requests: u64,
+    malformed_spans: u64,
     /// Each process gives a running total.
     dropped: HashMap<String, u64>,
     ended_early: Option<String>,
@@ -83,6 +84,7 @@ impl Analysis {
             ("X", Some(start_ns), Some(duration_ns @ 0..)) => {
                 self.span(&event.name, event, start_ns, start_ns + duration_ns)
             }
+            ("X", ..) => self.malformed_spans += 1,
             ("B", Some(start_ns), _) if self.begun.len() < MAX_TRACKED => {
                 self.begun.push((track(), shortened(&event.name).to_owned(), start_ns));
             }
@@ -137,7 +139,11 @@ impl Analysis {
 
     /// Counts one request of the kernel's, and returns the tier that answered it.
     fn request(&mut self, name: &str, event: &Event, start_ns: i64, end_ns: i64) -> Option<Tier> {
-        let args: SpanArgs = event.args()?;
+        let tier_of = |args: &SpanArgs| Tier::ALL.into_iter().find(|tier| Some(tier.name()) == args.tier);
+        let Some(args) = event.args().filter(|args: &SpanArgs| args.tier.is_none() || tier_of(args).is_some()) else {
+            self.malformed_spans += 1;
+            return None;
+        };
         let (path, microseconds) = (args.path_bytes(), end_ns.abs_diff(start_ns) as f64 / 1e3);
         let (is_read, size) = (name == Op::Read.name(), args.size.unwrap_or(0));
         let bytes_read = if is_read { size } else { 0 };
@@ -158,7 +164,7 @@ impl Analysis {
         } else if is_read {
             self.passes.read(file, start_ns, args.file_size.unwrap_or(0), args.offset.unwrap_or(0), size);
         }
-        let tier = Tier::ALL.into_iter().find(|tier| is_read && Some(tier.name()) == args.tier)?;
+        let tier = tier_of(&args).filter(|_| is_read)?;
         self.tiers[tier as usize].add(microseconds, size);
         self.timeline.add(tier, start_ns, end_ns, size);
         Some(tier)
@@ -172,6 +178,10 @@ impl Analysis {
         let warnings = [
             cut_off.then(|| reader::cut_off_warning(path)),
             self.ended_early.map(|reason| format!("{} ended before its run did: {reason}", path.display())),
+            (self.malformed_spans > 0).then(|| {
+                let (path, count) = (path.display(), self.malformed_spans);
+                format!("{path} has {count} spans without a usable `ts`, `dur` or `args`, so its totals are low")
+            }),
             (dropped_events > 0)
                 .then(|| format!("{} lacks {dropped_events} dropped events, so its totals are low", path.display())),
         ];

@@ -47,18 +47,23 @@ pub struct SpanArgs<'a> {
     #[serde(borrow)]
     pub path: Cow<'a, str>,
     path_hex: Option<&'a str>,
+    #[serde(deserialize_with = "whole")]
     pub pid: Option<u32>,
+    #[serde(deserialize_with = "whole")]
     pub errno: Option<i32>,
+    #[serde(deserialize_with = "whole")]
     pub offset: Option<u64>,
+    #[serde(deserialize_with = "whole")]
     pub size: Option<u64>,
+    #[serde(deserialize_with = "whole")]
     pub file_size: Option<u64>,
     pub tier: Option<&'a str>,
 }
 
 impl<'a> Event<'a> {
-    /// Other tools put anything in `args`, so those of another shape count as none.
+    /// Other tools put anything in `args`, so those of another shape give `None`, not an error.
     pub fn args<T: Deserialize<'a>>(&self) -> Option<T> {
-        serde_json::from_str(self.args?.get()).ok()
+        serde_json::from_str(self.args.map_or("{}", RawValue::get)).ok()
     }
 
     pub fn is_metadata(&self) -> bool {
@@ -88,6 +93,15 @@ impl<'de: 'a, 'a> Deserialize<'de> for Time<'a> {
         let nanoseconds = nanoseconds.ok_or_else(|| serde::de::Error::custom("expected a time in microseconds"))?;
         Ok(Self { nanoseconds, raw })
     }
+}
+
+/// An integer, also as the tools that people filter traces with write one: `12.0`, `1.2e1` or `"12"`.
+pub fn whole<'de, D: serde::Deserializer<'de>, T: TryFrom<i64>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    let Some(raw) = Option::<&RawValue>::deserialize(deserializer)? else { return Ok(None) };
+    let text = raw.get().trim_matches('"');
+    let from_float = || text.parse::<f64>().ok().filter(|value| value.fract() == 0.0).map(|value| value as i64);
+    let value = text.parse().ok().or_else(from_float).and_then(|value: i64| T::try_from(value).ok());
+    value.map(Some).ok_or_else(|| serde::de::Error::custom("expected a whole number"))
 }
 
 /// Reads the whole and the fraction apart, since wall-clock microseconds lose their fraction in a double.

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::TempPath;
 
@@ -35,7 +35,7 @@ impl Output {
         }
         let directory = destination.parent().unwrap_or(&destination);
         fs::metadata(directory)?;
-        let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+        let mut signals = Signals::new([SIGINT, SIGTERM])?;
         let (file, temporary) = tempfile::Builder::new().prefix(".warmfs-").tempfile_in(directory)?.into_parts();
         let leftover = temporary.to_path_buf();
         std::thread::Builder::new().spawn(move || {

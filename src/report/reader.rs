@@ -21,6 +21,9 @@ pub struct Envelope {
     pub cut_off: bool,
 }
 
+#[derive(serde::Deserialize)]
+struct BaseTime(#[serde(deserialize_with = "super::event::whole")] Option<i64>);
+
 struct Events;
 
 impl Shape for Events {
@@ -112,7 +115,7 @@ impl<R: Read, F: FnMut(&Event) -> anyhow::Result<()>> Parser<'_, R, F> {
                     self.expect(b'[', "expected `traceEvents` to be an array")?;
                     self.events(false)?;
                 }
-                "baseTimeNanoseconds" => self.envelope.base_time_ns = Some(self.owned()?),
+                "baseTimeNanoseconds" => self.envelope.base_time_ns = self.owned::<BaseTime>()?.0,
                 _ => drop(self.owned::<IgnoredAny>()?),
             }
             if self.window.peek()? != b'}' {

@@ -6,6 +6,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 const CLOSER: &[u8] = b"\n]\n";
+/// Given back on a full disk, for the lines that say why the trace ends.
+const LAST_WORDS: u64 = 1024;
 
 pub struct ArrayFile {
     file: File,
@@ -30,18 +32,26 @@ impl ArrayFile {
         self.end + CLOSER.len() as u64
     }
 
-    /// Appends and empties `text`. After a failure the file is as it was before.
+    /// Moves lines, each of which begins with `,\n`, from `text` to the file. When the disk fills, those
+    /// that fitted are kept, and the others stay in `text`.
     pub fn append(&mut self, text: &mut Vec<u8>) -> io::Result<()> {
-        let added = text.len() as u64;
+        let length = text.len();
         text.extend_from_slice(CLOSER);
         let written = self.file.write_all_at(text, self.end);
-        text.clear();
-        if let Err(error) = written {
+        text.truncate(length);
+        let kept = if written.is_ok() { length } else { self.whole_lines_written(text) };
+        text.drain(..kept);
+        self.end += kept as u64;
+        if written.is_err() {
             self.file.set_len(self.len())?;
             self.file.write_all_at(CLOSER, self.end)?;
-            return Err(error);
         }
-        self.end += added;
-        Ok(())
+        written
+    }
+
+    fn whole_lines_written(&self, text: &[u8]) -> usize {
+        let size = self.file.metadata().map_or(0, |metadata| metadata.len());
+        let usable = (size.saturating_sub(self.end + LAST_WORDS) as usize).min(text.len());
+        text[..usable].windows(2).rposition(|pair| pair == b",\n").unwrap_or(0)
     }
 }

@@ -18,6 +18,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 pub use span::{Args, Span, Task};
+pub use writer::MIN_SIZE;
 
 pub const DEFAULT_MAX_SIZE: &str = "2GiB";
 const CHANNEL_CAPACITY: usize = 65_536;

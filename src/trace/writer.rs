@@ -21,9 +21,9 @@ use crate::stats::{Op, Tier};
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
 const FLUSH_SIZE: usize = 1 << 20;
-/// Kept free under the size cap for the event that crosses it, and for the last lines.
-const RESERVE: u64 = 32 << 10;
-const MIN_SIZE: u64 = 2 * RESERVE;
+/// Kept free under the size cap for the last lines.
+const RESERVE: u64 = 4 << 10;
+pub const MIN_SIZE: u64 = 64 << 10;
 
 pub struct Writer {
     file: ArrayFile,
@@ -78,12 +78,14 @@ impl Writer {
 
     fn record(&mut self, events: &Receiver<Event>) -> io::Result<()> {
         loop {
+            let fitting = self.pending.len();
             match events.try_recv() {
                 Ok(event) => self.event(&event),
                 Err(TryRecvError::Empty) => std::thread::park_timeout(POLL_INTERVAL),
                 Err(TryRecvError::Disconnected) => return Ok(()),
             }
             if self.file.len() + self.pending.len() as u64 + RESERVE > self.max_size {
+                self.discard_from(fitting);
                 return Err(io::Error::other("it reached its size cap"));
             }
             if self.pending.len() >= FLUSH_SIZE
@@ -101,7 +103,17 @@ impl Writer {
             self.summary.dropped_events = dropped;
             self.metadata("warmfs_dropped", 0, json!({"dropped_events": dropped}));
         }
-        if self.pending.is_empty() { Ok(()) } else { self.file.append(&mut self.pending) }
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        self.file.append(&mut self.pending).inspect_err(|_| self.discard_from(0))
+    }
+
+    /// Gives up the pending lines from this byte on.
+    fn discard_from(&mut self, start: usize) {
+        const SPAN: &[u8] = br#""ph":"X""#;
+        self.summary.events -= self.pending[start..].windows(SPAN.len()).filter(|&text| text == SPAN).count() as u64;
+        self.pending.truncate(start);
     }
 
     fn sample_counters(&mut self) {

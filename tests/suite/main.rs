@@ -4,4 +4,5 @@ pub mod support;
 
 mod bench;
 mod harness;
+mod report;
 mod serve;

@@ -1,0 +1,78 @@
+//! The verdict on shapes of trace that are hard to provoke from a real mount.
+
+use serde_json::{Value, json};
+
+use super::{metadata, pfio_text_of, read, report, save, span, text_of};
+use crate::support::Sandbox;
+
+fn call(name: &str, dur: f64) -> Value {
+    span(name, 0.0, dur, json!({}))
+}
+
+#[track_caller]
+fn assert_bottleneck(expected: &str, text: String) -> Value {
+    let sandbox = Sandbox::new();
+    let found = report(&save(&sandbox, "trace", text));
+    assert_eq!(found["bottleneck"], expected, "{found:#}");
+    found
+}
+
+#[test]
+fn herd_behind_one_slow_fetch_blames_the_source_and_not_the_lock() {
+    let mut events = vec![call("source:read", 9000.0)];
+    events.extend((0..64).flat_map(|_| [read("a", "source", 0.0, 9100.0), call("fetch:lock", 9000.0)]));
+    assert_bottleneck("source", text_of(&events));
+}
+
+#[test]
+fn server_that_is_slow_to_miss_is_blamed_though_the_source_gave_the_bytes() {
+    let events = [read("a", "source", 0.0, 9000.0), call("cache.http:get", 8000.0), call("source:read", 900.0)];
+    assert_bottleneck("http", text_of(&events));
+}
+
+#[test]
+fn background_work_is_not_blamed_for_reads_that_did_not_wait_for_it() {
+    let background = ["source:read", "cache.http:put", "cache.disk:put:lock"].map(|name| call(name, 9000.0));
+    let from_disk = [read("a", "disk", 0.0, 5000.0), call("cache.disk:get", 4900.0)];
+    assert_bottleneck("disk", text_of(&[&background[..], &from_disk].concat()));
+    assert_bottleneck("none", text_of(&[&background[..], &[read("a", "memory", 0.0, 900.0)]].concat()));
+}
+
+#[test]
+fn job_that_seldom_waits_has_no_bottleneck() {
+    let events = [read("a", "source", 0.0, 1000.0), call("source:read", 990.0), read("a", "memory", 1e6, 5.0)];
+    assert_bottleneck("none", text_of(&events));
+}
+
+#[test]
+fn jobs_own_file_locks_are_told_from_contention_for_blocks() {
+    let found = assert_bottleneck("lock", text_of(&[call("fs:lock", 9000.0), call("source:lock", 8900.0)]));
+    assert!(found["verdict"].as_str().unwrap().contains("file locks"));
+}
+
+#[test]
+fn cache_that_is_too_small_is_advised_to_grow_to_the_working_set() {
+    let settings =
+        json!({"source": "/data", "immutable": true, "disk_size": 40_960, "eviction": "lru", "remote": false});
+    let mut events = vec![metadata("warmfs_settings", settings), call("source:read", 39_000.0)];
+    events.extend((0..40).map(|index| read(&format!("f{}", index % 20), "source", f64::from(index) * 1e3, 1e3)));
+    let found = assert_bottleneck("source", text_of(&events));
+    let advice = "Raise --disk-size to 80.0 KiB: the hit rate would go from 0.0% to 50.0%. \
+                  At today's size, --eviction epoch would give 25.0%.";
+    assert_eq!(found["advice"][0], advice);
+}
+
+#[test]
+fn pfio_traces_are_judged_knowing_that_their_lock_spans_cover_holding() {
+    let cache = |held| {
+        let (get, lock) = ("pfio.cache.multiprocessfile:get", "pfio.cache.multiprocessfile:get:lock-6");
+        pfio_text_of(&[call(get, 1000.0), call(lock, held)])
+    };
+    assert_bottleneck("disk", cache(950.0));
+    assert_bottleneck("lock", cache(50.0));
+    let http = [call("pfio.cache.http:get", 1000.0), call("pfio.cache.http.conn:get", 990.0)];
+    assert_bottleneck("http", pfio_text_of(&http));
+    let archive = [call("pfio.v2.Zip:read", 1000.0), call("pfio.v2.S3:read", 900.0)];
+    let found = assert_bottleneck("source", pfio_text_of(&archive));
+    assert_eq!((&found["waits"]["source_us"], &found["warnings"]), (&json!(1000.0), &json!([])));
+}
