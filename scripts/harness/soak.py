@@ -1,0 +1,203 @@
+"""The soak: sets up two mounts and a server, keeps the load running, and judges the end."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import random
+import signal
+import statistics
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from . import programs, session
+from .data import MIB, SETTLING_S
+from .programs import PATIENCE_S, Program, Warmfs
+from .session import TARGET, HarnessError, positive, say
+from .soak_load import TTL_S, ChangingFiles, FixedFiles, Writer
+
+DESCRIPTION = """\
+Runs a live and an immutable mount, which share a small cache, under readers, writers and changes made
+behind their backs, with tracing on and a cache server that is killed, frozen and started again. Every
+byte is checked, and the daemons' memory and descriptors must stay flat. It becomes root with sudo."""
+
+DISK_SIZE = 32 * MIB
+MEMORY_SIZE = 8 * MIB
+TRACE_PERIOD_S = 10
+
+# The last quarter of the run may exceed the second by a fifth, and by this much.
+SLACK = {"bytes of memory": 4 * MIB, "descriptors": 16}
+
+
+class Actor(threading.Thread):
+    """Repeats one step, which gives the bytes that it checked, until told to stop or until it fails."""
+
+    def __init__(self, name: str, step: Callable[[random.Random], int], seed: int, stop: threading.Event) -> None:
+        super().__init__(name=name, daemon=True)
+        self.step, self.seeded, self.stop = step, random.Random(seed), stop
+        self.steps = self.checked = 0
+        self.last_step = time.monotonic()
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            while not self.stop.is_set():
+                self.checked += self.step(self.seeded)
+                self.steps += 1
+                self.last_step = time.monotonic()
+        except (HarnessError, OSError) as error:
+            self.error = error
+
+    def check(self) -> None:
+        if self.error:
+            raise HarnessError(f"{self.name}, step {self.steps + 1}: {self.error}")
+        if not (self.is_alive() or self.stop.is_set()):
+            raise HarnessError(f"{self.name} has died: {self.error}")
+        if time.monotonic() - self.last_step > PATIENCE_S:
+            raise HarnessError(f"{self.name} has hung for {PATIENCE_S}s")
+
+
+def come_and_go(command: list[programs.Argument], period_s: float) -> Generator[None, None, None]:
+    """A server that serves, freezes, serves and dies, over and over. Each `next` lets it act."""
+
+    def wait(seconds: float) -> Iterator[None]:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            yield
+
+    while True:
+        with Program(command) as server:
+            for then, share in ((signal.SIGSTOP, 0.4), (signal.SIGCONT, 0.15), (signal.SIGKILL, 0.3)):
+                yield from wait(period_s * share)
+                if server.process.poll() is not None:
+                    raise server.failure("died")
+                server.process.send_signal(then)
+        yield from wait(period_s * 0.15)
+
+
+class Soak:
+    def __init__(self, binary: Path, scratch: Path, duration_s: int, seed: int) -> None:
+        self.binary, self.scratch, self.duration_s = binary, scratch, duration_s
+        self.seeded = random.Random(seed)
+        self.stop = threading.Event()
+        self.mounts: dict[str, Warmfs] = {}
+        self.actors: list[Actor] = []
+        self.usage: dict[tuple[str, str], list[int]] = {}
+        self.traced_reads = self.dropped_events = 0
+
+    def start(self, stack: contextlib.ExitStack, address: str) -> None:
+        source = self.scratch / "source"
+        fixed, changing = FixedFiles(source / "fixed", self.seeded), ChangingFiles(source / "changing", self.seeded)
+        time.sleep(SETTLING_S)
+        flags = [f"--disk-size={DISK_SIZE}", f"--memory-size={MEMORY_SIZE}", f"--remote={address}"]
+        for kind, root, flag in (("live", source, f"--ttl={TTL_S}"), ("immutable", source / "fixed", "--immutable")):
+            trace = f"--trace={self.scratch / kind}.json"
+            mount = programs.warmfs(self.binary, root, self.scratch / kind, self.scratch / "cache", flag, trace, *flags)
+            self.mounts[kind] = stack.enter_context(mount)
+        live, immutable = self.mounts["live"].path, self.mounts["immutable"].path
+        steps: list[tuple[str, Callable[[random.Random], int]]] = [
+            *[("reader of the live mount", partial(fixed.read, live / "fixed"))] * 2,
+            *[("reader of the immutable mount", partial(fixed.read, immutable))] * 2,
+            *[("reader of changing files", partial(changing.read, live / "changing"))] * 2,
+            *[("writer", Writer(live / name, source / name).step) for name in ("first", "second")],
+            ("outside changer", changing.change),
+        ]
+        self.actors = [Actor(name, step, self.seeded.getrandbits(64), self.stop) for name, step in steps]
+        stack.callback(self.stop_actors)
+        for actor in self.actors:
+            actor.start()
+
+    def stop_actors(self) -> None:
+        self.stop.set()
+        deadline = time.monotonic() + 10
+        for actor in self.actors:
+            actor.join(max(0, deadline - time.monotonic()))
+
+    def watch(self, server: Iterator[None]) -> None:
+        start = time.monotonic()
+        next_rotation = start + TRACE_PERIOD_S
+        for _ in itertools.takewhile(lambda _: time.monotonic() - start < self.duration_s, server):
+            time.sleep(0.25)
+            for kind, mount in self.mounts.items():
+                if mount.daemon.process.poll() is not None:
+                    raise mount.daemon.failure("died")
+                self.usage.setdefault((kind, "bytes of memory"), []).append(mount.daemon.resident_bytes())
+                self.usage.setdefault((kind, "descriptors"), []).append(mount.daemon.descriptors())
+            for actor in self.actors:
+                actor.check()
+            if time.monotonic() > next_rotation:
+                self.rotate_traces()
+                next_rotation = time.monotonic() + TRACE_PERIOD_S
+                usage = "; ".join(f"{kind} {values[-1]:,} {what}" for (kind, what), values in self.usage.items())
+                say(f"{time.monotonic() - start:.0f}s: {usage}")
+
+    def rotate_traces(self) -> None:
+        """Checks each trace and begins another, since ten minutes of one would fill a disk."""
+        for kind, mount in self.mounts.items():
+            trace = self.scratch / f"{kind}.json"
+            programs.run(self.binary, "trace", "stop", mount.path)
+            finished = trace.replace(self.scratch / "finished.json")
+            programs.run(self.binary, "trace", "start", mount.path, trace)
+            report = json.loads(programs.run(self.binary, "report", finished, "--json"))
+            self.traced_reads += report["operations"].get("fs:read", {}).get("count", 0)
+            self.dropped_events += report["dropped_events"]
+
+    def judge(self) -> Iterator[tuple[bool, str]]:
+        """Each finding, and whether it is as it should be."""
+        self.stop_actors()
+        for actor in self.actors:
+            actor.check()
+            summary = f"{actor.name}: {actor.steps:,} steps, {actor.checked / 1e6:,.0f} MB checked"
+            yield actor.steps > 0 and not actor.is_alive(), summary
+        for (kind, what), values in self.usage.items():
+            quarter = max(1, len(values) // 4)
+            early, late = statistics.median(values[: 2 * quarter][-quarter:]), statistics.median(values[-quarter:])
+            yield late <= 1.2 * early + SLACK[what], f"{kind} mount: {early:,.0f} {what}, later {late:,.0f}"
+        for kind, mount in self.mounts.items():
+            served = mount.bytes_by_tier()
+            summary = ", ".join(f"{tier} {size / 1e6:,.0f} MB" for tier, size in served.items())
+            yield all(served.values()), f"{kind} mount: served from {summary}"
+            log = mount.daemon.log()
+            yield "panicked" not in log, f"{kind} mount: {len(log.splitlines())} lines of log"
+        self.rotate_traces()
+        yield self.traced_reads > 0, f"traces: {self.traced_reads:,} reads, {self.dropped_events:,} events dropped"
+        used = sum(path.lstat().st_blocks * 512 for path in (self.scratch / "cache").rglob("*"))
+        yield used <= 1.1 * DISK_SIZE, f"cache: {used / MIB:.1f} of {DISK_SIZE // MIB} MiB"
+
+    def run(self) -> bool:
+        address = f"127.0.0.1:{programs.free_port()}"
+        serve: list[programs.Argument] = [self.binary, "serve", "--listen", address]
+        serve += ["--cache-dir", self.scratch / "server", "--disk-size", 8 * DISK_SIZE]
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(contextlib.closing(come_and_go(serve, min(60, self.duration_s / 2))))
+            next(server)
+            self.start(stack, address)
+            try:
+                self.watch(server)
+                findings = list(self.judge())
+            finally:
+                for kind, mount in self.mounts.items():
+                    say(f"log of the {kind} mount:\n{mount.daemon.log()[-4000:]}")
+        for is_right, finding in findings:
+            print("ok    " if is_right else "FAILED", finding)
+        return all(is_right for is_right, _ in findings)
+
+
+def run() -> bool:
+    parser = argparse.ArgumentParser(description=DESCRIPTION)
+    parser.add_argument("--duration", type=positive, default=600, metavar="SECONDS", help="how long to run (600)")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="decides the files and the steps (0)")
+    session.add_common_arguments(parser)
+    arguments = parser.parse_args()
+    if not arguments.inside:
+        session.restart_inside(f"--binary={arguments.binary or session.build('--bin', 'warmfs') / 'warmfs'}")
+    with session.scratch_directory(TARGET) as scratch:
+        return Soak(arguments.binary, scratch, arguments.duration, arguments.seed).run()
+
+
+def main() -> NoReturn:
+    session.exit_with(run)
