@@ -1,0 +1,84 @@
+//! Using the source as the caller, so that the source gives its own verdict and picks the owner.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, LazyLock};
+
+use rustix::fs::Mode;
+use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
+use rustix::thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe};
+
+use super::Result;
+
+/// Whose credentials a call uses. The default is the daemon's own.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct User(Option<Arc<Credentials>>);
+
+#[derive(Debug, PartialEq, Eq)]
+struct Credentials {
+    uid: Uid,
+    gid: Gid,
+    groups: Vec<Gid>,
+}
+
+static DAEMON: LazyLock<Credentials> =
+    LazyLock::new(|| Credentials { uid: geteuid(), gid: getegid(), groups: getgroups().unwrap_or_default() });
+
+/// Puts the daemon's credentials back. No thread may be started while one exists: it would inherit them.
+pub(super) struct Acting(PhantomData<*const ()>);
+
+impl User {
+    /// The user behind a request from thread `tid`. Only root can act as another.
+    pub fn of(uid: u32, gid: u32, tid: u32) -> Self {
+        if !DAEMON.uid.is_root() || (uid, gid) == (DAEMON.uid.as_raw(), DAEMON.gid.as_raw()) {
+            return Self(None);
+        }
+        // A request names no supplementary groups. A caller that we cannot see gets none.
+        let groups = process_status(tid, "Groups").unwrap_or_default();
+        let groups = groups.split_whitespace().filter_map(|group| group.parse().ok()).map(Gid::from_raw).collect();
+        Self(Some(Arc::new(Credentials { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups })))
+    }
+
+    /// Whether what `uid` creates would belong to `uid`.
+    pub fn can_stand_for(uid: u32) -> bool {
+        DAEMON.uid.is_root() || DAEMON.uid.as_raw() == uid
+    }
+
+    pub(super) fn act(&self) -> Result<Option<Acting>> {
+        let Some(credentials) = &self.0 else { return Ok(None) };
+        let acting = Acting(PhantomData);
+        set_thread_groups(&credentials.groups)?;
+        set_thread_res_gid(None, credentials.gid, None)?;
+        // The effective id, and not just the filesystem id, so that root's right to exceed quotas goes too.
+        set_thread_res_uid(None, credentials.uid, None)?;
+        Ok(Some(acting))
+    }
+}
+
+impl Drop for Acting {
+    fn drop(&mut self) {
+        let restored = set_thread_res_uid(None, DAEMON.uid, None)
+            .and_then(|()| set_thread_res_gid(None, DAEMON.gid, None))
+            .and_then(|()| set_thread_groups(&DAEMON.groups));
+        if let Err(errno) = restored {
+            log::error!("cannot take the daemon's credentials back: {errno}");
+        }
+    }
+}
+
+/// Runs `create` under the caller's umask. The source must apply it, since a default ACL overrides it.
+pub(super) fn with_umask<T>(umask: u32, create: impl FnOnce() -> Result<T>) -> Result<T> {
+    // Each time, since a thread that this one has started since shares its umask again.
+    // SAFETY: only `FILES` makes unsharing unsafe, by hiding descriptors from other threads.
+    unsafe { unshare_unsafe(UnshareFlags::FS) }?;
+    let before = rustix::process::umask(Mode::from_raw_mode(umask));
+    let created = create();
+    rustix::process::umask(before);
+    created
+}
+
+/// One field of `/proc/TID/status`. Unlike `stat`, it is readable while the thread waits for us in exec.
+pub fn process_status(tid: u32, field: &str) -> Option<String> {
+    let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
