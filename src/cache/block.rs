@@ -1,0 +1,197 @@
+//! Blocks, and the entry that stores one: its data, zero padding, then a trailer.
+//!
+//! A [`Block`] is made either from the source's bytes or by passing its checksum, so holding one is
+//! the proof. The checksum covers key and index too: a valid answer to the wrong question fails.
+
+use bytes::Bytes;
+use crc_fast::{CrcAlgorithm, Digest};
+
+use super::Key;
+
+pub const BLOCK_SIZE: u64 = 1 << 20;
+
+const MAGIC: [u8; 8] = *b"warmfs\x00\x01";
+/// Magic, data length and checksum.
+pub(super) const TRAILER_SIZE: usize = 24;
+
+/// Names one block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub key: Key,
+    pub index: u64,
+    /// `None` for a record, which is one block of a length that the reader does not know.
+    pub file_size: Option<u64>,
+}
+
+impl Address {
+    pub fn in_file(key: Key, file_size: u64, index: u64) -> Self {
+        Self { key, index, file_size: Some(file_size) }
+    }
+
+    pub fn record(key: Key) -> Self {
+        Self { key, index: 0, file_size: None }
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.index * BLOCK_SIZE
+    }
+
+    /// The block's length; for a record, the most that it can be.
+    pub fn length(&self) -> usize {
+        self.file_size.map_or(BLOCK_SIZE, |size| size.saturating_sub(self.offset()).min(BLOCK_SIZE)) as usize
+    }
+
+    /// The size of the file, if it has more blocks than this one.
+    pub fn large_file_size(&self) -> Option<u64> {
+        self.file_size.filter(|size| *size > BLOCK_SIZE)
+    }
+}
+
+#[derive(Clone)]
+pub struct Block {
+    data: Bytes,
+    checksum: u64,
+    /// The size of the allocation that `data` keeps alive.
+    footprint: usize,
+}
+
+/// Never 0, which marks an absent block in a list of checksums.
+pub(super) fn checksum(parts: &[&[u8]]) -> u64 {
+    let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
+    parts.iter().for_each(|part| digest.update(part));
+    digest.finalize().max(1)
+}
+
+/// The little-endian number at `offset`, if the bytes reach that far.
+pub(super) fn number_at(bytes: &[u8], offset: usize) -> Option<u64> {
+    Some(u64::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
+}
+
+/// Bytes from a tier that are not yet to be believed: the end of `buffer`, from `start` on.
+pub(super) struct Unchecked {
+    pub buffer: Vec<u8>,
+    pub start: usize,
+}
+
+impl Unchecked {
+    /// Takes the first `length` bytes as the block at `address`, if they have this checksum.
+    pub fn verify(self, address: &Address, length: usize, expected: u64) -> Option<Block> {
+        const WORTH_A_COPY: usize = 16 << 10;
+        let fits = if address.file_size.is_some() { length == address.length() } else { length <= address.length() };
+        let range = self.start..self.start.checked_add(length).filter(|_| fits)?;
+        let data = self.buffer.get(range.clone())?;
+        let block = if length < WORTH_A_COPY {
+            Block::from_source(address, data.to_vec())
+        } else {
+            let (checksum, footprint) = (Block::checksum_of(address, data), self.buffer.capacity());
+            Block { data: Bytes::from(self.buffer).slice(range), checksum, footprint }
+        };
+        (block.checksum == expected).then_some(block)
+    }
+
+    /// Reads an entry that is padded to a multiple of `alignment`.
+    pub fn decode(self, address: &Address, alignment: usize) -> Option<Block> {
+        let entry = self.buffer.get(self.start..)?;
+        let (padded, trailer) = entry.split_last_chunk::<TRAILER_SIZE>()?;
+        let length = usize::try_from(number_at(trailer, 8)?).ok()?;
+        let well_formed = trailer.starts_with(&MAGIC)
+            && padded.get(length..)?.iter().all(|byte| *byte == 0)
+            && entry.len() == entry_size(length, alignment);
+        let checksum = number_at(trailer, 16).filter(|_| well_formed)?;
+        self.verify(address, length, checksum)
+    }
+}
+
+pub(super) fn entry_size(length: usize, alignment: usize) -> usize {
+    (length + TRAILER_SIZE).next_multiple_of(alignment)
+}
+
+impl Block {
+    pub fn from_source(address: &Address, data: Vec<u8>) -> Self {
+        Self { checksum: Self::checksum_of(address, &data), footprint: data.capacity(), data: data.into() }
+    }
+
+    fn checksum_of(address: &Address, data: &[u8]) -> u64 {
+        checksum(&[&address.key.0, &address.index.to_le_bytes(), data])
+    }
+
+    pub fn data(&self) -> &Bytes {
+        &self.data
+    }
+
+    pub fn footprint(&self) -> usize {
+        self.footprint
+    }
+
+    pub(super) fn checksum(&self) -> u64 {
+        self.checksum
+    }
+
+    /// Appends the entry, padded to a multiple of `alignment`.
+    pub(super) fn encode(&self, alignment: usize, out: &mut Vec<u8>) {
+        let trailer_start = out.len() + entry_size(self.data.len(), alignment) - TRAILER_SIZE;
+        out.extend_from_slice(&self.data);
+        out.resize(trailer_start, 0);
+        out.extend([MAGIC, (self.data.len() as u64).to_le_bytes(), self.checksum.to_le_bytes()].as_flattened());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn encoded(data: &[u8], alignment: usize) -> (Address, Vec<u8>) {
+        let (address, mut entry) = (Address::in_file(Key([7; 16]), data.len() as u64, 0), Vec::new());
+        Block::from_source(&address, data.to_vec()).encode(alignment, &mut entry);
+        (address, entry)
+    }
+
+    fn decode(entry: &[u8], address: &Address, alignment: usize) -> Option<Block> {
+        Unchecked { buffer: entry.to_vec(), start: 0 }.decode(address, alignment)
+    }
+
+    fn alignments() -> impl Strategy<Value = usize> {
+        prop_oneof![Just(1), Just(4096)]
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn entry_answers_its_own_address_only(data in vec(any::<u8>(), 0..20_000), alignment in alignments()) {
+            let (address, entry) = encoded(&data, alignment);
+            for own in [address, Address::record(address.key)] {
+                prop_assert_eq!(decode(&entry, &own, alignment).unwrap().data, &data);
+            }
+            let other_size = Address::in_file(address.key, data.len() as u64 + 1, 0);
+            let other_index = Address::in_file(address.key, data.len() as u64 + BLOCK_SIZE, 1);
+            for other in [Address { key: Key([8; 16]), ..address }, other_size, other_index] {
+                prop_assert!(decode(&entry, &other, alignment).is_none());
+            }
+        }
+
+        #[test]
+        fn damaged_entry_never_verifies(
+            data in vec(any::<u8>(), 0..100), alignment in alignments(), at: prop::sample::Index, flip in 1..=255u8,
+        ) {
+            let (address, entry) = encoded(&data, alignment);
+            let at = at.index(entry.len());
+            let mut flipped = entry.clone();
+            flipped[at] ^= flip;
+            for damaged in [&flipped, &entry[..at], &entry[at + 1..], &vec![0; entry.len()], &[&entry[..], &[flip]].concat()] {
+                prop_assert!(decode(damaged, &Address::record(address.key), alignment).is_none());
+            }
+        }
+
+        #[test]
+        fn arbitrary_bytes_never_verify(body in vec(any::<u8>(), 0..100), length in prop_oneof![0..100u64, any::<u64>()], sum: u64) {
+            let with_trailer = [&body[..], &MAGIC, &length.to_le_bytes(), &sum.to_le_bytes()].concat();
+            for entry in [body, with_trailer] {
+                prop_assert!(decode(&entry, &Address::record(Key([7; 16])), 1).is_none());
+            }
+        }
+    }
+}

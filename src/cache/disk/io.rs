@@ -1,0 +1,59 @@
+//! Reads and writes that stay out of the page cache, which is to hold each byte once: as the mount's.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroU64;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+
+use crate::cache::block::Unchecked;
+
+/// What `O_DIRECT` needs of addresses, offsets and lengths.
+pub const ALIGNMENT: usize = 4096;
+
+/// A vector with room for `length` more bytes, which will be aligned.
+fn aligned_buffer(length: usize) -> Vec<u8> {
+    let mut buffer = Vec::<u8>::with_capacity(length + ALIGNMENT);
+    buffer.resize(buffer.as_ptr().addr().wrapping_neg() % ALIGNMENT, 0);
+    buffer
+}
+
+/// Reads `length` bytes rounded up to the alignment, or up to the end of the file.
+pub fn read(file: &File, flags: OFlags, offset: u64, length: usize) -> io::Result<Unchecked> {
+    let length = length.next_multiple_of(ALIGNMENT);
+    let mut buffer = aligned_buffer(length);
+    let start = buffer.len();
+    let read = rustix::io::pread(file, &mut buffer.spare_capacity_mut()[..length], offset)?.0.len();
+    // SAFETY: the kernel has filled that many bytes. Zeroing them first would cost a pass over each block.
+    unsafe { buffer.set_len(start + read) };
+    drop_pages(file, flags, offset, length);
+    Ok(Unchecked { buffer, start })
+}
+
+/// Writes the `length` bytes that `fill` appends to its buffer.
+pub fn write(
+    file: &File,
+    mut flags: OFlags,
+    offset: u64,
+    length: usize,
+    fill: impl FnOnce(&mut Vec<u8>),
+) -> io::Result<()> {
+    let mut buffer = aligned_buffer(length);
+    let start = buffer.len();
+    fill(&mut buffer);
+    if !length.is_multiple_of(ALIGNMENT) {
+        flags.remove(OFlags::DIRECT);
+        fcntl_setfl(file, flags)?;
+    }
+    file.write_all_at(&buffer[start..], offset)?;
+    drop_pages(file, flags, offset, length);
+    Ok(())
+}
+
+fn drop_pages(file: &File, flags: OFlags, offset: u64, length: usize) {
+    if !flags.contains(OFlags::DIRECT) {
+        // Only advice: nothing depends on it.
+        let _ = fadvise(file, offset, NonZeroU64::new(length as u64), Advice::DontNeed);
+    }
+}

@@ -1,0 +1,58 @@
+//! The thread that looks after the cache directory: repairs it, scans it, and keeps its limits.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Disk;
+use super::ledger::Tally;
+
+const TICK: Duration = Duration::from_millis(250);
+
+struct LastScan {
+    ended: Instant,
+    took: Duration,
+    /// What other processes had counted by then.
+    others: Tally,
+}
+
+pub fn start(disk: &Arc<Disk>) -> io::Result<()> {
+    let disk = Arc::downgrade(disk);
+    let mut last = LastScan { ended: Instant::now(), took: Duration::ZERO, others: Tally::default() };
+    let run = move || {
+        while let Some(disk) = disk.upgrade() {
+            if let Err(error) = tick(&disk, &mut last) {
+                log::warn!("cannot look after the disk cache: {error}");
+            }
+            drop(disk);
+            thread::sleep(TICK);
+        }
+    };
+    thread::Builder::new().name("disk janitor".into()).spawn(run).map(drop)
+}
+
+fn tick(disk: &Disk, last: &mut LastScan) -> io::Result<()> {
+    let (directory, space) = (disk.repaired_directory()?, &disk.space);
+    if directory.ledger.mend() {
+        space.doubt();
+    }
+    let (was_full, others) = (space.was_full.load(Relaxed), directory.ledger.others());
+    // Pauses grow with the cost of a scan, so that a huge cache spends a fixed share of time on them.
+    let pause = if space.in_doubt.load(Relaxed) || (was_full && others.added != last.others.added) {
+        last.took * 20
+    } else if was_full {
+        (last.took * 200).max(Duration::from_secs(1))
+    } else {
+        (last.took * 2000).max(Duration::from_secs(600))
+    };
+    if last.ended.elapsed() >= pause {
+        space.in_doubt.store(false, Relaxed);
+        space.was_full.store(false, Relaxed);
+        let began = Instant::now();
+        space.scan(&directory).inspect_err(|_| space.doubt())?;
+        *last = LastScan { ended: Instant::now(), took: began.elapsed(), others };
+    }
+    space.enforce(&directory)
+}

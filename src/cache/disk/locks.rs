@@ -1,0 +1,125 @@
+//! Locks between the processes that share a cache: one byte of an empty file for each thing locked.
+//!
+//! They are classic `fcntl` locks because those name their holder, so a stopped one is not waited
+//! for, and the kernel frees those of a dead one. They only save work: checksums keep us right.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::cache::{Address, Key};
+use crate::source::process_status;
+use crate::stats::Op;
+use crate::trace::Span;
+
+const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a holder that outlasted our patience is not waited for again.
+const STUCK_PERIOD: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE: Duration = Duration::from_millis(4);
+
+pub struct Locks {
+    file: File,
+    /// A process's own `fcntl` locks do not exclude its threads.
+    entries: [Mutex<()>; 64],
+    stuck: Mutex<Vec<(i32, Instant)>>,
+}
+
+/// Held by this process until dropped.
+pub struct Claim {
+    locks: Arc<Locks>,
+    position: u64,
+}
+
+/// Another process holds it.
+pub struct Contended;
+
+pub fn byte_range(kind: i32, start: u64, length: u64) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: start as _, l_len: length as _, l_pid: 0 }
+}
+
+/// Slot 0 of a key is its entry, and the rest are its blocks. Even, so that neighbours never merge.
+fn position(key: Key, slot: u64) -> u64 {
+    (key.prefix() >> 3).wrapping_add(slot) * 2
+}
+
+impl Locks {
+    pub fn new(file: File) -> Arc<Self> {
+        Arc::new(Self { file, entries: [const { Mutex::new(()) }; 64], stuck: Mutex::default() })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn try_claim(self: &Arc<Self>, address: &Address) -> Result<Claim, Contended> {
+        self.try_lock(position(address.key, address.index + 1))
+    }
+
+    pub fn claim(self: &Arc<Self>, address: &Address) -> Option<Claim> {
+        self.wait_for(position(address.key, address.index + 1))
+    }
+
+    /// Makes this thread the only writer of a large entry.
+    pub fn lock_entry(self: &Arc<Self>, key: Key) -> Option<(Claim, MutexGuard<'_, ()>)> {
+        let among_threads = &self.entries[key.prefix() as usize % self.entries.len()];
+        let mut waiting = None;
+        let mut start_waiting = || waiting = waiting.take().or_else(|| Some(Span::start(Op::DiskPutLock)));
+        let guard = among_threads.try_lock().unwrap_or_else(|| {
+            start_waiting();
+            among_threads.lock()
+        });
+        let claim = self.try_lock(position(key, 0)).ok().or_else(|| {
+            start_waiting();
+            self.wait_for(position(key, 0))
+        });
+        Some((claim?, guard))
+    }
+
+    fn try_lock(self: &Arc<Self>, position: u64) -> Result<Claim, Contended> {
+        match fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(libc::F_WRLCK, position, 1))) {
+            Err(Errno::EAGAIN | Errno::EACCES) => Err(Contended),
+            // Where locks do not work, each process goes its own way.
+            _ => Ok(Claim { locks: self.clone(), position }),
+        }
+    }
+
+    fn wait_for(self: &Arc<Self>, position: u64) -> Option<Claim> {
+        let (began, mut pause) = (Instant::now(), Duration::from_micros(250));
+        loop {
+            if let Ok(claim) = self.try_lock(position) {
+                return Some(claim);
+            }
+            let mut holder = byte_range(libc::F_WRLCK, position, 1);
+            fcntl(&self.file, FcntlArg::F_GETLK(&mut holder)).ok()?;
+            if i32::from(holder.l_type) != libc::F_UNLCK && pause == LONGEST_PAUSE && self.is_stuck(holder.l_pid, began)
+            {
+                return None;
+            }
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    fn is_stuck(&self, holder: i32, waiting_since: Instant) -> bool {
+        let is_stopped = process_status(holder as u32, "State").is_some_and(|state| state.starts_with('T'));
+        let mut stuck = self.stuck.lock();
+        stuck.retain(|(_, since)| since.elapsed() < STUCK_PERIOD);
+        let is_known = stuck.iter().any(|(pid, _)| *pid == holder);
+        let is_late = waiting_since.elapsed() > PATIENCE;
+        if is_late && !is_known {
+            stuck.push((holder, Instant::now()));
+        }
+        is_stopped || is_known || is_late
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // If it cannot be unlocked, others wait out their patience.
+        let _ = fcntl(&self.locks.file, FcntlArg::F_SETLK(&byte_range(libc::F_UNLCK, self.position, 1)));
+    }
+}

@@ -1,0 +1,286 @@
+//! The HTTP tier: `GET` and `PUT` of one entry per block, on a small private runtime.
+
+use std::error::Error;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use bytes::Bytes;
+use reqwest::{Client, Method, Response, StatusCode, Url};
+use tokio::runtime::Runtime;
+use tokio::sync::Semaphore;
+
+use super::block::{Unchecked, entry_size};
+use super::breaker::{Breaker, Verdict};
+use super::token::TokenFile;
+use super::{Address, Block};
+use crate::stats::{Op, Tier};
+use crate::trace::Task;
+
+const MAX_GETS_AT_ONCE: usize = 64;
+/// The most that we read of an error page, to keep its connection.
+const MAX_IGNORED_BODY: usize = 16 << 10;
+
+pub struct HttpOptions {
+    pub url: Url,
+    pub timeout: Duration,
+    pub token: Option<TokenFile>,
+    pub read_only: bool,
+    /// Whether files that others may not read can be PUT without a token.
+    pub private: bool,
+}
+
+pub struct Http {
+    options: HttpOptions,
+    client: Client,
+    runtime: Runtime,
+    get_slots: Semaphore,
+    reads: Breaker,
+    /// Apart from `reads`, since a server that refuses PUTs may answer GETs well.
+    writes: Breaker,
+    last_failed_get: parking_lot::Mutex<Option<Address>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{}", describe(.0))]
+    Request(reqwest::Error),
+    #[error("the server answered {}{}", .0, advice(*.0))]
+    Status(StatusCode),
+    #[error("the server's answer is longer than the entry")]
+    TooLong,
+    #[error("the server is being bypassed after repeated failures")]
+    Bypassed,
+}
+
+impl From<reqwest::Error> for Failure {
+    fn from(error: reqwest::Error) -> Self {
+        // The URL may hold a password.
+        Self::Request(error.without_url())
+    }
+}
+
+fn describe(error: &reqwest::Error) -> String {
+    if error.is_timeout() {
+        return "no answer within --remote-timeout".into();
+    }
+    let causes = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}
+
+fn advice(status: StatusCode) -> &'static str {
+    match status.as_u16() {
+        401 | 403 => "; check --token-file, or use --remote-read-only",
+        405 => "; enable PUT on it, or use --remote-read-only",
+        413 => "; let it take bodies of 2 MiB",
+        507 => "; it is full",
+        _ => "",
+    }
+}
+
+impl Http {
+    pub fn new(options: HttpOptions) -> anyhow::Result<Arc<Self>> {
+        // An error means that it is installed already.
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in a fraction of the time")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut client = Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .timeout(options.timeout)
+            .pool_idle_timeout(Duration::from_secs(20))
+            .pool_max_idle_per_host(MAX_GETS_AT_ONCE)
+            .user_agent(concat!("warmfs/", env!("CARGO_PKG_VERSION")));
+        if options.url.scheme() == "http" {
+            // Loading the system's certificates is slow, and fails where there are none.
+            client = client.tls_certs_only([]);
+        }
+        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        Ok(Arc::new(Self {
+            client: client.build().context("cannot set up the HTTP client")?,
+            runtime: runtime.worker_threads(threads).thread_name("http").enable_all().build()?,
+            options,
+            get_slots: Semaphore::new(MAX_GETS_AT_ONCE),
+            reads: Breaker::default(),
+            writes: Breaker::default(),
+            last_failed_get: parking_lot::Mutex::default(),
+        }))
+    }
+
+    /// Whether an entry may be PUT. `is_public` says that the mode bits let others read its content.
+    pub fn accepts(&self, is_public: bool) -> bool {
+        let trusted = is_public || self.options.private || self.options.token.is_some();
+        if !trusted && !self.options.read_only {
+            static ONCE: std::sync::Once = std::sync::Once::new();
+            ONCE.call_once(|| {
+                log::warn!("files that others may not read are not sent to the remote; --token-file or --remote-private allows it");
+            });
+        }
+        trusted && !self.options.read_only
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.options.read_only
+    }
+
+    /// Ends any bypass, for a user's command that deserves the server's answer of now.
+    pub fn try_again(&self) {
+        self.reads.reset();
+        self.writes.reset();
+    }
+
+    /// Calls `done` with the block, on a thread of the runtime, which it must not block.
+    pub fn get_then(
+        self: &Arc<Self>,
+        address: Address,
+        path: Arc<Path>,
+        done: impl FnOnce(Option<Block>) + Send + 'static,
+    ) {
+        let http = self.clone();
+        self.runtime.spawn(async move { done(http.get_unless_bypassed(&address, &path).await) });
+    }
+
+    /// Blocks until the server has answered.
+    pub fn get(self: &Arc<Self>, address: &Address, path: &Arc<Path>) -> Option<Block> {
+        self.runtime.block_on(self.get_unless_bypassed(address, path))
+    }
+
+    /// Blocks until the server has answered.
+    pub fn put(&self, address: &Address, block: &Block, path: &Arc<Path>) -> Result<(), Failure> {
+        if self.writes.verdict() == Verdict::Bypass {
+            Tier::Http.count_dropped();
+            return Err(Failure::Bypassed);
+        }
+        let result = self.runtime.block_on(self.send_put(address, block, path));
+        match &result {
+            Ok(()) => {
+                self.writes.succeeded();
+                Tier::Http.count_written(block.data().len());
+            }
+            Err(failure) => {
+                self.writes.failed();
+                Tier::Http.count_error();
+                log::warn!("a PUT to the remote failed: {failure}");
+            }
+        }
+        result
+    }
+
+    async fn get_unless_bypassed(self: &Arc<Self>, address: &Address, path: &Arc<Path>) -> Option<Block> {
+        let _slot = match self.get_slots.try_acquire() {
+            Ok(slot) => slot,
+            Err(_) => {
+                let _waiting = Task::on(Op::FetchQueue, path);
+                self.get_slots.acquire().await.ok()?
+            }
+        };
+        match self.reads.verdict() {
+            Verdict::Use => return self.get_and_count(address, path).await,
+            Verdict::Bypass => {}
+            // In the background, so that no reader pays for it, and with the entry that failed, since
+            // a server may well answer misses while it stalls on hits.
+            Verdict::Probe => {
+                let (http, path) = (self.clone(), path.clone());
+                let address = self.last_failed_get.lock().unwrap_or(*address);
+                self.runtime.spawn(async move { http.get_and_count(&address, &path).await });
+            }
+        }
+        None
+    }
+
+    async fn get_and_count(&self, address: &Address, path: &Arc<Path>) -> Option<Block> {
+        let answer = self.send_get(address, path).await;
+        if matches!(answer, Ok(_) | Err(Failure::TooLong)) && self.reads.succeeded() {
+            log::info!("the remote answers again");
+            self.writes.reset();
+        }
+        let block = match answer {
+            Ok(None) => {
+                Tier::Http.count_miss();
+                return None;
+            }
+            Ok(Some(buffer)) => Unchecked { buffer, start: 0 }.decode(address, 1),
+            Err(Failure::TooLong) => None,
+            Err(failure) => {
+                *self.last_failed_get.lock() = Some(*address);
+                self.reads.failed();
+                Tier::Http.count_error();
+                log::warn!("a GET from the remote failed: {failure}; using the source meanwhile");
+                return None;
+            }
+        };
+        match &block {
+            Some(block) => Tier::Http.count_hit(block.data().len()),
+            None => {
+                Tier::Http.count_error();
+                log::warn!("the remote holds a damaged entry for {}; fetching it again", path.display());
+            }
+        }
+        block
+    }
+
+    async fn send_get(&self, address: &Address, path: &Arc<Path>) -> Result<Option<Vec<u8>>, Failure> {
+        let mut task = Task::on(Op::HttpGet, path);
+        task.stage(Op::HttpGetRequest);
+        let response = self.send(Method::GET, address, None).await?;
+        let status = response.status();
+        task.describe(|args| args.status = Some(status.as_u16()));
+        if status != StatusCode::OK {
+            let _ = read_body(response, MAX_IGNORED_BODY).await;
+            return if status == StatusCode::NOT_FOUND { Ok(None) } else { Err(Failure::Status(status)) };
+        }
+        task.stage(Op::HttpGetBody);
+        let body = read_body(response, entry_size(address.length(), 1)).await?;
+        task.describe(|args| args.size = Some(body.len().saturating_sub(entry_size(0, 1)) as u64));
+        Ok(Some(body))
+    }
+
+    async fn send_put(&self, address: &Address, block: &Block, path: &Arc<Path>) -> Result<(), Failure> {
+        let mut task = Task::on(Op::HttpPut, path);
+        let mut body = Vec::with_capacity(entry_size(block.data().len(), 1));
+        block.encode(1, &mut body);
+        task.stage(Op::HttpPutRequest);
+        let response = self.send(Method::PUT, address, Some(body.into())).await?;
+        let status = response.status();
+        task.describe(|args| (args.status, args.size) = (Some(status.as_u16()), Some(block.data().len() as u64)));
+        let _ = read_body(response, MAX_IGNORED_BODY).await;
+        if status.is_success() { Ok(()) } else { Err(Failure::Status(status)) }
+    }
+
+    async fn send(&self, method: Method, address: &Address, body: Option<Bytes>) -> reqwest::Result<Response> {
+        let name = format!("{}{:08x}", address.key, address.index);
+        let url = format!("{}/v1/{}/{name}", self.options.url.as_str().trim_end_matches('/'), &name[..2]);
+        let request = |timeout: Duration| {
+            let mut request = self.client.request(method.clone(), &url).timeout(timeout);
+            if let Some(token) = &self.options.token {
+                request = request.bearer_auth(token.current());
+            }
+            body.iter().fold(request, |request, body| request.body(body.clone())).send()
+        };
+        let began = std::time::Instant::now();
+        match request(self.options.timeout).await {
+            // A server may close a pooled connection just as we use it.
+            Err(error) if !error.is_timeout() && !error.is_connect() => {
+                request(self.options.timeout.saturating_sub(began.elapsed())).await
+            }
+            answer => answer,
+        }
+    }
+}
+
+/// Never holds more than `limit` bytes, whatever the server says or sends.
+async fn read_body(mut response: Response, limit: usize) -> Result<Vec<u8>, Failure> {
+    let announced = response.content_length().unwrap_or(limit as u64);
+    if announced > limit as u64 {
+        return Err(Failure::TooLong);
+    }
+    let mut body = Vec::with_capacity(announced as usize);
+    while let Some(chunk) = response.chunk().await? {
+        if body.len() + chunk.len() > limit {
+            return Err(Failure::TooLong);
+        }
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
+}

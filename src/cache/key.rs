@@ -1,0 +1,92 @@
+//! Keys: hashes of what an entry is for. Names never appear in a cache path or a URL.
+
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::source::Version;
+
+/// The first 128 bits of a BLAKE3 hash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key(pub(super) [u8; 16]);
+
+/// Mounts with one namespace share entries.
+#[derive(Clone)]
+pub struct Namespace([u8; 32]);
+
+impl Namespace {
+    pub fn new(name: &[u8]) -> Self {
+        Self(blake3::derive_key("warmfs v1 namespace", name))
+    }
+
+    pub fn file(&self, path: &Path, version: &Version) -> Key {
+        self.key(b'f', path, version)
+    }
+
+    /// For a file with several names, which its inode number identifies whichever name came first.
+    pub fn inode(&self, version: &Version) -> Key {
+        self.key(b'i', Path::new(""), version)
+    }
+
+    pub fn listing(&self, path: &Path, version: &Version) -> Key {
+        self.key(b'l', path, version)
+    }
+
+    fn key(&self, purpose: u8, path: &Path, version: &Version) -> Key {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        hasher.update(&[purpose]).update(&version.size.to_le_bytes()).update(&version.inode.to_le_bytes());
+        for time in [version.mtime, version.ctime] {
+            hasher.update(&time.seconds.to_le_bytes()).update(&time.nanoseconds.to_le_bytes());
+        }
+        Key::from_hash(hasher.update(path.as_os_str().as_bytes()).finalize().as_bytes())
+    }
+}
+
+impl Key {
+    pub(super) fn from_hash(hash: &[u8; 32]) -> Self {
+        Self(std::array::from_fn(|index| hash[index]))
+    }
+
+    pub(super) fn from_hex(text: &str) -> Option<Self> {
+        let key = Self(hex::FromHex::from_hex(text).ok()?);
+        (key.to_string() == text).then_some(key)
+    }
+
+    /// The key is a hash already, so any part of it will do as a smaller one.
+    pub(super) fn prefix(self) -> u64 {
+        u64::from_le_bytes(std::array::from_fn(|index| self.0[index]))
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{:032x}", u128::from_be_bytes(self.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::source::Timestamp;
+
+    #[test]
+    fn every_part_of_a_version_changes_the_key() {
+        let (zero, one) = (Timestamp::default(), Timestamp { seconds: 0, nanoseconds: 1 });
+        let base = Version { size: 0, mtime: zero, ctime: zero, inode: 0 };
+        let (namespace, path) = (Namespace::new(b"a"), Path::new("file"));
+        let keys = [
+            namespace.file(path, &base),
+            namespace.listing(path, &base),
+            namespace.inode(&base),
+            namespace.file(Path::new("other"), &base),
+            Namespace::new(b"b").file(path, &base),
+            namespace.file(path, &Version { size: 1, ..base }),
+            namespace.file(path, &Version { mtime: one, ..base }),
+            namespace.file(path, &Version { ctime: one, ..base }),
+            namespace.file(path, &Version { inode: 1, ..base }),
+        ];
+        assert_eq!(HashSet::from(keys).len(), keys.len());
+    }
+}
