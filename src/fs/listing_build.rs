@@ -1,0 +1,84 @@
+//! Building the listing of one directory from the source.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Keys, Result};
+use crate::cache::listing::{Entry, Listing};
+use crate::clock::wall_ns;
+use crate::source::{Attrs, Errno, Kind, Source, SourceDir, User};
+use crate::workers::map_blocking;
+
+/// How many entries are looked at before they are packed, which bounds the memory of a build.
+const BATCH: usize = 8192;
+
+pub struct Built {
+    pub listing: Listing,
+    /// The directory's own, from before it was read.
+    pub attrs: Attrs,
+    /// Wall-clock nanoseconds.
+    pub began: u64,
+    /// Whether every entry has a version, and the directory kept its own.
+    pub is_consistent: bool,
+    /// Whether the directory and all its children are old enough for any change to show.
+    pub is_settled: bool,
+}
+
+struct Child {
+    attrs: Attrs,
+    target: OsString,
+    may_have_xattrs: bool,
+    is_settled: bool,
+}
+
+pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>) -> Result<Built> {
+    let (began, dir) = (wall_ns(), source.open_dir(user, path)?);
+    let attrs = dir.stat()?;
+    let (mut is_settled, mut is_consistent) = (source.is_settled(&attrs, Duration::ZERO), keys.has_version(&attrs));
+    let mut names: Vec<Box<OsStr>> = Vec::new();
+    dir.list(|name, _| names.push(name.into()))?;
+    names.sort_unstable();
+    names.dedup();
+
+    let look = |name: &OsStr| match look_at(source, &dir, name) {
+        // The caller may list the directory but not search it. The kernel keeps the attributes from them.
+        Err(Errno::ACCESS) if *user != User::default() => {
+            look_at(source, &source.open_dir(&User::default(), path)?, name)
+        }
+        looked => looked,
+    };
+    let mut listing = Listing::default();
+    for batch in names.chunks(BATCH) {
+        for (name, child) in batch.iter().zip(map_blocking(batch, |name| look(name))) {
+            let Child { attrs, target, may_have_xattrs, is_settled: is_child_settled } = match child {
+                Err(Errno::NOENT) => {
+                    is_consistent = false;
+                    continue;
+                }
+                child => child?,
+            };
+            is_settled &= is_child_settled;
+            is_consistent &= keys.has_version(&attrs);
+            if !listing.push(&Entry {
+                name: name.as_encoded_bytes(),
+                attrs,
+                target: target.as_encoded_bytes(),
+                may_have_xattrs,
+            }) {
+                log::error!("{} has too many entries for an immutable mount", path.display());
+                return Err(Errno::OVERFLOW);
+            }
+        }
+    }
+    is_consistent &= source.version(&dir.stat()?) == source.version(&attrs);
+    Ok(Built { listing: listing.shrunk(), attrs, began, is_consistent, is_settled })
+}
+
+fn look_at(source: &Source, dir: &SourceDir, name: &OsStr) -> Result<Child> {
+    let attrs = dir.stat_child(name)?;
+    let is_settled = source.is_settled(&attrs, Duration::ZERO);
+    let target = if attrs.kind() == Kind::Symlink { dir.read_link(name)? } else { OsString::new() };
+    Ok(Child { attrs, target, may_have_xattrs: dir.may_have_xattrs(name), is_settled })
+}

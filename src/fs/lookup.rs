@@ -1,0 +1,204 @@
+//! From a name to a node, and from a node to its attributes.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::{OFlags, StatVfs};
+
+use super::node::Pages;
+use super::nodes::Nodes;
+use super::{Caller, Entry, FOREVER, Fs, NodeId, Result, Stat};
+use crate::cache::listing;
+use crate::clock::monotonic_ns;
+use crate::source::{Attrs, Errno, Kind, SourceDir, User};
+
+impl Fs {
+    pub fn try_lookup(&self, parent: NodeId, name: &OsStr) -> Option<Entry> {
+        let path = self.config.immutable.then(|| self.nodes.lock().path(parent).ok())??;
+        let listing = self.listings.loaded(&path)?;
+        Some(match listing.find(name) {
+            Some(entry) => self.enter_listed(parent, &path, &entry),
+            None => Entry { stat: None, ttl: FOREVER },
+        })
+    }
+
+    pub fn lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Result<Entry> {
+        let user = self.user(caller);
+        if self.config.immutable {
+            let path = self.nodes.lock().path(parent)?;
+            self.listings.load_if_quick(&user, &path)?;
+            if let Some(entry) = self.try_lookup(parent, name) {
+                return Ok(entry);
+            }
+        }
+        let began = monotonic_ns();
+        let dir = self.open_dir(&user, parent)?;
+        match dir.stat_child(name) {
+            Ok(attrs)
+                if attrs.kind() == Kind::RegularFile && !self.config.immutable && self.races.is_second_try(caller) =>
+            {
+                Ok(self
+                    .enter_and_hold(&dir, parent, name, began)
+                    .unwrap_or_else(|| self.enter(parent, name, &attrs, began)))
+            }
+            Ok(attrs) => Ok(self.enter(parent, name, &attrs, began)),
+            Err(Errno::NOENT) => {
+                self.nodes.lock().detach(parent, name);
+                Ok(Entry { stat: None, ttl: self.ttl_since(began) })
+            }
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// For a file that is being replaced faster than we can open it: the lookup opens it.
+    fn enter_and_hold(&self, dir: &SourceDir, parent: NodeId, name: &OsStr, began: u64) -> Option<Entry> {
+        let file = dir.open_child(name).ok()?;
+        let entry = self.enter(parent, name, &file.stat().ok()?, began);
+        self.descriptors.put(entry.stat?.node, Arc::new(file));
+        Some(entry)
+    }
+
+    /// Makes an entry of what a stat of the source, begun at `began`, found.
+    pub(super) fn enter(&self, parent: NodeId, name: &OsStr, attrs: &Attrs, began: u64) -> Entry {
+        let node = self.nodes.lock().found(parent, name, attrs, began);
+        self.drop_stale_pages(node);
+        Entry { stat: Some(self.stat_after(node, attrs)), ttl: self.ttl_since(began) }
+    }
+
+    pub(super) fn enter_listed(&self, parent: NodeId, parent_path: &Path, entry: &listing::Entry) -> Entry {
+        // A directory can change without its parent, so only a stat of its own counts.
+        let checked = entry.attrs.is_dir().then(|| self.listings.checked(&parent_path.join(entry.name())));
+        let attrs = checked.flatten().unwrap_or(entry.attrs);
+        let mut nodes = self.nodes.lock();
+        let node = nodes.found(parent, entry.name(), &attrs, monotonic_ns());
+        let is_unchecked = checked == Some(None);
+        if let Ok(node) = nodes.get_mut(node) {
+            (node.is_expired, node.lacks_xattrs) =
+                (is_unchecked, !entry.may_have_xattrs && attrs.ctime == entry.attrs.ctime && !is_unchecked);
+        }
+        Entry {
+            stat: Some(Stat { node, attrs, ttl: if is_unchecked { Duration::ZERO } else { FOREVER } }),
+            ttl: FOREVER,
+        }
+    }
+
+    pub fn forget(&self, node: NodeId, lookups: u64) {
+        self.nodes.lock().release(node, lookups);
+    }
+
+    /// The node's attributes, if they are within the TTL and the kernel may have them.
+    pub(super) fn fresh(&self, nodes: &Nodes, id: NodeId) -> Option<Stat> {
+        let node = nodes.get(id).ok().filter(|node| !node.is_expired && node.pages != Pages::Stale)?;
+        Some(Stat { node: id, attrs: node.attrs, ttl: self.ttl_since(node.checked) }).filter(|stat| !stat.ttl.is_zero())
+    }
+
+    /// What to tell the kernel after a stat that found `attrs`, which a change may have overtaken.
+    pub(super) fn stat_after(&self, node: NodeId, attrs: &Attrs) -> Stat {
+        self.try_stat(node).unwrap_or(Stat { node, attrs: *attrs, ttl: Duration::ZERO })
+    }
+
+    pub fn try_stat(&self, node: NodeId) -> Option<Stat> {
+        self.fresh(&self.nodes.lock(), node)
+    }
+
+    pub fn stat(&self, caller: Caller, node: NodeId) -> Result<Stat> {
+        let attrs = match self.try_stat(node) {
+            Some(stat) => stat.attrs,
+            None => self.check(&self.user(caller), node).inspect_err(|_| self.races.note_stale(caller))?,
+        };
+        self.drop_stale_pages(node);
+        Ok(self.stat_after(node, &attrs))
+    }
+
+    /// Asks the source for the node's attributes.
+    pub(super) fn check(&self, user: &User, node: NodeId) -> Result<Attrs> {
+        let began = monotonic_ns();
+        let attrs =
+            if self.config.immutable { self.check_listed_directory(user, node)? } else { self.check_live(user, node)? };
+        self.nodes.lock().observe(node, &attrs, began);
+        Ok(attrs)
+    }
+
+    fn check_listed_directory(&self, user: &User, id: NodeId) -> Result<Attrs> {
+        let (listed, path) = {
+            let nodes = self.nodes.lock();
+            (nodes.get(id)?.attrs, nodes.path(id)?)
+        };
+        if !listed.is_dir() {
+            return Ok(listed);
+        }
+        let attrs = self.listings.directory(user, &path)?.attrs;
+        let has_none = self.with_listed(id, |entry| !entry.may_have_xattrs && entry.attrs.ctime == attrs.ctime);
+        self.nodes.lock().get_mut(id)?.lacks_xattrs = has_none == Some(true);
+        Ok(attrs)
+    }
+
+    fn check_live(&self, user: &User, node: NodeId) -> Result<Attrs> {
+        let writer = self.nodes.lock().open.get(&node).and_then(|open| open.writers.first().cloned());
+        if let Some(writer) = writer {
+            return writer.stat();
+        }
+        match self.by_path(node, |path| Ok(((), self.source.stat(user, path)?))) {
+            Ok(((), attrs)) => Ok(attrs),
+            Err(errno @ (Errno::STALE | Errno::ACCESS)) => match self.held(node) {
+                Some(file) => file.stat(),
+                // What we removed ourselves, such as someone's working directory, can still be looked at.
+                None => self
+                    .nodes
+                    .lock()
+                    .get(node)
+                    .map(|node| node.attrs)
+                    .ok()
+                    .filter(|attrs| attrs.links == 0)
+                    .ok_or(errno),
+            },
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// The kernel itself drops pages only for a new size or mtime, and only on some replies.
+    pub(super) fn drop_stale_pages(&self, node: NodeId) {
+        let stale_since =
+            |nodes: &Nodes| nodes.get(node).ok().filter(|node| node.pages == Pages::Stale).map(|node| node.changed);
+        let Some(changed) = stale_since(&self.nodes.lock()) else { return };
+        self.tell_kernel(|kernel| kernel.drop_pages(node));
+        let mut nodes = self.nodes.lock();
+        if stale_since(&nodes) == Some(changed)
+            && let Ok(node) = nodes.get_mut(node)
+        {
+            node.pages = Pages::Unknown;
+        }
+    }
+
+    /// The same, for handlers that the kernel may hold the file's pages for. Until it is done, the
+    /// next `read` asks for attributes, and that request waits for the pages to go.
+    pub(super) fn drop_stale_pages_soon(self: &Arc<Self>, node: NodeId) {
+        if self.nodes.lock().get(node).is_ok_and(|node| node.pages == Pages::Stale) {
+            self.tell_kernel(|kernel| kernel.expire_attrs(node));
+            let fs = self.clone();
+            self.notifier.run(move || fs.drop_stale_pages(node));
+        }
+    }
+
+    /// Looks at the node's entry in its parent's listing, if that is in memory.
+    fn with_listed<T>(&self, node: NodeId, look: impl FnOnce(listing::Entry) -> T) -> Option<T> {
+        let path = self.config.immutable.then(|| self.nodes.lock().path(node).ok())??;
+        self.listings.loaded(path.parent()?)?.find(path.file_name()?).map(look)
+    }
+
+    pub fn try_read_link(&self, node: NodeId) -> Option<Vec<u8>> {
+        self.with_listed(node, |entry| entry.target.to_vec()).filter(|target| !target.is_empty())
+    }
+
+    pub fn read_link(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
+        let (link, _) = self.open_node(caller, &self.user(caller), node, OFlags::PATH)?;
+        link.read_link().map(OsString::into_vec)
+    }
+
+    pub fn statfs(&self) -> Result<StatVfs> {
+        self.source.statfs()
+    }
+}

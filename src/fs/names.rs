@@ -1,0 +1,155 @@
+//! Changes to directories: each goes to the source first, and the table of nodes follows.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use rustix::fs::{OFlags, RenameFlags};
+
+use super::open::SOURCE_FLAGS;
+use super::{Caller, Entry, Fs, NodeId, Opened, Result};
+use crate::clock::monotonic_ns;
+use crate::source::{Errno, Kind, NewEntry, SourceDir, User};
+
+impl Fs {
+    /// Runs a change to `name` in a directory.
+    fn change_name<T>(
+        self: &Arc<Self>,
+        user: &User,
+        (parent, name): (NodeId, &OsStr),
+        change: impl FnOnce(&SourceDir) -> Result<T>,
+    ) -> Result<T> {
+        let is_removed = self.nodes.lock().get(parent)?.attrs.links == 0 && self.nodes.lock().path(parent).is_err();
+        let result = change(&if is_removed { Err(Errno::NOENT) } else { self.open_dir(user, parent) }?);
+        self.nodes.lock().expire(parent);
+        if matches!(result, Err(Errno::EXIST | Errno::NOENT)) {
+            // The kernel would not have asked if it knew.
+            self.forget_name_soon(parent, name);
+        }
+        result
+    }
+
+    /// Creates and opens a file. Without a name, it is an `O_TMPFILE`.
+    pub fn create(
+        self: &Arc<Self>,
+        caller: Caller,
+        (parent, name): (NodeId, Option<&OsStr>),
+        flags: OFlags,
+        (mode, umask): (u32, u32),
+    ) -> Result<(Entry, Opened)> {
+        let user = self.writer(caller)?;
+        let source_flags = flags & (SOURCE_FLAGS | OFlags::EXCL | OFlags::TRUNC);
+        let create = |dir: &SourceDir| dir.create_file(name, source_flags, mode, umask);
+        let file = match self.change_name(&user, (parent, name.unwrap_or_default()), create) {
+            // Something else has the name by now, and the kernel must look it up.
+            Err(Errno::LOOP | Errno::ISDIR | Errno::NXIO) => return Err(Errno::STALE),
+            created => created?,
+        };
+        let (began, attrs) = (monotonic_ns(), file.stat()?);
+        if attrs.kind() != Kind::RegularFile {
+            return Err(Errno::STALE);
+        }
+        let mut nodes = self.nodes.lock();
+        let node = match name {
+            Some(name) => nodes.found(parent, name, &attrs, began),
+            None => {
+                let node = nodes.add(&attrs, began);
+                nodes.retain(node);
+                node
+            }
+        };
+        drop(nodes);
+        let opened = self.open_with(node, user, file, flags)?;
+        Ok((Entry { stat: Some(self.stat_after(node, &attrs)), ttl: self.ttl_since(began) }, opened))
+    }
+
+    pub fn make(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, entry: &NewEntry) -> Result<Entry> {
+        let began = monotonic_ns();
+        let attrs = self.change_name(&self.writer(caller)?, (parent, name), |dir| {
+            dir.create(name, entry)?;
+            dir.stat_child(name)
+        })?;
+        // Whatever had this name, and perhaps this inode number, is not the new file.
+        self.nodes.lock().detach(parent, name);
+        Ok(self.enter(parent, name, &attrs, began))
+    }
+
+    pub fn link(self: &Arc<Self>, caller: Caller, node: NodeId, parent: NodeId, name: &OsStr) -> Result<Entry> {
+        let user = self.writer(caller)?;
+        let file = self.metadata_of(caller, &user, node)?;
+        self.change_name(&user, (parent, name), |dir| dir.link(name, &file))?;
+        self.nodes.lock().expire(node);
+        let (began, attrs) = (monotonic_ns(), file.stat_uncached()?);
+        let mut nodes = self.nodes.lock();
+        nodes.attach(node, parent, name, usize::MAX);
+        nodes.retain(node);
+        nodes.observe(node, &attrs, began);
+        drop(nodes);
+        self.drop_stale_pages_soon(node);
+        Ok(Entry { stat: Some(self.stat_after(node, &attrs)), ttl: self.ttl_since(began) })
+    }
+
+    pub fn remove(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
+        let user = self.writer(caller)?;
+        let doomed = self.prepare_to_lose(&user, parent, name);
+        self.change_name(&user, (parent, name), |dir| dir.remove(name, is_dir))?;
+        self.nodes.lock().detach(parent, name);
+        self.lost_a_name(doomed);
+        Ok(())
+    }
+
+    pub fn rename(
+        self: &Arc<Self>,
+        caller: Caller,
+        from: (NodeId, &OsStr),
+        to: (NodeId, &OsStr),
+        flags: RenameFlags,
+    ) -> Result<()> {
+        let user = self.writer(caller)?;
+        let exchange = flags.contains(RenameFlags::EXCHANGE);
+        // Taken beforehand, since a lookup during the rename may find the old name gone.
+        let (moved, other) = {
+            let nodes = self.nodes.lock();
+            (nodes.child(from.0, from.1), nodes.child(to.0, to.1))
+        };
+        let doomed = (!exchange).then(|| self.prepare_to_lose(&user, to.0, to.1)).flatten();
+        let destination = self.open_dir(&user, to.0)?;
+        self.change_name(&user, from, |dir| {
+            self.races.renaming(|| {
+                dir.rename(from.1, &destination, to.1, flags)?;
+                let mut nodes = self.nodes.lock();
+                nodes.detach(from.0, from.1);
+                nodes.detach(to.0, to.1);
+                for (node, (parent, name)) in [(moved, to), (other.filter(|_| exchange), from)] {
+                    if let Some(node) = node {
+                        nodes.move_to(node, parent, name);
+                    }
+                }
+                nodes.expire(to.0);
+                Ok(())
+            })
+        })?;
+        self.lost_a_name(doomed);
+        Ok(())
+    }
+
+    fn prepare_to_lose(&self, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
+        let node = self.nodes.lock().child(parent, name)?;
+        self.pin_if_open(user, node);
+        // On NFS, a descriptor that we merely pooled would leave a hidden file in the directory.
+        if !self.nodes.lock().is_open(node) {
+            self.descriptors.take(node);
+        }
+        Some(node)
+    }
+
+    fn lost_a_name(&self, id: Option<NodeId>) {
+        let mut nodes = self.nodes.lock();
+        let Some((id, node)) = id.and_then(|id| Some((id, nodes.get_mut(id).ok()?))) else { return };
+        node.attrs.links = if node.attrs.is_dir() { 0 } else { node.attrs.links.saturating_sub(1) };
+        let attrs = node.attrs;
+        if attrs.links == 0 && !nodes.is_open(id) {
+            nodes.unindex_inode(id, &attrs);
+        }
+        nodes.expire(id);
+    }
+}

@@ -1,0 +1,86 @@
+//! What we remember of one file that the kernel knows. There may be millions, so it is kept small.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use crate::source::{Attrs, SourceFile};
+
+/// Also the file's `st_ino`. Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct NodeId(pub u64);
+
+impl NodeId {
+    pub const ROOT: Self = Self(1);
+}
+
+#[derive(Clone)]
+pub struct Link {
+    pub parent: NodeId,
+    pub name: Box<OsStr>,
+}
+
+impl Link {
+    pub fn is(&self, parent: NodeId, name: &OsStr) -> bool {
+        self.parent == parent && &*self.name == name
+    }
+}
+
+/// How the pages that the kernel holds of a file relate to its version.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pages {
+    /// The next open drops them.
+    Unknown,
+    Current,
+    /// Read from a file that could change without its version showing it; stale at the next check.
+    Young,
+    /// Of an older version, and the file is open: they must go before the kernel gets new attributes.
+    Stale,
+}
+
+/// Times are monotonic nanoseconds.
+pub struct Node {
+    pub attrs: Attrs,
+    /// The newest name. None for the root, and for a file that has lost all that we knew.
+    pub link: Option<Link>,
+    /// The kernel's references, and ours: one for each link that has this node as its parent.
+    pub references: u64,
+    /// When the stat that gave `attrs` began, or when they expired.
+    pub checked: u64,
+    /// When we first saw this version, or last changed the file ourselves.
+    pub changed: u64,
+    /// `attrs` are known to be out of date.
+    pub is_expired: bool,
+    /// On an immutable mount: the file differs from its listing, and this node only answers ESTALE.
+    pub is_gone: bool,
+    /// On an immutable mount: its listing says that it has no extended attributes.
+    pub lacks_xattrs: bool,
+    pub pages: Pages,
+}
+
+impl Node {
+    pub fn new(attrs: Attrs, checked: u64) -> Self {
+        let (changed, pages) = (crate::clock::monotonic_ns(), Pages::Unknown);
+        Self {
+            attrs,
+            link: None,
+            references: 0,
+            checked,
+            changed,
+            is_expired: false,
+            is_gone: false,
+            lacks_xattrs: false,
+            pages,
+        }
+    }
+}
+
+/// What a node has while it is open on a live mount.
+#[derive(Default)]
+pub struct OpenState {
+    pub handles: u32,
+    /// Handles that have written. Some sources show a write in the version only when it is closed.
+    pub dirty_handles: u32,
+    pub writers: Vec<Arc<SourceFile>>,
+    /// Opened for reading before the file lost its name or its permissions.
+    pub pinned: Option<Arc<SourceFile>>,
+}
