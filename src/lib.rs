@@ -6,14 +6,28 @@ mod bench;
 mod cache;
 mod cli;
 mod clock;
+mod control;
+mod daemon;
+mod fetch;
+mod fs;
+mod fuse;
 mod logging;
 mod report;
 mod server;
+mod source;
 mod stats;
 mod text;
 mod trace;
+mod workers;
 
 /// Runs the `warmfs` command with this process's arguments.
 pub fn run() -> std::process::ExitCode {
     cli::run()
+}
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded_cases() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

@@ -74,6 +74,12 @@ impl<K: Copy + Ord + Hash> Policy<K> {
         }
     }
 
+    /// Keeps the residents for which `keep`, given the time of last use, holds.
+    pub fn retain(&mut self, keep: impl Fn(K, u64) -> bool) {
+        let gone: Vec<K> = self.by_age.iter().filter(|(used, key)| !keep(*key, *used)).map(|(_, key)| *key).collect();
+        gone.into_iter().for_each(|key| self.remove(key));
+    }
+
     /// Records that the cache was full when a pass over `key`, begun at `pass`, wanted room. Returns
     /// the time before which a resident must have been last used to yield. One pass is one use,
     /// however many blocks ask: counting each would collapse the rule to LRU.

@@ -1,18 +1,25 @@
 //! The command line: the list of subcommands, and how their results become an exit status.
 
 mod bench;
+mod cache;
 mod cache_dir;
 mod completions;
 mod merge;
+mod mount;
+mod mount_options;
+mod prefetch;
+mod refresh;
 mod report;
 mod serve;
+mod stats;
 mod trace;
+mod unmount;
 mod values;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::text::printable;
 
@@ -26,8 +33,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Mount(Box<mount::Args>),
+    Unmount(unmount::Args),
+    Prefetch(prefetch::Args),
+    Refresh(refresh::Args),
+    Stats(stats::Args),
     Trace(trace::Args),
     Report(report::Args),
+    Cache(cache::Args),
     Serve(serve::Args),
     Bench(bench::Args),
     Completions(completions::Args),
@@ -35,9 +48,17 @@ enum Command {
 
 pub fn run() -> ExitCode {
     crate::logging::init();
-    let result = match Cli::parse().command {
+    let arguments = mount_options::rewrite(std::env::args_os().collect(), &Cli::command());
+    let Some(arguments) = arguments.unwrap_or_else(|error| error.exit()) else { return ExitCode::SUCCESS };
+    let result = match Cli::parse_from(arguments).command {
+        Command::Mount(args) => args.run(),
+        Command::Unmount(args) => args.run(),
+        Command::Prefetch(args) => args.run(),
+        Command::Refresh(args) => args.run(),
+        Command::Stats(args) => args.run(),
         Command::Trace(args) => args.run(),
         Command::Report(args) => args.run(),
+        Command::Cache(args) => args.run(),
         Command::Serve(args) => args.run(),
         Command::Bench(args) => args.run(),
         Command::Completions(args) => args.run(),

@@ -1,0 +1,69 @@
+//! `warmfs cache`.
+
+use std::process::ExitCode;
+
+use super::cache_dir::CacheDir;
+use crate::cache::disk::maintenance;
+use crate::text::{printable, size};
+
+/// Look at, check or empty the disk cache; safe while it is mounted
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  warmfs cache verify --cache-dir /scratch/warmfs")]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show how much the cache holds
+    #[command(after_help = "Example:\n  warmfs cache info --json")]
+    Info(Options),
+    /// Check every block; remove damaged entries, and exit 1 if there were any
+    #[command(after_help = "Example:\n  warmfs cache verify --cache-dir /scratch/warmfs")]
+    Verify(Options),
+    /// Remove every entry
+    #[command(after_help = "Example:\n  warmfs cache clear --cache-dir /scratch/warmfs")]
+    Clear(Options),
+}
+
+#[derive(clap::Args)]
+struct Options {
+    #[command(flatten)]
+    cache_dir: CacheDir,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let (Command::Info(options) | Command::Verify(options) | Command::Clear(options)) = &self.command;
+        let directory = options.cache_dir.path()?;
+        let survey = match self.command {
+            Command::Info(_) => maintenance::info(&directory),
+            Command::Verify(_) => maintenance::verify(&directory),
+            Command::Clear(_) => maintenance::clear(&directory),
+        }?;
+        let finding = match self.command {
+            Command::Info(_) => format!(
+                "{} entries, {}{}",
+                survey.entries,
+                size(survey.bytes),
+                if survey.in_use { ", in use" } else { "" }
+            ),
+            Command::Verify(_) => {
+                format!("checked {} entries; {} damaged and removed", survey.entries, survey.removed_entries)
+            }
+            Command::Clear(_) => format!("removed {} entries, {}", survey.removed_entries, size(survey.removed_bytes)),
+        };
+        let text = if options.json {
+            serde_json::to_string(&survey)?
+        } else {
+            format!("{}: {finding}", printable(&directory.to_string_lossy()))
+        };
+        super::print(&format!("{text}\n"))?;
+        let found_damage = matches!(self.command, Command::Verify(_)) && survey.removed_entries > 0;
+        Ok(if found_damage { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    }
+}

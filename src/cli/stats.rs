@@ -1,0 +1,85 @@
+//! `warmfs stats`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use crate::control::Connection;
+use crate::stats::{Snapshot, Tier, latency_table};
+use crate::text::{self, size};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Show a mount's counters and latencies since it was mounted
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  warmfs stats /mnt/imagenet --watch")]
+pub struct Args {
+    /// A mount, or any path in one
+    mountpoint: PathBuf,
+    /// Print JSON
+    #[arg(long, group = "form")]
+    json: bool,
+    /// Print the Prometheus text format
+    #[arg(long, group = "form")]
+    prometheus: bool,
+    /// Show throughput too, anew each second, until interrupted
+    #[arg(long, group = "form")]
+    watch: bool,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let take = || Connection::for_path(&self.mountpoint)?.0.stats();
+        let mut snapshot = take()?;
+        if !self.watch {
+            let text = match (self.json, self.prometheus) {
+                (true, _) => serde_json::to_string_pretty(&snapshot)? + "\n",
+                (_, true) => snapshot.prometheus(),
+                _ => tables(&snapshot, None),
+            };
+            super::print(&text)?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        signal_hook::flag::register_conditional_shutdown(
+            signal_hook::consts::SIGINT,
+            130,
+            std::sync::Arc::new(true.into()),
+        )?;
+        let clear = if std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
+        let (mut earlier, mut seconds) = (snapshot.clone(), 1.0);
+        loop {
+            // Not `print`, which forgives a reader that has gone.
+            std::io::Write::write_all(
+                &mut std::io::stdout(),
+                format!("{clear}{}", tables(&snapshot, Some((&earlier, seconds)))).as_bytes(),
+            )?;
+            let began = Instant::now();
+            std::thread::sleep(WATCH_INTERVAL);
+            (earlier, snapshot) = (snapshot, take()?);
+            seconds = began.elapsed().as_secs_f64();
+        }
+    }
+}
+
+fn tables(now: &Snapshot, earlier: Option<(&Snapshot, f64)>) -> String {
+    let titles = ["tier", "hits", "misses", "errors", "dropped", "read", "written", "holds"];
+    let mut rows = vec![titles.into_iter().chain(earlier.map(|_| "throughput")).map(String::from).collect::<Vec<_>>()];
+    for tier in Tier::ALL {
+        let totals = now.tier(tier);
+        let counts = [totals.hits, totals.misses, totals.errors, totals.dropped].map(|count| count.to_string());
+        let holds = if tier <= Tier::Disk { size(totals.used_bytes) } else { "-".into() };
+        let rate = earlier
+            .map(|(earlier, seconds)| totals.bytes_read.saturating_sub(earlier.tier(tier).bytes_read) as f64 / seconds);
+        let sizes = [size(totals.bytes_read), size(totals.bytes_written), holds];
+        rows.push(
+            [tier.name().to_owned()]
+                .into_iter()
+                .chain(counts)
+                .chain(sizes)
+                .chain(rate.map(|rate| size(rate as u64) + "/s"))
+                .collect(),
+        );
+    }
+    format!("{}\n{}", text::table(&rows), latency_table(&now.operations))
+}

@@ -1,0 +1,41 @@
+//! `warmfs unmount`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::control::Connection;
+use crate::fuse::mounts::{self, Mount, WhenBusy};
+
+/// Longer than the daemon takes to flush.
+const PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
+
+/// Unmount, and wait until the daemon has flushed and gone
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  warmfs unmount /mnt/imagenet")]
+pub struct Args {
+    /// The mount to end
+    mountpoint: PathBuf,
+    /// Detach it even if it is busy, and return at once; the daemon ends with its last user
+    #[arg(short = 'z', long)]
+    lazy: bool,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let mount = Mount::at(&mounts::resolve(&self.mountpoint)?)?;
+        let mount = mount.with_context(|| format!("{} is not a warmfs mount point", self.mountpoint.display()))?;
+        // A dead mount has no daemon to wait for.
+        let daemon = Connection::open(mount.clone()).and_then(|connection| connection.daemon()).ok();
+        let is_lazy = self.lazy || (daemon.is_none() && mount.is_dead());
+        mount.unmount(if is_lazy { WhenBusy::Detach } else { WhenBusy::Fail })?;
+        if let Some(daemon) = daemon.filter(|_| !is_lazy) {
+            let has_gone =
+                rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&daemon, PollFlags::IN)], Some(&PATIENCE)))? > 0;
+            ensure!(has_gone, "unmounted, but the daemon lives on: a bind mount or a container still holds the mount");
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}

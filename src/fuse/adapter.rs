@@ -1,0 +1,544 @@
+//! The kernel's requests, each decoded and passed to [`Fs`]. No decision is made here.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use fuser::{
+    BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags,
+    Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLock,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+};
+use rustix::fs::{OFlags, SeekFrom, Timespec, Timestamps};
+
+use super::answer::{Answer, Reply};
+use super::dispatch::Shared;
+use crate::fs::{Caller, Fs, HandleId, Lock, LockRequest, NodeId, Result};
+use crate::source::{AttrChanges, Errno, LockKind, NewEntry, RangeLock};
+use crate::stats::Op;
+
+pub struct Adapter {
+    fs: Arc<Fs>,
+    shared: Arc<Shared>,
+    /// Refusing the first open makes the kernel send no more.
+    refuses_opens: bool,
+}
+
+fn id(node: INodeNo) -> NodeId {
+    NodeId(node.0)
+}
+
+fn open_flags(flags: i32) -> OFlags {
+    OFlags::from_bits_retain(flags as u32)
+}
+
+fn timespec(time: Option<TimeOrNow>) -> Timespec {
+    let exact = |time: SystemTime| match time.duration_since(UNIX_EPOCH) {
+        Ok(after) => Timespec::try_from(after).ok(),
+        Err(before) => Timespec::default().checked_sub(Timespec::try_from(before.duration()).ok()?),
+    };
+    match time {
+        Some(TimeOrNow::SpecificTime(time)) => exact(time).unwrap_or(Timespec { tv_sec: i64::MIN, tv_nsec: 0 }),
+        Some(TimeOrNow::Now) => Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW },
+        None => Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_OMIT },
+    }
+}
+
+impl Adapter {
+    pub fn new(fs: Arc<Fs>) -> Self {
+        let refuses_opens = !super::gets_opens(&fs);
+        Self { shared: Shared::new(fs.clone()), fs, refuses_opens }
+    }
+
+    /// A request about a node that always needs the source.
+    fn offload<R: Reply, T: Answer<R>>(
+        &self,
+        op: Op,
+        request: &Request,
+        node: INodeNo,
+        reply: R,
+        work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
+    ) {
+        self.shared.begin(op, request, (node, None), reply, |call| call.offload(work));
+    }
+
+    /// The same, about a name in a directory.
+    fn offload_named<R: Reply, T: Answer<R>>(
+        &self,
+        op: Op,
+        request: &Request,
+        (parent, name): (INodeNo, &OsStr),
+        reply: R,
+        work: impl FnOnce(&Arc<Fs>, Caller, &OsStr) -> Result<T> + Send + 'static,
+    ) {
+        let owned = name.to_owned();
+        self.shared.begin(op, request, (parent, Some(name)), reply, |call| {
+            call.offload(move |fs, caller| work(fs, caller, &owned))
+        });
+    }
+
+    fn make(&self, op: Op, request: &Request, (parent, name): (INodeNo, &OsStr), entry: NewEntry, reply: ReplyEntry) {
+        self.offload_named(op, request, (parent, name), reply, move |fs, caller, name| {
+            fs.make(caller, id(parent), name, &entry)
+        });
+    }
+
+    fn lock(&self, request: &Request, node: INodeNo, lock: Result<LockRequest>, may_wait: bool, reply: ReplyEmpty) {
+        self.shared.begin(Op::Lock, request, (node, None), reply, |call| match lock {
+            Ok(lock) if may_wait => {
+                let (fs, ticket) = (self.fs.clone(), call.ticket());
+                self.shared.lock_waits.run(move || {
+                    let result = fs.lock(lock, Some(ticket.interrupted()));
+                    ticket.answer(result);
+                });
+            }
+            _ => call.offload(move |fs, _| fs.lock(lock?, None)),
+        });
+    }
+}
+
+impl Filesystem for Adapter {
+    fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
+        let config = &self.fs.config;
+        let mut wanted = InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_ASYNC_DIO;
+        if !config.immutable {
+            wanted |= InitFlags::FUSE_AUTO_INVAL_DATA | InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS;
+            // We act as the caller, so the source itself applies the umask and clears set-id bits.
+            wanted |= InitFlags::FUSE_DONT_MASK | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
+        }
+        // Without it the kernel would take an ACL's mask for the group's bits.
+        wanted.set(InitFlags::FUSE_POSIX_ACL, config.allow_other);
+        wanted.set(InitFlags::FUSE_PASSTHROUGH, config.passthrough);
+        // What this kernel lacks, we do without, and the values are within fuser's ranges.
+        let _ = kernel.add_capabilities(wanted & kernel.capabilities());
+        let _ = (kernel.set_max_background(1024), kernel.set_max_write(1 << 20));
+        if let Some(passthrough) = &self.shared.passthrough {
+            // 2, so that the cache may be on overlayfs.
+            let _ = kernel.set_max_stack_depth(2);
+            if !kernel.capabilities().contains(InitFlags::FUSE_PASSTHROUGH) {
+                passthrough.give_up("this kernel lacks it");
+            }
+        }
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, request: RequestId) -> std::result::Result<(), fuser::Errno> {
+        // The kernel interrupts a request once. EAGAIN has fuser ask again, in case a SIGKILL follows.
+        if self.shared.interrupt(request) { Ok(()) } else { Err(fuser::Errno::EAGAIN) }
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.shared.begin(Op::Lookup, request, (parent, Some(name)), reply, |call| {
+            let (known, name) = (self.fs.try_lookup(id(parent), name), name.to_owned());
+            call.answer_or(known, move |fs, caller| fs.lookup(caller, id(parent), &name));
+        });
+    }
+
+    fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
+        self.fs.forget(id(node), lookups);
+    }
+
+    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.shared.begin(Op::Stat, request, (node, None), reply, |call| {
+            call.answer_or(self.fs.try_stat(id(node)), move |fs, caller| fs.stat(caller, id(node)));
+        });
+    }
+
+    fn setattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _: bool,
+        reply: ReplyAttr,
+    ) {
+        let times =
+            atime.or(mtime).map(|_| Timestamps { last_access: timespec(atime), last_modification: timespec(mtime) });
+        let (changes, handle) = (AttrChanges { mode, uid, gid, size, times }, handle.map(|handle| HandleId(handle.0)));
+        self.offload(Op::Setattr, request, node, reply, move |fs, caller| {
+            fs.set_attrs(caller, id(node), handle, &changes)
+        });
+    }
+
+    fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
+        self.shared.begin(Op::Readlink, request, (node, None), reply, |call| {
+            call.answer_or(self.fs.try_read_link(id(node)), move |fs, caller| fs.read_link(caller, id(node)));
+        });
+    }
+
+    fn statfs(&self, request: &Request, node: INodeNo, reply: ReplyStatfs) {
+        self.offload(Op::Statfs, request, node, reply, |fs, _| fs.statfs());
+    }
+
+    fn mknod(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        rdev: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(Op::Mknod, request, (parent, name), NewEntry::Special { mode, umask, rdev }, reply);
+    }
+
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(Op::Mkdir, request, (parent, name), NewEntry::Directory { mode, umask }, reply);
+    }
+
+    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        self.make(Op::Symlink, request, (parent, name), NewEntry::Symlink { target: target.into() }, reply);
+    }
+
+    fn link(&self, request: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.offload_named(Op::Link, request, (parent, name), reply, move |fs, caller, name| {
+            fs.link(caller, id(node), id(parent), name)
+        });
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.offload_named(Op::Unlink, request, (parent, name), reply, move |fs, caller, name| {
+            fs.remove(caller, id(parent), name, false)
+        });
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.offload_named(Op::Rmdir, request, (parent, name), reply, move |fs, caller, name| {
+            fs.remove(caller, id(parent), name, true)
+        });
+    }
+
+    fn rename(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let (new_name, flags) = (new_name.to_owned(), rustix::fs::RenameFlags::from_bits_retain(flags.bits()));
+        self.offload_named(Op::Rename, request, (parent, name), reply, move |fs, caller, name| {
+            fs.rename(caller, (id(parent), name), (id(new_parent), &new_name), flags)
+        });
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        self.offload_named(Op::Create, request, (parent, name), reply, move |fs, caller, name| {
+            fs.create(caller, (id(parent), Some(name)), open_flags(flags), (mode, umask))
+        });
+    }
+
+    fn tmpfile(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        self.offload(Op::Create, request, parent, reply, move |fs, caller| {
+            fs.create(caller, (id(parent), None), open_flags(flags), (mode, umask))
+        });
+    }
+
+    fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        if self.refuses_opens {
+            return reply.error(fuser::Errno::ENOSYS);
+        }
+        self.shared.begin(Op::Open, request, (node, None), reply, |call| {
+            let known = self.fs.try_open(call.caller, id(node), open_flags(flags.0));
+            call.answer_or(known, move |fs, caller| fs.open(caller, id(node), open_flags(flags.0)));
+        });
+    }
+
+    fn read(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        size: u32,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        self.shared.begin(Op::Read, request, (node, None), reply, |mut call| {
+            call.describe(|args| args.offset = Some(offset));
+            let (caller, ticket) = (call.caller, call.ticket());
+            let done = Box::new(move |result| ticket.answer(result));
+            self.fs.read(caller, id(node), HandleId(handle.0), open_flags(flags.0), (offset, size), done);
+        });
+    }
+
+    fn write(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        data: &[u8],
+        how: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        // The pages of a shared mapping go where they belong, whichever handle carries them.
+        let append = open_flags(flags.0).contains(OFlags::APPEND) && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        self.shared.begin(Op::Write, request, (node, None), reply, |mut call| {
+            call.describe(|args| args.offset = Some(offset));
+            let data = data.to_vec();
+            call.offload_to(&self.shared.writes, move |fs, _| fs.write(HandleId(handle.0), offset, &data, append));
+        });
+    }
+
+    fn flush(&self, request: &Request, node: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+        if self.fs.config.immutable {
+            return reply.error(fuser::Errno::ENOSYS);
+        }
+        self.offload(Op::Flush, request, node, reply, move |fs, _| fs.flush(HandleId(handle.0), owner.0));
+    }
+
+    fn release(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.shared.begin(Op::Release, request, (node, None), reply, |call| {
+            self.shared.passthrough.iter().for_each(|passthrough| passthrough.release(id(node)));
+            if let Some(descriptors) = self.fs.release(HandleId(handle.0)) {
+                self.shared.metadata.run(move || drop(descriptors));
+            }
+            call.answer(Ok(()));
+        });
+    }
+
+    fn fsync(&self, request: &Request, node: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.offload(Op::Fsync, request, node, reply, move |fs, _| fs.sync(HandleId(handle.0), data_only));
+    }
+
+    fn fallocate(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        self.offload(Op::Fallocate, request, node, reply, move |fs, _| {
+            fs.allocate(HandleId(handle.0), mode as u32, offset, length)
+        });
+    }
+
+    fn lseek(&self, request: &Request, node: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+        self.offload(Op::Seek, request, node, reply, move |fs, caller| {
+            let offset = u64::try_from(offset).map_err(|_| Errno::NXIO)?;
+            fs.seek(
+                caller,
+                id(node),
+                if whence == libc::SEEK_DATA { SeekFrom::Data(offset) } else { SeekFrom::Hole(offset) },
+            )
+        });
+    }
+
+    fn copy_file_range(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        from: FileHandle,
+        from_offset: u64,
+        node: INodeNo,
+        to: FileHandle,
+        offset: u64,
+        length: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        self.offload(Op::Copy, request, node, reply, move |fs, _| {
+            fs.copy((HandleId(from.0), from_offset), (HandleId(to.0), offset), length)
+        });
+    }
+
+    fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        if self.fs.config.immutable {
+            return reply.error(fuser::Errno::ENOSYS);
+        }
+        self.shared.begin(Op::Opendir, request, (node, None), reply, |call| call.answer(Ok(self.fs.open_directory())));
+    }
+
+    fn readdirplus(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        reply: ReplyDirectoryPlus,
+    ) {
+        let bytes = reply.remaining_capacity();
+        self.shared.begin(Op::Readdir, request, (node, None), reply, |call| {
+            let known = self.fs.try_read_directory(id(node), offset, bytes);
+            call.answer_or(known, move |fs, caller| {
+                fs.read_directory(caller, id(node), HandleId(handle.0), offset, bytes)
+            });
+        });
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.fs.release_directory(HandleId(handle.0));
+        reply.ok();
+    }
+
+    fn fsyncdir(&self, request: &Request, node: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.offload(Op::Fsync, request, node, reply, move |fs, caller| fs.sync_directory(caller, id(node), data_only));
+    }
+
+    fn getxattr(&self, request: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        self.shared.begin(Op::Getxattr, request, (node, None), reply, |call| {
+            if self.fs.lacks_xattrs(id(node)) {
+                return call.answer::<(Vec<u8>, u32)>(Err(Errno::NODATA));
+            }
+            let name = name.to_owned();
+            call.offload(move |fs, caller| Ok((fs.xattr(caller, id(node), &name)?, room)));
+        });
+    }
+
+    fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
+        self.shared.begin(Op::Listxattr, request, (node, None), reply, |call| {
+            let known = self.fs.lacks_xattrs(id(node)).then(|| (Vec::new(), room));
+            call.answer_or(known, move |fs, caller| Ok((fs.xattr_names(caller, id(node))?, room)));
+        });
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let (name, value) = (name.to_owned(), value.to_vec());
+        self.offload(Op::Setxattr, request, node, reply, move |fs, caller| {
+            fs.set_xattr(caller, id(node), &name, Some((&value, flags as u32)))
+        });
+    }
+
+    fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.to_owned();
+        self.offload(Op::Removexattr, request, node, reply, move |fs, caller| {
+            fs.set_xattr(caller, id(node), &name, None)
+        });
+    }
+
+    fn getlk(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        reply: ReplyLock,
+    ) {
+        self.offload(Op::Lock, request, node, reply, move |fs, _| {
+            fs.test_lock(HandleId(handle.0), owner.0, RangeLock { kind: LockKind::from_raw(kind)?, first, last, pid })
+        });
+    }
+
+    fn setlk(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        may_wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = LockKind::from_raw(kind).map(|kind| Lock::Range(RangeLock { kind, first, last, pid }));
+        self.lock(
+            request,
+            node,
+            lock.map(|lock| LockRequest { handle: HandleId(handle.0), owner: owner.0, lock }),
+            may_wait,
+            reply,
+        );
+    }
+
+    fn flock(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        _: u32,
+        may_wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = LockKind::from_raw(kind).map(Lock::Whole);
+        self.lock(
+            request,
+            node,
+            lock.map(|lock| LockRequest { handle: HandleId(handle.0), owner: owner.0, lock }),
+            may_wait,
+            reply,
+        );
+    }
+}
