@@ -23,6 +23,7 @@ use walkdir::WalkDir;
 use super::recorder::Batch;
 use super::{Ending, Plan, SharedRecorder};
 use crate::clock::monotonic_ns;
+use crate::control;
 use crate::stats::Snapshot;
 
 const READ_SIZE: usize = 1 << 20;
@@ -84,8 +85,12 @@ impl Root {
         self.path.display().to_string()
     }
 
-    fn mount_stats(&self, _recorder: &SharedRecorder) -> Option<Snapshot> {
-        None
+    /// The counters of the warmfs mount that this is on. One that will not tell them can still be measured.
+    fn mount_stats(&self, recorder: &SharedRecorder) -> Option<Snapshot> {
+        control::stats_at(&self.path).unwrap_or_else(|error| {
+            recorder.lock().warn(format!("no hits by tier for {}: {error:#}", self.name()));
+            None
+        })
     }
 }
 

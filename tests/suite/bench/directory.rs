@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::{assert_close, column, number, partial_report};
-use crate::support::{Call, Dataset, Fault, KIB, MIB, Run, Sandbox, SlowOptions, wait_until, warmfs};
+use crate::support::{Call, Dataset, Fault, KIB, MIB, Run, Sandbox, SlowOptions, settle, wait_until, warmfs};
 
 fn bench(directory: &Path, flags: &str) -> Command {
     let mut command = warmfs();
@@ -124,6 +124,27 @@ fn a_baseline_gets_the_same_run_and_a_ratio() {
     for part in ["12 files", "MB/s", "p99", "sample points", "local steps/s", "baseline files/s"] {
         assert!(text.contains(part), "no {part:?} in:\n{text}");
     }
+}
+
+#[test]
+fn on_a_mount_each_epoch_has_its_own_hits_by_tier() {
+    let sandbox = Sandbox::new();
+    let bytes = Dataset::create(&sandbox.source, 1, 20, 1..=4 * KIB).bytes();
+    settle(&sandbox.source);
+    let bytes_from = |tier: &str, report: &serde_json::Value| {
+        column(&column(&column(&report["epochs"], "tiers"), tier), "bytes_read")
+    };
+
+    let mount = sandbox.mount(&["--immutable"]);
+    let report = bench(&mount.join("d00"), "--epochs 2 --json").run().json();
+    assert_eq!(bytes_from("source", &report), json!([bytes, 0]));
+    assert_eq!(report["epochs"][0]["tiers"]["source"]["hits"], 20);
+    assert!(bench(&mount.path, "").succeed().contains("page cache"));
+    mount.unmount();
+
+    let mount = sandbox.mount(&["--immutable"]);
+    let report = bench(&mount.path, "--json").run().json();
+    assert_eq!((bytes_from("disk", &report), bytes_from("source", &report)), (json!([bytes]), json!([0])));
 }
 
 #[test]
