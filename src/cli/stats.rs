@@ -1,6 +1,6 @@
 //! `warmfs stats`.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -46,14 +46,14 @@ impl Args {
             130,
             std::sync::Arc::new(true.into()),
         )?;
-        let clear = if std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
+        let clear = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
         let (mut earlier, mut seconds) = (snapshot.clone(), 1.0);
         loop {
-            // Not `print`, which forgives a reader that has gone.
-            std::io::Write::write_all(
-                &mut std::io::stdout(),
-                format!("{clear}{}", tables(&snapshot, Some((&earlier, seconds)))).as_bytes(),
-            )?;
+            // Not `print`, which hides that the reader has gone.
+            match write!(io::stdout(), "{clear}{}", tables(&snapshot, Some((&earlier, seconds)))) {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ExitCode::SUCCESS),
+                written => written?,
+            }
             let began = Instant::now();
             std::thread::sleep(WATCH_INTERVAL);
             (earlier, snapshot) = (snapshot, take()?);

@@ -6,3 +6,5 @@ mod bench;
 mod harness;
 mod report;
 mod serve;
+mod stats;
+mod tracing;

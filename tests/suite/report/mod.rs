@@ -1,6 +1,7 @@
 //! `warmfs report` and `warmfs trace merge`.
 
 mod merge;
+mod mounts;
 mod page;
 mod reading;
 mod verdicts;

@@ -1,0 +1,129 @@
+//! Reports on traces of real mounts: the right cause, and predictions that come true.
+
+use std::thread;
+use std::time::Duration;
+
+use super::{number, report};
+use crate::support::{Answer, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, settle};
+
+/// Long enough to stand out from the delays of a busy machine.
+const DELAY: Duration = Duration::from_millis(40);
+
+fn settled_dataset(sandbox: &Sandbox, count: usize) -> Dataset {
+    let dataset = Dataset::create(&sandbox.source, 1, count, 10 * KIB..=60 * KIB);
+    settle(&sandbox.source);
+    dataset
+}
+
+#[test]
+fn slow_source_is_named_and_a_warm_run_has_no_bottleneck() {
+    let sandbox = Sandbox::new();
+    let dataset = settled_dataset(&sandbox, 8);
+    let (slow, server) = (sandbox.slow_source(SlowOptions::delay_ms(20)), ScriptedServer::start(|_| Answer::Store));
+    let mount = sandbox.mount_source(slow.path(), &["--immutable", "--remote", &server.url(), "--trace", "cold"]);
+    dataset.read_epoch(&mount.path, 1);
+    sandbox.warmfs().args(["trace", "stop", "mount"]).succeed();
+    sandbox.warmfs().args(["trace", "start", "mount", "warm"]).succeed();
+    dataset.drop_pages(&mount.path);
+    dataset.read_epoch(&mount.path, 2);
+    mount.unmount();
+    for (trace, bottleneck, tier) in [("cold", "source", "source"), ("warm", "none", "memory")] {
+        let found = report(&sandbox.path(trace));
+        assert_eq!(found["bottleneck"], bottleneck, "{found:#}");
+        assert_eq!(found["tiers"][tier]["bytes_read"], dataset.bytes());
+    }
+}
+
+#[test]
+fn slow_server_is_named_whether_it_misses_or_hits() {
+    let sandbox = Sandbox::new();
+    let dataset = settled_dataset(&sandbox, 15);
+    let server = ScriptedServer::start(|_| {
+        thread::sleep(DELAY);
+        Answer::Store
+    });
+    for tier in ["source", "http"] {
+        let (cache, flags) =
+            (sandbox.directory(format!("cache-{tier}")), ["--remote", &server.url(), "--trace", "trace"]);
+        let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, &cache, &flags);
+        dataset.read_epoch(&mount.path, 1);
+        mount.unmount();
+        let found = report(&sandbox.path("trace"));
+        assert_eq!(found["bottleneck"], "http", "{found:#}");
+        assert_eq!(found["tiers"][tier]["bytes_read"], dataset.bytes());
+    }
+}
+
+#[test]
+fn two_mounts_contending_for_cold_blocks_are_told_so() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 12, 10 * KIB..=100 * KIB);
+    settle(&sandbox.source);
+    let slow = sandbox.slow_source(SlowOptions { attr_timeout: Duration::from_secs(600), ..SlowOptions::default() });
+    let mounts = ["first", "second"].map(|name| {
+        let flags = ["--immutable", "--trace", &format!("{name}.json")];
+        sandbox.mount_with(slow.path(), &sandbox.directory(name), &sandbox.cache, &flags)
+    });
+    mounts.iter().for_each(|mount| dataset.drop_pages(&mount.path));
+    slow.set_delay(DELAY);
+    thread::scope(|scope| {
+        for mount in &mounts {
+            scope.spawn(|| dataset.read_epoch(&mount.path, 1));
+        }
+    });
+    mounts.map(|mount| mount.unmount());
+    sandbox.warmfs().args(["trace", "merge", "first.json", "second.json", "-o", "both.json"]).succeed();
+    // Which of the two does the waiting is a race.
+    let [first, second, both] = ["first.json", "second.json", "both.json"].map(|name| report(&sandbox.path(name)));
+    assert!(first["bottleneck"] == "lock" || second["bottleneck"] == "lock", "{first:#}\n{second:#}");
+    assert_eq!(both["bottleneck"], "lock", "{both:#}");
+}
+
+/// Records epochs with room for everything, then runs them again with the size that was asked about.
+fn assert_predictions_come_true(sandbox: &Sandbox, dataset: &Dataset, size: usize, on_running_mount: bool) {
+    const EPOCHS: u64 = 4;
+    let size_text = size.to_string();
+    let recording = if on_running_mount { vec!["--immutable"] } else { vec!["--trace", "trace"] };
+    let mount = sandbox.mount(&recording);
+    if on_running_mount {
+        sandbox.warmfs().args(["trace", "start", "mount", "trace"]).succeed();
+    }
+    for epoch in 0..EPOCHS {
+        dataset.read_epoch(&mount.path, epoch);
+        if on_running_mount {
+            dataset.drop_pages(&mount.path);
+        }
+    }
+    mount.unmount();
+    let found = sandbox.warmfs().args(["report", "trace", "--json", "--disk-size", &size_text]).run().json();
+    assert_eq!(found["working_set"]["bytes"], dataset.bytes());
+    let predicted = found["predicted_hit_rates"].as_array().unwrap().iter().find(|point| point["cache_size"] == size);
+
+    for eviction in ["epoch", "lru"] {
+        let flags = ["--immutable", "--memory-size", "0", "--disk-size", &size_text, "--eviction", eviction];
+        let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, &sandbox.directory(eviction), &flags);
+        for epoch in 0..EPOCHS {
+            dataset.read_epoch(&mount.path, epoch);
+            dataset.drop_pages(&mount.path);
+        }
+        let real = 1.0 - mount.stats().tier("source", "bytes_read") as f64 / (EPOCHS * dataset.bytes()) as f64;
+        let predicted = number(&predicted.unwrap()[format!("{eviction}_hit_rate")]);
+        eprintln!("{eviction}: predicted {predicted:.3}, real {real:.3}");
+        assert!((predicted - real).abs() < 0.05, "{eviction}: predicted {predicted}, real {real}");
+        mount.unmount();
+    }
+}
+
+#[test]
+fn hit_rate_predicted_from_opens_is_within_five_points_of_a_real_mount() {
+    let sandbox = Sandbox::new();
+    assert_predictions_come_true(&sandbox, &settled_dataset(&sandbox, 300), 6 * MIB, false);
+}
+
+#[test]
+fn hit_rate_predicted_from_reads_of_large_files_is_within_five_points_of_a_real_mount() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 24, MIB / 2..=4 * MIB);
+    settle(&sandbox.source);
+    assert_predictions_come_true(&sandbox, &dataset, 36 * MIB, true);
+}
