@@ -97,7 +97,7 @@ impl Handler {
             }
             Request::Prefetch { jobs } => {
                 let paths = std::iter::from_fn(|| receive::<Option<OsString>>(&mut lines).ok()?.map(PathBuf::from));
-                self.prefetch(stream, paths, jobs)?
+                self.prefetch(stream, paths.fuse(), jobs)?
             }
         })
     }
