@@ -10,7 +10,7 @@ use crate::stats::Tier;
 use crate::text;
 
 const MAX_DISTRIBUTIONS: usize = 9;
-const MAX_LABEL_LENGTH: usize = 24;
+const MAX_LABEL_LENGTH: usize = 26;
 
 /// The area inside the axes, and the values at its right and top edges.
 struct Frame {
@@ -113,7 +113,7 @@ pub fn latencies(report: &Report) -> Option<Markup> {
     let last = shown.iter().map(|(_, of)| decade(of.max_us)).max()? + 1;
     let [origin, end] = [first, last].map(|decade| decade * Distribution::BINS_PER_DECADE);
     let frame =
-        Frame { left: 160.0, width: 326.0, height: 220.0, x_max: (end - origin) as f64, y_max: shown.len() as f64 };
+        Frame { left: 176.0, width: 310.0, height: 220.0, x_max: (end - origin) as f64, y_max: shown.len() as f64 };
     let (mut labels, mut marks) = (Vec::new(), Vec::new());
     for (row, (name, summary)) in shown.into_iter().rev().enumerate() {
         let (base, counts) = (row as f64, &report.distributions.get(name)?.0[origin..end]);

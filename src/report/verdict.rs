@@ -98,7 +98,7 @@ fn http_advice(report: &Report) -> Vec<String> {
 fn size_advice(report: &Report) -> Option<String> {
     let settings = report.settings.as_ref()?;
     let now = report.predicted_hit_rates.iter().find(|point| Some(point.cache_size) == settings.disk_size)?;
-    let (best, needed) = (report.working_set.repeated_share, text::size(report.working_set.disk_bytes));
+    let (best, needed) = (report.working_set.repeated_share, size_flag(report.working_set.disk_bytes));
     let mut advice = (best - now.hit_rate >= WORTHWHILE_GAIN).then(|| {
         format!(
             "Raise --disk-size to {needed}: the hit rate would go from {} to {}.",
@@ -110,6 +110,12 @@ fn size_advice(report: &Report) -> Option<String> {
         advice += &format!(" At today's size, --eviction epoch would give {}.", percent(now.epoch_hit_rate));
     }
     Some(advice)
+}
+
+/// A size to type after a flag: whole units, and never less than `bytes`.
+fn size_flag(bytes: u64) -> String {
+    let power = ((bytes / 10).checked_ilog(1024).unwrap_or(0) as usize).min(4);
+    format!("{}{}", bytes.div_ceil(1 << (10 * power)), ["", "KiB", "MiB", "GiB", "TiB"][power])
 }
 
 fn pfio_advice(cause: Cause) -> &'static str {

@@ -125,6 +125,7 @@ impl Ledger {
         self.source_data.all_us + self.source_metadata.all_us + self.source_writes.all_us
     }
 
+    /// Right whether or not the wait for another process lies inside a `get`.
     fn disk_us(&self) -> f64 {
         (self.disk_gets.all_us - self.other_process.all_us).max(self.disk_reads.all_us)
     }

@@ -71,7 +71,9 @@ fn two_mounts_contending_for_cold_blocks_are_told_so() {
             scope.spawn(|| dataset.read_epoch(&mount.path, 1));
         }
     });
-    mounts.map(|mount| mount.unmount());
+    for mount in mounts {
+        mount.unmount();
+    }
     sandbox.warmfs().args(["trace", "merge", "first.json", "second.json", "-o", "both.json"]).succeed();
     // Which of the two does the waiting is a race.
     let [first, second, both] = ["first.json", "second.json", "both.json"].map(|name| report(&sandbox.path(name)));

@@ -57,7 +57,7 @@ fn cache_that_is_too_small_is_advised_to_grow_to_the_working_set() {
     let mut events = vec![metadata("warmfs_settings", settings), call("source:read", 39_000.0)];
     events.extend((0..40).map(|index| read(&format!("f{}", index % 20), "source", f64::from(index) * 1e3, 1e3)));
     let found = assert_bottleneck("source", text_of(&events));
-    let advice = "Raise --disk-size to 80.0 KiB: the hit rate would go from 0.0% to 50.0%. \
+    let advice = "Raise --disk-size to 80KiB: the hit rate would go from 0.0% to 50.0%. \
                   At today's size, --eviction epoch would give 25.0%.";
     assert_eq!(found["advice"][0], advice);
 }
