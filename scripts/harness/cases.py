@@ -147,7 +147,8 @@ def http(rig: Rig) -> Iterator[Comparison]:
 
         with rig.cold_source(dataset, "0s") as source:
             with rig.warmfs(source.path, home / "cache", *flags) as mount:
-                programs.run(rig.binary, "prefetch", mount.path)
+                # One reader is slow enough that no PUT is dropped.
+                rig.bench(mount.path, readers=1)
             if rig.peer_python:
                 read_with_pfio(source.path)
         title = "New node, warm nginx, `--disk-size 0`"

@@ -88,7 +88,7 @@ class Rig:
                         self.bench(path)
                 else:
                     with self.warmfs(source.path, cache, "--immutable") as mount:
-                        programs.run(self.binary, "prefetch", mount.path)
+                        self.bench(mount.path)
             self.filled_caches[contender, dataset] = cache
         return self.filled_caches[contender, dataset]
 
