@@ -58,6 +58,11 @@ pub fn judge(report: &mut Report, ledger: &Ledger) {
             "Let them read in different orders, so that they fetch different blocks at once.".into(),
         ],
     };
+    let contention = if file_locks || ledger.is_pfio() { 0.0 } else { waits.share(waits.lock_us) };
+    if contention >= NEGLIGIBLE_SHARE && ![Cause::Lock, Cause::None].contains(&report.bottleneck) {
+        let share = percent(contention);
+        report.advice.push(format!("Another {share} was for blocks that a second mount on this cache was fetching."));
+    }
 }
 
 fn source_advice(report: &Report, ledger: &Ledger) -> Vec<String> {

@@ -1,6 +1,6 @@
 //! A JSON array on disk that is closed after every append, so that it parses at any moment.
 
-use std::fs::{File, OpenOptions, Permissions};
+use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
@@ -20,11 +20,16 @@ impl ArrayFile {
         // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
         let mut options = OpenOptions::new();
         let file =
-            options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_NONBLOCK).open(path)?;
+            options.write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NONBLOCK).open(path)?;
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("not a regular file"));
         }
+        // Where locks do not work, the trace still should.
+        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Err(io::Error::other("another process is tracing to it; choose another name"));
+        }
         file.set_permissions(Permissions::from_mode(0o600))?;
+        file.set_len(0)?;
         Ok(Self { file, end: 0 })
     }
 

@@ -192,6 +192,17 @@ fn full_disk_ends_the_trace_and_not_the_mount() {
 }
 
 #[test]
+fn second_mount_cannot_overwrite_a_running_trace() {
+    let sandbox = Sandbox::new();
+    let first = sandbox.mount(&["--trace", "trace"]);
+    let _second = sandbox.mount_with(&sandbox.source, &sandbox.directory("second"), &sandbox.cache, &[]);
+    make_spans(&first, 10);
+    sandbox.warmfs().args(["trace", "start", "second", "trace"]).run().expect_error(1, "another process is tracing");
+    first.unmount();
+    assert!(Trace::read(&sandbox.path("trace")).named("fs:lookup").len() >= 10);
+}
+
+#[test]
 fn trace_of_a_killed_mount_parses() {
     let sandbox = Sandbox::new();
     let mount = sandbox.mount(&["--trace", "trace"]);

@@ -39,6 +39,18 @@ fn background_work_is_not_blamed_for_reads_that_did_not_wait_for_it() {
 }
 
 #[test]
+fn lesser_contention_is_mentioned_beside_the_bottleneck() {
+    let events = [
+        call("fs:lookup", 8500.0),
+        call("source:stat", 8500.0),
+        read("a", "disk", 0.0, 1500.0),
+        call("cache.disk:get:lock", 1500.0),
+    ];
+    let found = assert_bottleneck("source", text_of(&events));
+    assert!(found["advice"].to_string().contains("Another 15.0% was for blocks"), "{found:#}");
+}
+
+#[test]
 fn job_that_seldom_waits_has_no_bottleneck() {
     let events = [read("a", "source", 0.0, 1000.0), call("source:read", 990.0), read("a", "memory", 1e6, 5.0)];
     assert_bottleneck("none", text_of(&events));
