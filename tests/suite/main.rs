@@ -4,6 +4,7 @@ pub mod support;
 
 mod bench;
 mod harness;
+mod posix;
 mod report;
 mod serve;
 mod stats;

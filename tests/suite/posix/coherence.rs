@@ -1,0 +1,298 @@
+//! Changes made to the source behind the mount's back.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::{LONG_TTL, SHORT_TTL, outlast_short_ttl};
+use crate::support::*;
+
+fn rewrite_keeping_mtime(path: &Path, content: &[u8]) {
+    let file = File::options().write(true).open(path).unwrap();
+    let modified = file.metadata().unwrap().modified().unwrap();
+    file.write_all_at(content, 0).unwrap();
+    file.set_modified(modified).unwrap();
+}
+
+#[test]
+fn rewrites_of_equal_size_are_seen_after_ttl_and_cached_again() {
+    let sandbox = Sandbox::new();
+    let names = ["plain", "restored", "renamed"];
+    let (old, new) = (seeded_bytes(1, MIB + 9), seeded_bytes(2, MIB + 9));
+    let [plain, restored, renamed] = names.map(|name| sandbox.write(name, &old));
+    let nginx = Nginx::start(&sandbox);
+    let flags = [SHORT_TTL[0], SHORT_TTL[1], "--remote", &nginx.url()];
+    let mounts = ["one", "two"].map(|name| {
+        sandbox.mount_with(&sandbox.source, &sandbox.directory(name), &sandbox.path(format!("{name}-cache")), &flags)
+    });
+    let assert_all_hold = |content: &[u8]| {
+        for (mount, name) in mounts.iter().flat_map(|mount| names.map(|name| (mount, name))) {
+            assert!(mount.read(name) == content, "{name} in {:?}", mount.path);
+        }
+    };
+    settle(&sandbox.source);
+    assert_all_hold(&old);
+
+    fs::write(plain, &new).unwrap();
+    rewrite_keeping_mtime(&restored, &new);
+    let replacement = sandbox.write("replacement", &new);
+    program("touch").arg("-r").args([&renamed, &replacement]).succeed();
+    fs::rename(replacement, renamed).unwrap();
+    outlast_short_ttl();
+    assert_all_hold(&new);
+
+    settle(&sandbox.source);
+    let source_bytes = || mounts.each_ref().map(|mount| mount.stats().tier("source", "bytes_read"));
+    let read_past_the_kernel = || {
+        mounts.iter().for_each(|mount| names.iter().for_each(|name| drop_pages(&mount.join(name))));
+        assert_all_hold(&new);
+        source_bytes()
+    };
+    assert_eq!(read_past_the_kernel(), read_past_the_kernel());
+}
+
+#[test]
+fn rewrite_while_unmounted_is_seen() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.write("file", "old");
+    for content in [b"old", b"new"] {
+        rewrite_keeping_mtime(&path, content);
+        settle(&sandbox.source);
+        let mount = sandbox.mount(&LONG_TTL);
+        assert_eq!(mount.read("file"), content);
+        mount.unmount();
+    }
+}
+
+#[test]
+fn rewrites_in_quick_succession_are_each_seen() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.write("file", "000");
+    let mount = sandbox.mount(&["--ttl", "0"]);
+    for round in 0..200 {
+        let content = format!("{round:03}");
+        rewrite_keeping_mtime(&path, content.as_bytes());
+        assert_eq!(mount.read("file"), content.as_bytes());
+    }
+}
+
+#[test]
+fn swapped_directories_give_their_new_bytes() {
+    let sandbox = Sandbox::new();
+    let paths = [sandbox.write("a/file", "aaa"), sandbox.write("b/file", "bbb")];
+    program("touch").args(["-d", "2020-01-01"]).args(paths).succeed();
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&SHORT_TTL);
+    assert_eq!([mount.read("a/file"), mount.read("b/file")], [b"aaa", b"bbb"]);
+    renameat_with(CWD, sandbox.source.join("a"), CWD, sandbox.source.join("b"), RenameFlags::EXCHANGE).unwrap();
+    outlast_short_ttl();
+    assert_eq!([mount.read("a/file"), mount.read("b/file")], [b"bbb", b"aaa"]);
+    mount.unmount();
+    assert_eq!(sandbox.mount(&[]).read("a/file"), b"bbb");
+}
+
+#[test]
+fn each_open_gives_one_whole_version_even_within_the_ttl() {
+    let sandbox = Sandbox::new();
+    let old = seeded_bytes(0, 3 * MIB);
+    let cases = [
+        ("grown", 4096, 8192),
+        ("shrunk", 8192, 10),
+        ("large", 3 * MIB, 3 * MIB),
+        ("emptied", 10, 0),
+        ("filled", 0, 10),
+    ];
+    let histories = ["read", "stat", "head"];
+    for ((name, size, _), history) in cases.iter().flat_map(|case| histories.map(|history| (case, history))) {
+        sandbox.write(format!("{history}/{name}"), &old[..*size]);
+    }
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&LONG_TTL);
+    shell("cat read/*; stat stat/*; head -c 1 head/*").current_dir(&mount.path).succeed();
+    for ((name, size, new_size), history) in cases.iter().flat_map(|case| histories.map(|history| (case, history))) {
+        let (name, new) = (format!("{history}/{name}"), seeded_bytes(1, *new_size));
+        sandbox.write(&name, &new);
+        let bytes = mount.read(&name);
+        assert!(bytes == new || bytes == old[..*size], "{name} is a mix of {} bytes", bytes.len());
+    }
+}
+
+#[test]
+fn growing_and_shrinking_are_seen_after_ttl() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", seeded_bytes(4096, 4096));
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&SHORT_TTL);
+    assert_eq!(mount.read("file").len(), 4096);
+    for size in [8192, 10] {
+        sandbox.write("file", seeded_bytes(size as u64, size));
+        outlast_short_ttl();
+        assert!(mount.read("file") == seeded_bytes(size as u64, size));
+    }
+}
+
+#[test]
+fn open_reader_never_goes_back_to_older_bytes() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.write("file", vec![b'a'; 48 * MIB]);
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&LONG_TTL);
+    let file = File::open(mount.join("file")).unwrap();
+    let byte_at = |offset: usize| {
+        let mut byte = [0];
+        file.read_exact_at(&mut byte, offset as u64).unwrap();
+        byte[0]
+    };
+    assert_eq!(byte_at(0), b'a');
+    rewrite_keeping_mtime(&path, &vec![b'b'; 48 * MIB]);
+    // No tier has this block, so it can only be the new one.
+    assert_eq!(byte_at(47 * MIB), b'b');
+    assert_eq!([byte_at(0), byte_at(MIB / 2)], [b'b'; 2]);
+}
+
+#[test]
+fn open_reader_sees_a_change_after_ttl() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.write("file", "old");
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&SHORT_TTL);
+    let (file, mut bytes) = (File::open(mount.join("file")).unwrap(), [0; 3]);
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    for content in [b"new", b"end"] {
+        rewrite_keeping_mtime(&path, content);
+        outlast_short_ttl();
+        file.read_exact_at(&mut bytes, 0).unwrap();
+        assert_eq!(&bytes, content);
+    }
+}
+
+#[test]
+fn file_replaced_under_a_reader_is_never_mixed_with_its_successor() {
+    let sandbox = Sandbox::new();
+    let old = seeded_bytes(1, 40 * MIB);
+    let path = sandbox.write("file", &old);
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&SHORT_TTL);
+    let (mut file, mut bytes) = (File::open(mount.join("file")).unwrap(), vec![0; 10]);
+    file.read_exact(&mut bytes).unwrap();
+    fs::rename(sandbox.write("new", "successor"), path).unwrap();
+    outlast_short_ttl();
+    assert_eq!(mount.read("file"), b"successor");
+    file.read_to_end(&mut bytes).unwrap();
+    assert!(bytes == old);
+}
+
+#[test]
+fn file_replaced_again_and_again_always_reads_whole() {
+    let sandbox = Sandbox::new();
+    let version = |round: u8| vec![round; 1000 + usize::from(round) * 300];
+    let path = sandbox.write("file", version(0));
+    let (mount, is_done) = (sandbox.mount(&["--ttl", "5ms"]), AtomicBool::new(false));
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            scope.spawn(|| {
+                while !is_done.load(SeqCst) {
+                    let bytes = mount.read("file");
+                    assert!(bytes == version(bytes[0]));
+                }
+            });
+        }
+        for round in 1..=200 {
+            fs::rename(sandbox.write("next", version(round)), &path).unwrap();
+            thread::sleep(std::time::Duration::from_millis(10));
+        }
+        is_done.store(true, SeqCst);
+    });
+}
+
+#[test]
+fn remembered_absence_yields_to_the_source() {
+    let sandbox = Sandbox::new();
+    let mount = sandbox.mount(&LONG_TTL);
+    let names = ["directory", "exclusive", "opened", "symlink"];
+    assert!(names_in(&mount.path).is_empty());
+    for name in names {
+        assert_eq!(errno(fs::metadata(mount.join(name))), libc::ENOENT);
+        sandbox.write(name, "theirs");
+    }
+    assert_eq!(errno(fs::create_dir(mount.join("directory"))), libc::EEXIST);
+    assert_eq!(errno(File::create_new(mount.join("exclusive"))), libc::EEXIST);
+    assert_eq!(errno(File::options().append(true).create(true).open(mount.join("opened"))), 0);
+    assert_eq!(errno(symlink("target", mount.join("symlink"))), libc::EEXIST);
+    assert_eq!(names.map(|name| mount.read(name)), [b"theirs"; 4]);
+    assert_eq!(names_in(&mount.path), names);
+}
+
+#[test]
+fn names_attributes_and_listings_are_seen_after_ttl() {
+    let sandbox = Sandbox::new();
+    shell("mkdir moved was-directory; touch removed chmod was-file moved/inner; ln -s old link")
+        .current_dir(&sandbox.source)
+        .succeed();
+    let mount = sandbox.mount(&SHORT_TTL);
+    let describe = |root: &Path| {
+        shell(r"ls added || true; find . -printf '%p %y %m %n %l\n' | sort; getfattr -d chmod")
+            .current_dir(root)
+            .succeed()
+    };
+    let before = describe(&mount.path);
+    let change = "rm removed was-file; rmdir was-directory; mkdir was-file; touch added was-directory; chmod 600 chmod
+        ln -sfn new link; mv moved was-file/; ln chmod twin; setfattr -n user.key -v value chmod";
+    shell(change).current_dir(&sandbox.source).succeed();
+    outlast_short_ttl();
+    assert_ne!(describe(&sandbox.source), before);
+    assert_eq!(describe(&mount.path), describe(&sandbox.source));
+    assert_eq!(fs::metadata(mount.join("twin")).unwrap().ino(), fs::metadata(mount.join("chmod")).unwrap().ino());
+}
+
+#[test]
+fn write_within_the_ttl_goes_to_the_file_that_has_the_name_now() {
+    let sandbox = Sandbox::new();
+    sandbox.write("log", "first ");
+    sandbox.write("removed", "old");
+    let mount = sandbox.mount(&LONG_TTL);
+    shell("cat log removed").current_dir(&mount.path).succeed();
+    shell("mv log log.1; printf 'second ' >log; rm removed").current_dir(&sandbox.source).succeed();
+    shell("printf line >>log; printf new >removed").current_dir(&mount.path).succeed();
+    assert_eq!(shell("cat log.1 log removed").current_dir(&sandbox.source).succeed(), "first second linenew");
+}
+
+#[test]
+fn listing_loses_and_doubles_nothing_while_entries_come_and_go() {
+    let sandbox = Sandbox::new();
+    let source = sandbox.tmpfs("many", "size=64m");
+    let names: HashSet<_> = (0..20_000).map(|index| format!("entry-{index}")).collect();
+    names.iter().for_each(|name| drop(File::create(source.join(name)).unwrap()));
+    let mount = sandbox.mount_source(&source, &SHORT_TTL);
+    let mut seen = HashSet::new();
+    for (index, entry) in fs::read_dir(&mount.path).unwrap().enumerate() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        if index % 20 == 0 {
+            fs::remove_file(if index % 40 == 0 { mount.join(&name) } else { source.join(&name) }).unwrap();
+        }
+        if index % 5000 == 0 {
+            fs::write(mount.join(format!("added-{index}")), "").unwrap();
+            assert!(names_in(&mount.path).len() > 18_000, "another listing meanwhile");
+        }
+        assert!(seen.insert(name), "an entry came twice");
+    }
+    assert!(seen.is_superset(&names));
+    assert!(mount.stats().count("source:list") <= 10, "the directory is read once per listing");
+}
+
+#[test]
+fn rewound_listing_shows_the_directory_as_it_is_now() {
+    let sandbox = Sandbox::new();
+    let mount = sandbox.mount(&LONG_TTL);
+    let mut directory = rustix::fs::Dir::new(File::open(&mount.path).unwrap()).unwrap();
+    assert_eq!(directory.by_ref().count(), 2);
+    fs::write(mount.join("new"), "").unwrap();
+    directory.rewind();
+    assert_eq!(directory.count(), 3);
+}

@@ -1,0 +1,33 @@
+//! The mount as programs and administrators meet it. docs/semantics.md names these tests.
+
+mod administration;
+mod bad_input;
+mod coherence;
+mod lifecycle;
+mod locks;
+mod model;
+mod permissions;
+mod programs;
+mod reading;
+mod source_faults;
+mod writing;
+
+use std::process::Command;
+
+use crate::support::program;
+
+/// Nothing expires during a test, so whatever shows was made to show.
+const LONG_TTL: [&str; 2] = ["--ttl", "1h"];
+const SHORT_TTL: [&str; 2] = ["--ttl", "200ms"];
+
+/// Time is the thing tested here. The kernel rounds a timeout up to its next ticks.
+fn outlast_short_ttl() {
+    std::thread::sleep(std::time::Duration::from_millis(250));
+}
+
+/// For mappings and `fcntl` locks, which need a process of their own.
+fn python(script: &str) -> Command {
+    let mut command = program("/usr/bin/python3");
+    command.args(["-u", "-c", &format!("import errno, fcntl, mmap, os, signal, sys, time\n{script}")]);
+    command
+}

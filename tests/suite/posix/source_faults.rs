@@ -1,0 +1,128 @@
+//! A source that fails or stalls: its errors reach the caller, and nothing else suffers.
+
+use std::fs::{self, File};
+use std::io::Write;
+
+use rustix::process::Signal;
+
+use super::LONG_TTL;
+use crate::support::*;
+
+#[test]
+fn errors_reach_the_caller_and_are_not_remembered() {
+    let sandbox = Sandbox::new();
+    let content = seeded_bytes(1, 2 * MIB);
+    let calls = [Call::Stat, Call::Open, Call::Read, Call::List, Call::Readlink];
+    for call in calls {
+        sandbox.write(format!("{call:?}/file"), &content);
+        std::os::unix::fs::symlink("file", sandbox.source.join(format!("{call:?}/link"))).unwrap();
+    }
+    let slow = sandbox.slow_source(SlowOptions::default());
+    settle(&sandbox.source);
+    for (flags, injected) in [(&LONG_TTL[..], libc::EIO), (&["--immutable"], libc::EHOSTDOWN)] {
+        let mount = sandbox.mount_with(slow.path(), &sandbox.mountpoint, &sandbox.path(injected.to_string()), flags);
+        for call in calls {
+            let directory = mount.join(format!("{call:?}"));
+            let visit = || {
+                let names = fs::read_dir(&directory)?.collect::<Result<Vec<_>, _>>()?;
+                Ok::<_, std::io::Error>((names.len(), fs::read(directory.join("link"))?))
+            };
+            slow.inject(call, format!("{call:?}"), Fault::Errno(injected));
+            assert_eq!(errno(visit()), injected, "{call:?} with {flags:?}");
+            slow.heal();
+            assert!(visit().unwrap() == (2, content.clone()), "{call:?} with {flags:?}");
+        }
+        mount.unmount();
+    }
+}
+
+#[test]
+fn full_source_is_reported_at_write_fsync_and_close() {
+    let sandbox = Sandbox::new();
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &LONG_TTL);
+    let mut file = File::create(mount.join("file")).unwrap();
+    file.write_all(b"accepted").unwrap();
+    for call in [Call::Write, Call::Fsync, Call::Flush, Call::Change] {
+        slow.inject(call, "", Fault::Errno(libc::ENOSPC));
+    }
+    assert_eq!(errno(file.write_all(b" refused")), libc::ENOSPC);
+    assert_eq!([file.sync_all(), file.sync_data()].map(errno), [libc::ENOSPC; 2]);
+    assert_eq!(errno(File::open(&mount.path).unwrap().sync_all()), libc::ENOSPC);
+    assert_eq!(errno(nix::unistd::close(file)), libc::ENOSPC);
+    assert_eq!(errno(fs::create_dir(mount.join("directory"))), libc::ENOSPC);
+    slow.heal();
+    assert_eq!((names_in(&mount.path).len(), mount.read("file")), (1, b"accepted".to_vec()));
+}
+
+#[test]
+fn no_tier_keeps_refused_bytes() {
+    let sandbox = Sandbox::new();
+    let old = seeded_bytes(1, 64 * KIB);
+    sandbox.write("file", &old);
+    let (slow, small) = (sandbox.slow_source(SlowOptions::default()), sandbox.tmpfs("small", "size=1m"));
+    settle(&sandbox.source);
+    let mount = sandbox.mount_source(slow.path(), &LONG_TTL);
+    let (file, mut bytes) = (File::options().read(true).write(true).open(mount.join("file")).unwrap(), old.clone());
+    assert!(mount.read("file") == old);
+    slow.inject(Call::Write, "file", Fault::Errno(libc::ENOSPC));
+    assert_eq!(errno((&file).write_all(&[0; 10_000])), libc::ENOSPC);
+    std::os::unix::fs::FileExt::read_exact_at(&file, &mut bytes, 0).unwrap();
+    assert!(bytes == old && mount.read("file") == old);
+
+    let mount = sandbox.mount_with(&small, &sandbox.directory("second"), &sandbox.cache, &LONG_TTL);
+    assert_eq!(errno(fs::write(mount.join("file"), seeded_bytes(2, 3 * MIB))), libc::ENOSPC);
+    assert!(mount.read("file") == fs::read(small.join("file")).unwrap());
+}
+
+#[test]
+fn stalled_path_blocks_nothing_else_and_its_readers_can_be_killed() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 10, 1..=9000);
+    for call in [Call::Read, Call::Open, Call::Stat] {
+        sandbox.write(format!("{call:?}/stalled"), "late");
+        sandbox.write(format!("{call:?}/beside"), "fine");
+    }
+    let slow = sandbox.slow_source(SlowOptions::default());
+    settle(&sandbox.source);
+    let cases = [(Call::Read, &[][..]), (Call::Open, &[]), (Call::Stat, &[]), (Call::Read, &["--immutable"])];
+    for (case, (call, flags)) in cases.into_iter().enumerate() {
+        let mount = sandbox.mount_with(slow.path(), &sandbox.mountpoint, &sandbox.path(case.to_string()), flags);
+        dataset.read_epoch(&mount.path, 1);
+        dataset.drop_pages(&mount.path);
+        let stalled = format!("{call:?}/stalled");
+        slow.inject(call, &stalled, Fault::Hang);
+        let first = program("cat").arg(mount.join(&stalled)).start();
+        wait_until("the source hangs", || slow.hung_calls() > 0);
+        let readers: Vec<_> = (1..64).map(|_| program("cat").arg(mount.join(&stalled)).start()).collect();
+
+        dataset.read_epoch(&mount.path, 2);
+        assert_eq!(mount.read(format!("{call:?}/beside")), b"fine");
+        first.signal(Signal::KILL);
+        assert!(!first.finish().status.success());
+        slow.heal();
+        for reader in readers {
+            assert_eq!(reader.finish().expect_code(0).stdout, "late", "{call:?} with {flags:?}");
+        }
+        mount.unmount();
+    }
+}
+
+#[test]
+fn harmless_signal_does_not_fail_a_slow_call() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "late");
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::Stat, "file", Fault::Hang);
+    // Python does not retry stat after EINTR.
+    let script = "signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+print(os.stat(sys.argv[1]).st_size)
+signal.setitimer(signal.ITIMER_REAL, 0)";
+    let reader = super::python(script).arg(mount.join("file")).start();
+    wait_until("the source hangs", || slow.hung_calls() > 0);
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    slow.heal();
+    assert_eq!(reader.finish().expect_code(0).stdout, "4\n");
+}
