@@ -39,7 +39,11 @@ impl Fs {
         self.nodes.lock().expire(node);
         result?;
         let (began, attrs) = (monotonic_ns(), file.stat()?);
-        self.nodes.lock().observe(node, &attrs, began);
+        let mut nodes = self.nodes.lock();
+        nodes.observe(node, &attrs, began);
+        // The kernel takes the size in this reply whatever else we tell it.
+        nodes.get_mut(node)?.is_resized = false;
+        drop(nodes);
         self.drop_stale_pages_soon(node);
         Ok(self.stat_after(node, &attrs))
     }

@@ -135,6 +135,8 @@ impl Fs {
         if kind == LockKind::Unlock {
             self.locks.released.notify_all();
         } else {
+            // Now, since a drop that came during the next request for attributes would void its reply.
+            self.drop_stale_pages(node);
             // Whoever takes a lock expects to see what its last holder wrote, wherever that ran.
             self.nodes.lock().doubt(node);
             self.tell_kernel(|kernel| kernel.expire_attrs(node));

@@ -64,7 +64,7 @@ impl Fs {
     /// Makes an entry of what a stat of the source, begun at `began`, found.
     pub(super) fn enter(&self, parent: NodeId, name: &OsStr, attrs: &Attrs, began: u64) -> Entry {
         let node = self.nodes.lock().found(parent, name, attrs, began);
-        self.drop_stale_pages(node);
+        self.prepare_for_attrs(node);
         Entry { stat: Some(self.stat_after(node, attrs)), ttl: self.ttl_since(began) }
     }
 
@@ -91,7 +91,8 @@ impl Fs {
 
     /// The node's attributes, if they are within the TTL and the kernel may have them.
     pub(super) fn fresh(&self, nodes: &Nodes, id: NodeId) -> Option<Stat> {
-        let node = nodes.get(id).ok().filter(|node| !node.is_expired && node.pages != Pages::Stale)?;
+        let node =
+            nodes.get(id).ok().filter(|node| !node.is_expired && !node.is_resized && node.pages != Pages::Stale)?;
         Some(Stat { node: id, attrs: node.attrs, ttl: self.ttl_since(node.checked) }).filter(|stat| !stat.ttl.is_zero())
     }
 
@@ -109,7 +110,7 @@ impl Fs {
             Some(stat) => stat.attrs,
             None => self.check(&self.user(caller), node).inspect_err(|_| self.races.note_stale(caller))?,
         };
-        self.drop_stale_pages(node);
+        self.prepare_for_attrs(node);
         Ok(self.stat_after(node, &attrs))
     }
 
@@ -137,25 +138,47 @@ impl Fs {
     }
 
     fn check_live(&self, user: &User, node: NodeId) -> Result<Attrs> {
-        let writer = self.nodes.lock().open.get(&node).and_then(|open| open.writers.first().cloned());
+        let (writer, is_open_from_cache) = match self.nodes.lock().open.get(&node) {
+            Some(open) => (open.writers.first().cloned(), open.cached_as.is_some()),
+            None => (None, false),
+        };
         if let Some(writer) = writer {
             return writer.stat();
         }
         match self.by_path(node, |path| Ok(((), self.source.stat(user, path)?))) {
-            Ok(((), attrs)) => Ok(attrs),
-            Err(errno @ (Errno::STALE | Errno::ACCESS)) => match self.held(node) {
-                Some(file) => file.stat(),
-                // What we removed ourselves, such as someone's working directory, can still be looked at.
-                None => self
-                    .nodes
-                    .lock()
-                    .get(node)
-                    .map(|node| node.attrs)
-                    .ok()
-                    .filter(|attrs| attrs.links == 0)
-                    .ok_or(errno),
-            },
+            Ok(((), attrs)) => {
+                if is_open_from_cache {
+                    // It stays open, so follow it wherever it is moved. If we cannot, the cache still has it.
+                    let _ = self.reader(user, node);
+                }
+                Ok(attrs)
+            }
+            Err(errno @ (Errno::STALE | Errno::ACCESS)) => self.held(node).map_or_else(
+                || {
+                    // What we removed ourselves, such as someone's working directory, can still be looked at.
+                    let known = self.nodes.lock().get(node).map_err(|_| errno)?.attrs;
+                    if known.links == 0 || (is_open_from_cache && errno == Errno::STALE) {
+                        Ok(known)
+                    } else {
+                        Err(errno)
+                    }
+                },
+                |file| file.stat(),
+            ),
             Err(errno) => Err(errno),
+        }
+    }
+
+    /// Sees to it that stale pages are gone by the time the kernel has the attributes we are about to send.
+    fn prepare_for_attrs(&self, id: NodeId) {
+        let mut nodes = self.nodes.lock();
+        let Ok(node) = nodes.get_mut(id) else { return };
+        if std::mem::take(&mut node.is_resized) {
+            // A new size makes the kernel drop them. If we did, it would ignore that size and cut reads at the old.
+            node.pages = Pages::Unknown;
+        } else if node.pages == Pages::Stale {
+            drop(nodes);
+            self.drop_stale_pages(id);
         }
     }
 

@@ -104,11 +104,14 @@ pub struct Entry {
 }
 
 /// The kernel's caches of this mount. None of these may be called under one of our locks.
+///
+/// After any of them, the kernel ignores the size in the replies that it is waiting for.
 pub trait Kernel: Send + Sync {
     /// Never waits.
     fn expire_attrs(&self, node: NodeId);
     /// Waits for reads and writes of the file, so no handler of those may call it.
     fn drop_pages(&self, node: NodeId);
+
     /// Waits for every request in the directory, so no handler may call it.
     fn forget_name(&self, parent: NodeId, name: &OsStr);
 }
@@ -117,7 +120,7 @@ pub struct Fs {
     pub config: Config,
     source: Arc<Source>,
     fetcher: Arc<Fetcher>,
-    /// Never held across I/O, or while taking another lock.
+    /// Never held across I/O. Only the locks in `descriptors` and `races` may be taken under it.
     nodes: Mutex<nodes::Nodes>,
     handles: handles::Handles,
     descriptors: Descriptors<NodeId>,
@@ -207,9 +210,11 @@ impl Fs {
 
     fn keep_house(&self) {
         for node in self.descriptors.idle_for(HOUSEKEEPING_INTERVAL) {
-            if !self.nodes.lock().is_open(node) {
-                self.descriptors.take(node);
-            }
+            let nodes = self.nodes.lock();
+            let unused = (!nodes.is_open(node)).then(|| self.descriptors.take(node));
+            // Closing may wait for the source.
+            drop(nodes);
+            drop(unused);
         }
         self.snapshots.expire(self.config.ttl);
         self.listings.trim(|path| self.nodes.lock().find(path).is_some());

@@ -1,6 +1,7 @@
 //! What we remember of one file that the kernel knows. There may be millions, so it is kept small.
 
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::source::{Attrs, SourceFile};
@@ -50,6 +51,8 @@ pub struct Node {
     pub changed: u64,
     /// `attrs` are known to be out of date.
     pub is_expired: bool,
+    /// The file is open, and the kernel has not been told its new size.
+    pub is_resized: bool,
     /// On an immutable mount: the file differs from its listing, and this node only answers ESTALE.
     pub is_gone: bool,
     /// On an immutable mount: its listing says that it has no extended attributes.
@@ -67,6 +70,7 @@ impl Node {
             checked,
             changed,
             is_expired: false,
+            is_resized: false,
             is_gone: false,
             lacks_xattrs: false,
             pages,
@@ -83,4 +87,6 @@ pub struct OpenState {
     pub writers: Vec<Arc<SourceFile>>,
     /// Opened for reading before the file lost its name or its permissions.
     pub pinned: Option<Arc<SourceFile>>,
+    /// Opened from the cache alone, under this path, which still finds its blocks once the name is gone.
+    pub cached_as: Option<PathBuf>,
 }

@@ -180,6 +180,7 @@ impl Nodes {
         let is_open = self.is_open(id);
         let Some(node) = self.nodes.get_mut(&id) else { return };
         (node.attrs, node.checked, node.is_expired) = (*attrs, began, false);
+        node.is_resized |= is_open && known.size != attrs.size;
         if is_changed {
             node.changed = monotonic_ns();
         }

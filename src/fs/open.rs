@@ -4,6 +4,7 @@
 //! byte of the version that it knows: with a part of it, the rest might come from a newer one.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -53,12 +54,12 @@ impl Fs {
             && nodes.open.get(&id).is_none_or(|open| open.dirty_handles == 0)
     }
 
-    fn key_if_settled(&self, id: NodeId) -> Option<(Key, u64)> {
+    fn key_if_settled(&self, id: NodeId) -> Option<(Key, u64, PathBuf)> {
         let nodes = self.nodes.lock();
         let attrs = nodes.get(id).ok().filter(|node| self.is_settled(&nodes, id, node))?.attrs;
         let path = nodes.path(id).ok()?;
         drop(nodes);
-        Some((self.config.keys.of_file(&self.source, &path, &attrs), attrs.size))
+        Some((self.config.keys.of_file(&self.source, &path, &attrs), attrs.size, path))
     }
 
     pub fn try_open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
@@ -66,11 +67,12 @@ impl Fs {
         if self.config.immutable {
             return (!self.config.passthrough || known.size <= BLOCK_SIZE).then(|| unchanging(node, known.size, None));
         }
-        self.key_if_settled(node).filter(|(key, size)| self.fetcher.has_whole(*key, *size))?;
+        let (.., path) = self.key_if_settled(node).filter(|(key, size, _)| self.fetcher.has_whole(*key, *size))?;
         let (user, has_locks) = (self.opener(caller, flags), self.locks.exist_on(node));
         let mut nodes = self.nodes.lock();
         self.fresh(&nodes, node).filter(|stat| stat.attrs == known)?;
         let (handle, opened) = self.register(&mut nodes, node, user, None, flags).ok()?;
+        nodes.open.entry(node).or_default().cached_as = Some(path);
         drop(nodes);
         Some(Opened { handle: self.handles.files.insert(handle), needs_flush: has_locks, ..opened })
     }
@@ -80,7 +82,7 @@ impl Fs {
         if self.config.immutable {
             let size = self.nodes.lock().get(node)?.attrs.size;
             let whole = self.key_if_settled(node).filter(|_| self.config.passthrough);
-            return Ok(unchanging(node, size, whole.and_then(|(key, size)| self.fetcher.verified_file(key, size))));
+            return Ok(unchanging(node, size, whole.and_then(|(key, size, _)| self.fetcher.verified_file(key, size))));
         }
         let began = monotonic_ns();
         let (file, attrs) = self.open_node(caller, &user, node, flags & SOURCE_FLAGS)?;
@@ -155,8 +157,10 @@ impl Fs {
         open.writers.retain(|writer| handle.writer.as_ref().is_none_or(|own| !Arc::ptr_eq(own, writer)));
         let closed = if open.handles == 0 { nodes.open.remove(&handle.node) } else { None };
         nodes.release(handle.node, 1);
+        // Under the lock, or this could take the descriptor of the next reader, or of one about to try again.
+        let is_unused = closed.is_some() && !self.races.is_anyone_retrying();
+        let pooled = is_unused.then(|| self.descriptors.take(handle.node)).flatten();
         drop(nodes);
-        let pooled = closed.as_ref().and_then(|_| self.descriptors.take(handle.node));
         let pinned = closed.and_then(|open| open.pinned);
         let has_descriptors = !locks.is_empty() || handle.writer.is_some() || pooled.is_some() || pinned.is_some();
         has_descriptors.then_some((locks, handle, pooled, pinned))

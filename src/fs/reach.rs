@@ -48,6 +48,10 @@ impl Races {
         self.told_stale.lock().put(caller.tid, Instant::now());
     }
 
+    pub fn is_anyone_retrying(&self) -> bool {
+        self.told_stale.lock().peek_mru().is_some_and(|(_, told)| told.elapsed() < RETRY_WINDOW)
+    }
+
     /// The kernel tries only twice, so a second try must not lose the same race.
     pub fn is_second_try(&self, caller: Caller) -> bool {
         self.told_stale.lock().peek(&caller.tid).is_some_and(|told| told.elapsed() < RETRY_WINDOW)

@@ -96,7 +96,10 @@ impl Reader {
         let fs = &self.fs;
         let mut nodes = fs.nodes.lock();
         let attrs = nodes.get(self.node).ok().filter(|node| fs.is_settled(&nodes, self.node, node))?.attrs;
-        let (path, is_public): (Arc<Path>, _) = (nodes.path(self.node).ok()?.into(), nodes.is_public(self.node));
+        let (path, is_public): (Arc<Path>, _) = match nodes.path(self.node) {
+            Ok(path) => (path.into(), nodes.is_public(self.node)),
+            Err(_) => (nodes.open.get(&self.node)?.cached_as.as_deref()?.into(), false),
+        };
         if let Some(handle) = &self.handle {
             Fs::note_use(&mut nodes, handle);
         }
@@ -128,7 +131,7 @@ impl Reader {
             Ok(served) => done(Ok((served, size))),
             // The direct read finds out what became of the file.
             Err(FetchError::Changed | FetchError::Source(Errno::STALE | Errno::NOENT | Errno::NOTDIR)) => {
-                self.offload(move |reader| done(reader.read_direct()));
+                self.offload(move |reader| reader.answer_directly(size, done));
             }
             Err(FetchError::Source(errno)) => done(Err(errno)),
         };
@@ -137,21 +140,37 @@ impl Reader {
 
     fn check_and_read(self, done: Done) {
         let fs = &self.fs;
+        let known_size = fs.nodes.lock().get(self.node).map_or(0, |node| node.attrs.size);
         let could_be_cached = {
             let nodes = fs.nodes.lock();
             fs.fresh(&nodes, self.node).is_none()
                 && nodes.open.get(&self.node).is_none_or(|open| open.dirty_handles == 0)
         };
         if could_be_cached {
-            if let Err(errno) = fs.check(&self.user(), self.node) {
-                return done(Err(errno));
+            match fs.check(&self.user(), self.node) {
+                Ok(found) if found.size < known_size => return self.answer_directly(known_size, done),
+                Ok(_) => {}
+                Err(errno) => return done(Err(errno)),
             }
             fs.drop_stale_pages_soon(self.node);
             if let Some(file) = self.cached_file() {
                 return self.read_cached(file, done);
             }
         }
-        done(self.read_direct());
+        self.answer_directly(known_size, done);
+    }
+
+    fn answer_directly(&self, known_size: u64, done: Done) {
+        let result = self.read_direct();
+        let is_cut_short = |(_, size): &(Served, u64)| *size < known_size.min(self.offset + u64::from(self.length));
+        if result.as_ref().is_ok_and(is_cut_short) {
+            // Notified first, the kernel would pad the short reply with zeros instead of ending the file there.
+            done(result);
+            self.fs.drop_stale_pages_soon(self.node);
+        } else {
+            self.fs.drop_stale_pages_soon(self.node);
+            done(result);
+        }
     }
 
     fn read_direct(&self) -> Result<(Served, u64)> {
@@ -178,8 +197,6 @@ impl Reader {
         } else if node.pages != Pages::Stale && !fs.config.immutable {
             node.pages = Pages::Young;
         }
-        drop(nodes);
-        fs.drop_stale_pages_soon(self.node);
         Ok((Served { parts: vec![data.into()], tier: Tier::Source }, found.size))
     }
 }

@@ -1,7 +1,9 @@
 //! Changes to a file's data. Each goes straight to the source, and is done when the source says so.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::node::Pages;
 use super::{Caller, Fs, HandleId, NodeId, Result};
 use crate::source::{Errno, SourceFile};
 
@@ -30,8 +32,15 @@ impl Fs {
         result
     }
 
-    pub fn write(&self, handle: HandleId, offset: u64, data: &[u8], append: bool) -> Result<usize> {
-        self.change_data(handle, |file| file.write(offset, data, append))
+    pub fn write(self: &Arc<Self>, handle: HandleId, offset: u64, data: &[u8], append: bool) -> Result<usize> {
+        let written = self.change_data(handle, |file| file.write(offset, data, append));
+        if written != Ok(data.len()) {
+            // The kernel copied all of it into its pages before it asked us.
+            let node = self.handles.files.get(handle)?.node;
+            self.nodes.lock().get_mut(node)?.pages = Pages::Stale;
+            self.drop_stale_pages_soon(node);
+        }
+        written
     }
 
     pub fn allocate(&self, handle: HandleId, mode: u32, offset: u64, length: u64) -> Result<()> {

@@ -66,6 +66,7 @@ impl Session {
             })?;
         fs.attach(Box::new(session.notifier()));
         let mount = Mount::at(mountpoint)?.context("the new mount is missing from /proc/self/mountinfo")?;
+        crate::source::never_enter(&mount.device);
         // Only root may, and the daemon reads ahead either way.
         let _ = std::fs::write(format!("/sys/class/bdi/{}/read_ahead_kb", mount.device), READ_AHEAD_KIB.to_string());
         Ok(Self { session, mount })

@@ -13,7 +13,7 @@ mod user;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -36,6 +36,14 @@ pub type Result<T> = std::result::Result<T, Errno>;
 pub const SETTLE_TIME: Duration = Duration::from_secs(2);
 /// The same, where timestamps come from a server whose clock is not ours.
 const REMOTE_SETTLE_TIME: Duration = Duration::from_secs(60);
+
+/// The device of the mount that this process serves.
+static OWN_DEVICE: OnceLock<String> = OnceLock::new();
+
+/// Refuses `MAJOR:MINOR` below the source, where a bind mount or propagation would make the tree endless.
+pub fn never_enter(device: &str) {
+    OWN_DEVICE.get_or_init(|| device.to_owned());
+}
 
 pub struct Source {
     root: OwnedFd,
@@ -163,7 +171,10 @@ fn stat_at(dir: impl AsFd, name: &Path, root_device: u64) -> Result<Attrs> {
 
 fn statx(dir: impl AsFd, name: &Path, sync: AtFlags, wanted: StatxFlags, root_device: u64) -> Result<Attrs> {
     let flags = sync | AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-    Ok(Attrs::from_statx(&fs::statx(dir, name, flags, wanted)?, root_device))
+    let stat = fs::statx(dir, name, flags, wanted)?;
+    let attrs = Attrs::from_statx(&stat, root_device);
+    let is_own = |own: &String| *own == format!("{}:{}", stat.stx_dev_major, stat.stx_dev_minor);
+    if attrs.device != 0 && OWN_DEVICE.get().is_some_and(is_own) { Err(Errno::LOOP) } else { Ok(attrs) }
 }
 
 fn timed<T>(op: Op, path: &Path, call: impl FnOnce() -> Result<T>) -> Result<T> {

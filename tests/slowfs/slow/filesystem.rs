@@ -100,7 +100,8 @@ impl Backing {
         let (handle, node) = (self.new_handle(), INodeNo(file.metadata()?.ino()));
         self.files.lock().insert(handle, (node, Arc::new(file)));
         let is_writer = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
-        Ok((handle, if is_writer { FopenFlags::empty() } else { FopenFlags::FOPEN_NOFLUSH }))
+        // Through the page cache, a refused write would stay readable.
+        Ok((handle, if is_writer { FopenFlags::FOPEN_DIRECT_IO } else { FopenFlags::FOPEN_NOFLUSH }))
     }
 
     fn file(&self, handle: FileHandle) -> io::Result<Arc<File>> {

@@ -48,6 +48,8 @@ fn mount_8_mounts_by_type_and_passes_options() {
     let sandbox = Sandbox::new();
     install(&sandbox);
     sandbox.write("file", "x");
+    shell("mount --fake -t warmfs source mount -o log-file=log").current_dir(sandbox.path("")).succeed();
+    assert!(!is_mounted(&sandbox.mountpoint));
     for kind in ["warmfs", "fuse.warmfs"] {
         let options = format!("ro,noexec,noatime,allow_other,ttl=5s,cache_dir=cache,log-file={kind}.log");
         let mut command = program("mount");
@@ -80,8 +82,7 @@ fn fstab_entry_mounts_with_an_empty_environment() {
         fs::write(sandbox.path("fstab"), format!("{source} {mountpoint} {kind} {options} 0 0\n")).unwrap();
         let mut command = program("/bin/mount");
         command.env_clear().arg("--fstab").arg(sandbox.path("fstab"));
-        program("/bin/mount").args(command.get_args()).args(["--fake", &mountpoint]).succeed();
-        assert!(!is_mounted(&sandbox.mountpoint));
+
         let mount = Mount::start(command.arg(&mountpoint), &sandbox.mountpoint);
         fs::write(mount.join("copy"), mount.read("file")).unwrap();
         assert_eq!(mount_table("SOURCE", &mount.path), source);

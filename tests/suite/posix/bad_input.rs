@@ -54,6 +54,7 @@ fn malformed_values_are_wrong_usage() {
         ("--ttl", "soon"),
         ("--ttl", "-1"),
         ("--ttl", "NaN"),
+        ("--ttl", "18446744073709551615"),
         ("--remote-timeout", "3 parsecs"),
         ("--eviction", "random"),
     ] {
@@ -68,11 +69,9 @@ fn malformed_values_are_wrong_usage() {
 fn extreme_values_work() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "text");
-    for flags in [
-        &["--ttl", "0", "--memory-size", "0", "--disk-size", "0"][..],
-        &["--ttl", "1000years"],
-        &["--ttl", "999999999999"],
-    ] {
+    for flags in
+        [&["--ttl", "0", "--memory-size", "0", "--disk-size", "0"][..], &["--ttl", "99years"], &["--ttl", "1ns"]]
+    {
         let mount = sandbox.mount(flags);
         assert_eq!((names_in(&mount.path).len(), mount.read("file")), (1, b"text".to_vec()));
         mount.unmount();

@@ -296,3 +296,50 @@ fn rewound_listing_shows_the_directory_as_it_is_now() {
     directory.rewind();
     assert_eq!(directory.count(), 3);
 }
+
+#[test]
+fn grown_file_reads_whole_while_another_program_holds_it_open() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "short");
+    let mount = sandbox.mount(&SHORT_TTL);
+    let (held, mut bytes) = (File::open(mount.join("file")).unwrap(), [0; 99]);
+    for content in ["a little longer", "and now much longer than that"] {
+        sandbox.write("file", content);
+        outlast_short_ttl();
+        let length = held.read_at(&mut bytes, 0).unwrap();
+        assert_eq!([&bytes[..length], &mount.read("file")], [content.as_bytes(); 2]);
+    }
+}
+
+#[test]
+fn file_cut_short_under_a_reader_is_not_padded() {
+    let sandbox = Sandbox::new();
+    let names = ["settled", "young"];
+    sandbox.write(names[0], [b'a'; 8000]);
+    settle(&sandbox.source);
+    sandbox.write(names[1], [b'a'; 8000]);
+    let mount = sandbox.mount(&LONG_TTL);
+    for name in names {
+        let (file, mut bytes) = (File::open(mount.join(name)).unwrap(), [1; 9000]);
+        sandbox.write(name, "short");
+        let length = file.read_at(&mut bytes, 0).unwrap();
+        assert!(&bytes[..length] == b"short", "{name} gave {length} bytes");
+    }
+}
+
+#[test]
+fn file_opened_from_the_cache_outlives_its_replacement() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.write("file", "old");
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&[]);
+    let source_opens = || mount.stats().count("source:open");
+    let mut file = wait_for("an open skips the source", || {
+        let (_, before) = (mount.read("file"), source_opens());
+        Some(File::open(mount.join("file")).unwrap()).filter(|_| source_opens() == before)
+    });
+    fs::rename(sandbox.write("new", "successor"), path).unwrap();
+    wait_until("the name shows the new file", || mount.read("file") == b"successor");
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    assert_eq!(std::io::read_to_string(&mut file).unwrap(), "old");
+}

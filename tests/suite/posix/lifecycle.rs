@@ -76,7 +76,7 @@ fn mount_that_reappears_below_its_source_is_not_entered() {
     let again = sandbox.directory("source/again");
     let mount = sandbox.mount(&[]);
     rustix::mount::mount_bind(&mount.path, &again).unwrap();
-    let found = shell("find . -name file").current_dir(&mount.path).run();
+    let found = shell("find . -maxdepth 4 -name file").current_dir(&mount.path).run();
     assert_eq!(found.stdout, "./file\n");
 }
 

@@ -85,7 +85,7 @@ expect(0, (fcntl.F_RDLCK, 0, 5))
 expect(5, (fcntl.F_WRLCK, 5, 15))
 expect(25, None)
 expect(1 << 40, (fcntl.F_WRLCK, 30, 0))
-os.close(reader)
+os.close(os.open(sys.argv[1], os.O_RDONLY))
 expect(5, None)";
     python(script).args([mount.join("file"), outside]).succeed();
 }

@@ -173,7 +173,8 @@ fn extended_attributes_keep_their_flags_and_sizes() {
         [XattrFlags::REPLACE, XattrFlags::CREATE, XattrFlags::CREATE].map(set),
         [libc::ENODATA, 0, libc::EEXIST]
     );
-    assert_eq!(rustix::fs::getxattr(&path, "user.key", &mut [0; 0]), Ok(3));
+    // getfattr asks for the length first.
+    assert_eq!(program("getfattr").args(["--only-values", "-n", "user.key"]).arg(&path).succeed(), "a\0b");
     assert_eq!(errno(rustix::fs::getxattr(&path, "user.key", &mut [0; 2])), libc::ERANGE);
     assert_eq!(errno(rustix::fs::listxattr(&path, &mut [0_u8; 2])), libc::ERANGE);
 }

@@ -127,6 +127,21 @@ fn enter_private_namespace() {
         unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.expect("these tests need CAP_SYS_ADMIN for a mount namespace");
         mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+        release_inherited_mounts();
+    }
+}
+
+/// Our copies of the machine's warmfs mounts would keep their daemons alive after an unmount.
+fn release_inherited_mounts() {
+    let table = fs::read("/proc/thread-self/mounts").unwrap();
+    let needed = [env!("CARGO_MANIFEST_DIR").into(), super::WARMFS.into(), std::env::temp_dir()];
+    for line in String::from_utf8_lossy(&table).lines() {
+        if let [source, point, kind, ..] = line.split(' ').collect::<Vec<_>>()[..]
+            && (kind == "fuse.warmfs" || source == "slowfs")
+            && !needed.iter().any(|path| path.starts_with(point))
+        {
+            let _ = rustix::mount::unmount(point, rustix::mount::UnmountFlags::DETACH);
+        }
     }
 }
 
