@@ -83,6 +83,7 @@ fn sqlite_in_wal_mode_takes_two_writers() {
 #[test]
 fn sqlite_with_a_journal_takes_writers_inside_and_outside_the_mount() {
     let sandbox = Sandbox::new();
-    let mount = sandbox.mount(&[]);
+    // Whether the journal exists is part of the protocol, and a lock renews only its own file.
+    let mount = sandbox.mount(&["--ttl", "0"]);
     count_in_sqlite("delete", [&mount.path, &sandbox.source], &sandbox.source);
 }
