@@ -54,7 +54,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     disk_size: Option<u64>,
     /// Space that the disk tier leaves free, as a size or a percentage [default: 5%, at most 10GiB]
-    #[arg(long, value_name = "SIZE", value_parser = min_free)]
+    #[arg(long, value_name = "SIZE", value_parser = values::min_free)]
     min_free: Option<MinFree>,
     /// Size of the memory tier; 0 turns it off
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::size)]
@@ -97,12 +97,6 @@ pub struct Args {
     /// Append the log to this file [default: standard error; syslog once detached]
     #[arg(long, value_name = "FILE", help_heading = "Tracing and logs")]
     log_file: Option<PathBuf>,
-}
-
-fn min_free(text: &str) -> Result<MinFree, String> {
-    let Some(percent) = text.trim().strip_suffix('%') else { return values::size(text).map(MinFree::Bytes) };
-    let percent = percent.trim().parse::<f64>().ok().filter(|percent| (0.0..=100.0).contains(percent));
-    percent.map(|percent| MinFree::Share(percent / 100.0)).ok_or_else(|| "expected a percentage from 0% to 100%".into())
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::cache_dir::CacheDir;
 use super::values;
+use crate::cache::disk::MinFree;
 use crate::cache::policy::Eviction;
 use crate::cache::token::TokenFile;
 use crate::server::{self, Config, Limits};
@@ -26,9 +27,9 @@ pub struct Args {
     /// The most disk space to use [default: no cap]
     #[arg(long, value_name = "SIZE", value_parser = positive_size)]
     disk_size: Option<u64>,
-    /// Space to leave free on the disk [default: 5% of it, at most 10GiB]
-    #[arg(long, value_name = "SIZE", value_parser = values::size)]
-    min_free: Option<u64>,
+    /// Space to leave free on the disk: a size or a percentage [default: 5% of it, at most 10GiB]
+    #[arg(long, value_name = "SIZE", value_parser = values::min_free)]
+    min_free: Option<MinFree>,
     /// What makes room when the store is full; a PUT that `epoch` turns away is answered 507
     #[arg(long, value_name = "POLICY", default_value = "lru")]
     eviction: Eviction,
@@ -54,7 +55,11 @@ impl Args {
         server::run(Config {
             listen: self.listen,
             cache_dir: self.cache_dir.path()?,
-            limits: Limits { capacity: self.disk_size, min_free: self.min_free, eviction: self.eviction },
+            limits: Limits {
+                capacity: self.disk_size,
+                min_free: self.min_free.unwrap_or(MinFree::Default),
+                eviction: self.eviction,
+            },
             max_body_size: self.max_body_size,
             idle_timeout: self.idle_timeout,
             token: self.token_file.as_deref().map(TokenFile::open).transpose()?,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::cache::disk::MinFree;
+
 /// `512`, `64MiB`, `10GB`, or `10G`, which is binary as in `du` and `df`.
 pub fn size(text: &str) -> Result<u64, String> {
     let text = text.trim();
@@ -11,6 +13,13 @@ pub fn size(text: &str) -> Result<u64, String> {
         Ok(size) if size.0 <= i64::MAX as u64 => Ok(size.0),
         _ => Err("expected a size such as 512, 64MiB, 10GB or 10G".into()),
     }
+}
+
+/// A size, or a percentage of the disk.
+pub fn min_free(text: &str) -> Result<MinFree, String> {
+    let Some(percent) = text.trim().strip_suffix('%') else { return size(text).map(MinFree::Bytes) };
+    let percent = percent.trim().parse::<f64>().ok().filter(|percent| (0.0..=100.0).contains(percent));
+    percent.map(|percent| MinFree::Share(percent / 100.0)).ok_or_else(|| "expected a percentage from 0% to 100%".into())
 }
 
 /// `500ms`, `60s`, `2h`, or a bare number of seconds.

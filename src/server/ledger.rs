@@ -1,6 +1,7 @@
 //! What the store holds and has promised to uploads, and which entry must go next. No I/O.
 
 use super::entry::Key;
+use crate::cache::disk::MinFree;
 use crate::cache::policy::{Eviction, Policy};
 use crate::stats::Tier;
 
@@ -12,8 +13,7 @@ const NAME_COST: u64 = 64;
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub capacity: Option<u64>,
-    /// `None` is 5% of the disk, at most 10 GiB.
-    pub min_free: Option<u64>,
+    pub min_free: MinFree,
     pub eviction: Eviction,
 }
 

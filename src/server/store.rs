@@ -55,7 +55,7 @@ impl Store {
         ignore_missing(fs::remove_dir_all(root.join("incoming")))?;
         create_directory(&root.join("incoming"))?;
         let disk = rustix::fs::statvfs(&root)?;
-        let min_free = limits.min_free.unwrap_or((disk.f_blocks * disk.f_frsize / 20).min(10 << 30));
+        let min_free = limits.min_free.bytes(disk.f_blocks * disk.f_frsize);
         Ok(Self { root, min_free, shards: Default::default(), ledger: Mutex::new(Ledger::new(limits)), _lock: lock })
     }
 

@@ -34,6 +34,17 @@ pub enum MinFree {
     Default,
 }
 
+impl MinFree {
+    /// On a disk of this size.
+    pub fn bytes(self, capacity: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Share(share) => (capacity as f64 * share) as u64,
+            Self::Default => (capacity / 20).min(10 << 30),
+        }
+    }
+}
+
 /// What a block may displace when the cache is full. Times are wall-clock nanoseconds.
 #[derive(Clone, Copy, Debug)]
 pub enum Admission {
@@ -208,11 +219,7 @@ impl Space {
     fn excess(&self, directory: &Directory, write: Option<u64>) -> Result<(u64, u64)> {
         let disk = fstatvfs(&directory.root)?;
         let (capacity, reserved) = (disk.f_blocks * disk.f_frsize, self.reserved.load(Relaxed));
-        let min_free = match self.limits.min_free {
-            MinFree::Bytes(bytes) => bytes,
-            MinFree::Share(share) => (capacity as f64 * share) as u64,
-            MinFree::Default => (capacity / 20).min(10 << 30),
-        };
+        let min_free = self.limits.min_free.bytes(capacity);
         let min_free_files = (disk.f_files as f64 * min_free as f64 / capacity.max(1) as f64) as u64;
         let (pending, new_files) = write.map_or((0, 0), |bytes| (reserved + bytes, 2));
         // Some filesystems have no fixed size, or no fixed number of inodes.
