@@ -1,6 +1,6 @@
 //! `warmfs refresh`: forgets what we and the kernel know at and below a path.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
@@ -28,8 +28,7 @@ impl Fs {
         }
         let parent = path.parent().and_then(|parent| self.nodes.lock().find(parent));
         if let Some((parent, name)) = parent.zip(path.file_name()) {
-            let known = self.nodes.lock().child(parent, name);
-            self.reconcile(parent, name, known, found.as_ref());
+            self.reconcile(parent, name, found.as_ref());
             self.forget_attrs_and_pages(parent);
         }
         let known_below = {
@@ -76,13 +75,18 @@ impl Fs {
 
     fn reconcile_directory(&self, directory: NodeId, known: Vec<(Box<OsStr>, NodeId)>) -> anyhow::Result<()> {
         let Ok(path) = self.nodes.lock().path(directory) else { return Ok(()) };
-        let mut known: HashMap<_, _> = known.into_iter().collect();
-        let listed = self
-            .children(&path.as_path().into(), |name, attrs| self.reconcile(directory, name, known.remove(name), attrs));
-        known.into_iter().for_each(|(name, node)| self.reconcile(directory, &name, Some(node), None));
+        let mut vanished: HashSet<_> = known.into_iter().map(|(name, _)| name).collect();
+        let listed = self.children(&path.as_path().into(), |name, attrs| {
+            vanished.remove(name);
+            self.reconcile(directory, name, attrs);
+        });
         self.forget_attrs_and_pages(directory);
         match listed {
-            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE | Errno::ACCESS) => Ok(()),
+            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE | Errno::ACCESS) => {
+                vanished.iter().for_each(|name| self.reconcile(directory, name, None));
+                Ok(())
+            }
+            // A failure is no absence: the files that a job has open must keep their names.
             Err(errno) => Err(errno).with_context(|| format!("cannot list {} in the source", path.display())),
         }
     }
@@ -108,8 +112,10 @@ impl Fs {
     }
 
     /// Brings one name in line with the source. A name that we do not know may be a cached absence.
-    fn reconcile(&self, parent: NodeId, name: &OsStr, known: Option<NodeId>, found: Option<&Attrs>) {
+    fn reconcile(&self, parent: NodeId, name: &OsStr, found: Option<&Attrs>) {
         let mut nodes = self.nodes.lock();
+        // Only now, since a reader may have looked the name up during the refresh.
+        let known = nodes.child(parent, name);
         let same = known
             .zip(found)
             .filter(|(node, found)| nodes.get(*node).is_ok_and(|node| nodes.is_same_file(&node.attrs, found)));
