@@ -44,6 +44,7 @@ pub struct Found {
     record: Block,
     head: Head,
     is_on_disk: bool,
+    is_on_remote: bool,
 }
 
 impl Found {
@@ -64,6 +65,10 @@ fn decode_head(record: &[u8]) -> Option<(Head, &[u8])> {
     (length <= listing::MAX_SIZE as u64 && inline.len() as u64 == inline_length).then_some((head, inline))
 }
 
+fn content_of(listing: &[u8]) -> (u64, [u8; 32]) {
+    (listing.len() as u64, blake3::hash(listing).into())
+}
+
 fn block_addresses(length: u64, hash: &[u8; 32]) -> Vec<Address> {
     (0..length.div_ceil(BLOCK_SIZE)).map(|index| Address::in_file(Key::from_hash(hash), length, index)).collect()
 }
@@ -79,9 +84,9 @@ impl StoredListing<'_> {
         let remote = sound(self.stores.http.as_ref().and_then(|http| http.get(&address, self.path)));
         let disk = sound(self.stores.disk.as_ref().and_then(|disk| disk.get(&address, self.path)));
         let (record, head) = disk.iter().chain(&remote).max_by_key(|(_, head)| head.built)?.clone();
-        let is_on_disk = disk.is_some_and(|(_, held)| held == head);
+        let [is_on_disk, is_on_remote] = [disk, remote].map(|tier| tier.is_some_and(|(_, held)| held == head));
         let is_fresh = Duration::from_nanos(now.saturating_sub(head.built)) < max_age;
-        is_fresh.then(|| Found { record, head, is_on_disk })
+        is_fresh.then(|| Found { record, head, is_on_disk, is_on_remote })
     }
 
     /// Reads the listing, and keeps it on disk if it came from the remote.
@@ -119,10 +124,26 @@ impl StoredListing<'_> {
         }
     }
 
+    /// Sees that every tier has `listing`. False if a refresh has replaced it since it was built,
+    /// which storing it would undo.
+    pub fn offer(&self, listing: &Listing, built: u64) -> Result<bool, Failure> {
+        let Some(newer) = self.find(Duration::MAX).filter(|found| found.built() >= built) else {
+            return self.write(Some(listing), built).map(|()| true);
+        };
+        if newer.head.content != Some(content_of(listing.bytes())) {
+            return Ok(false);
+        }
+        // A head says nothing of whether the blocks that it names are still there.
+        let is_everywhere = !newer.spans_blocks()
+            && (newer.is_on_disk || self.stores.disk.is_none())
+            && (newer.is_on_remote || self.stores.http.is_none());
+        if is_everywhere { Ok(true) } else { self.write(Some(listing), newer.built()).map(|()| true) }
+    }
+
     /// Stores `listing`, or with `None` withdraws the stored one. The disk gets it even if a PUT fails.
     pub fn write(&self, listing: Option<&Listing>, built: u64) -> Result<(), Failure> {
         let bytes = listing.map(Listing::bytes);
-        let content = bytes.map(|bytes| (bytes.len() as u64, blake3::hash(bytes).into()));
+        let content = bytes.map(content_of);
         let http = self.stores.http.as_ref().filter(|http| http.accepts(self.is_public || listing.is_none()));
         let mut result = Ok(());
         let mut put = |address: Address, data: Vec<u8>| {

@@ -2,13 +2,14 @@
 //! listing then comes from the remote or the disk, or is built and stored there.
 
 use std::ffi::OsStr;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::listing_build::{Built, build};
 use super::{Config, Keys, Result};
@@ -32,6 +33,8 @@ pub struct Listings {
     keys: Keys,
     max_age: Duration,
     slots: Mutex<LruCache<Arc<Path>, Arc<Slot>>>,
+    /// By hash of the path. Held while a listing is stored, so that an older one cannot land last.
+    storing: [Mutex<()>; 128],
     builders: Pool,
     writers: Pool,
 }
@@ -58,10 +61,16 @@ struct Loaded {
     listing: Arc<Listing>,
     /// Wall-clock nanoseconds.
     built: u64,
+    /// Otherwise `built` is by another machine's clock.
+    is_built_here: bool,
     may_be_stored: bool,
 }
 
 impl Directory {
+    fn built_here(&self) -> Option<u64> {
+        self.loaded.get().filter(|loaded| loaded.is_built_here).map(|loaded| loaded.built)
+    }
+
     /// Whether the mode bits let others get at what is in it.
     pub fn is_searchable(&self) -> bool {
         self.is_reachable && self.attrs.others_may_search()
@@ -72,7 +81,16 @@ impl Listings {
     pub fn new(config: &Config, source: Arc<Source>, stores: Stores) -> Arc<Self> {
         let (builders, writers) = (Pool::new("listing", 16), Pool::new("listing put", 8));
         let (keys, max_age, slots) = (config.keys.clone(), config.listing_max_age, Mutex::new(LruCache::unbounded()));
-        Arc::new(Self { source, stores, keys, max_age, slots, builders, writers })
+        Arc::new(Self {
+            source,
+            stores,
+            keys,
+            max_age,
+            slots,
+            storing: [const { Mutex::new(()) }; _],
+            builders,
+            writers,
+        })
     }
 
     fn known(&self, path: &Path) -> Option<Arc<Directory>> {
@@ -154,6 +172,7 @@ impl Listings {
             directory.loaded.get_or_init(|| Loaded {
                 listing: Arc::new(listing),
                 built: head.built(),
+                is_built_here: false,
                 may_be_stored: true,
             })
         };
@@ -168,9 +187,17 @@ impl Listings {
 
     /// Stores the listing. If it may not be stored, withdraws the one that it supersedes.
     fn write(&self, directory: &Directory) -> std::result::Result<(), Failure> {
+        let _storing = self.lock_for_storing(&directory.path);
+        let successor = self.known(&directory.path).filter(|known| known.built_here() > directory.built_here());
+        let directory = successor.as_deref().unwrap_or(directory);
         let storable = directory.loaded.get().filter(|loaded| loaded.may_be_stored);
         self.stored(directory)
             .write(storable.map(|loaded| &*loaded.listing), storable.map_or_else(wall_ns, |loaded| loaded.built))
+    }
+
+    fn lock_for_storing(&self, path: &Path) -> MutexGuard<'_, ()> {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(path);
+        self.storing[hash as usize % self.storing.len()].lock()
     }
 
     fn write_soon(self: &Arc<Self>, directory: Arc<Directory>) {
@@ -200,8 +227,13 @@ impl Listings {
     }
 
     fn install(&self, directory: &Arc<Directory>) {
-        let slot = Slot { directory: directory.clone().into(), checking: Mutex::new(()) };
-        self.slots.lock().put(directory.path.clone(), Arc::new(slot));
+        let mut slots = self.slots.lock();
+        let known = slots.peek(&directory.path).and_then(|slot| slot.directory.get()?.built_here());
+        // Of two builds that overlap, the one that began later has seen more.
+        if directory.built_here().is_none_or(|built| known < Some(built)) {
+            let slot = Slot { directory: directory.clone().into(), checking: Mutex::new(()) };
+            slots.put(directory.path.clone(), Arc::new(slot));
+        }
     }
 
     /// Replaces a listing that says `wrong` of a name. Until that is done, lookups go to the source.
@@ -225,15 +257,20 @@ impl Listings {
     pub fn publish(self: &Arc<Self>, user: &User, path: &Path) -> Result<std::result::Result<(), Failure>> {
         let directory = self.directory(user, path)?;
         self.load_directory(user, &directory)?;
-        match directory.loaded.get().filter(|loaded| !loaded.may_be_stored) {
-            Some(young) if self.keys.has_version(&directory.attrs) => {
-                let age = Duration::from_nanos(wall_ns().saturating_sub(young.built));
-                std::thread::sleep((SETTLE_TIME + Duration::from_millis(50)).saturating_sub(age));
-                Ok(self.rebuild(user, path)?.1)
+        let Some(loaded) = directory.loaded.get().filter(|_| self.keys.has_version(&directory.attrs)) else {
+            return Ok(Ok(()));
+        };
+        let age = Duration::from_nanos(wall_ns().saturating_sub(loaded.built));
+        if !loaded.may_be_stored {
+            std::thread::sleep((SETTLE_TIME + Duration::from_millis(50)).saturating_sub(age));
+        } else if age < self.max_age {
+            let _storing = self.lock_for_storing(path);
+            match self.stored(&directory).offer(&loaded.listing, loaded.built) {
+                Ok(false) => {}
+                offered => return Ok(offered.map(drop)),
             }
-            Some(_) => Ok(Ok(())),
-            None => Ok(self.write(&directory)),
         }
+        Ok(self.rebuild(user, path)?.1)
     }
 
     /// Forgets the directories at and below `top`, so that each is checked again when next used.
@@ -274,5 +311,5 @@ fn unloaded(path: Arc<Path>, attrs: Attrs, is_reachable: bool) -> Directory {
 }
 
 fn loaded(built: Built, may_be_stored: bool) -> Loaded {
-    Loaded { listing: Arc::new(built.listing), built: built.began, may_be_stored }
+    Loaded { listing: Arc::new(built.listing), built: built.began, is_built_here: true, may_be_stored }
 }
