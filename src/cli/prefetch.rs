@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -77,6 +77,12 @@ impl Args {
         }
         let mut paths = self.from_trace.as_deref().map(crate::report::files_read).transpose()?.unwrap_or_default();
         paths.retain(|path| tops.iter().any(|top| path.starts_with(top)));
+        if let Some(trace) = self.from_trace.as_ref().filter(|_| paths.is_empty()) {
+            bail!(
+                "{} has no read at or below that PATH; record one with `warmfs mount --trace` on the same source",
+                trace.display()
+            );
+        }
         if let Some(list) = &self.files_from {
             let lines = read_list(list).with_context(|| format!("cannot read the list {}", list.display()))?;
             paths.extend(lines.iter().map(|line| tops[0].join(line)));
@@ -124,20 +130,24 @@ fn prefetch(mount: Mount, paths: Vec<PathBuf>, jobs: usize) -> anyhow::Result<bo
         }
     };
     drop(bar);
-    done.messages.iter().for_each(|message| eprintln!("warmfs: {}", printable(message)));
+    done.messages.iter().for_each(|message| drop(writeln!(io::stderr(), "warmfs: {}", printable(message))));
     super::print(&summary(&done, began.elapsed().as_secs_f64()))?;
     Ok(done.failed_paths + done.failed_puts + done.bytes_in_no_tier == 0)
 }
 
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 fn summary(done: &Progress, seconds: f64) -> String {
     let mut text = format!(
-        "{} files, {} in {seconds:.1} s ({}/s): {} from the source, {} from the remote, {} already on disk\n",
-        done.files_done,
+        "{}, {} in {seconds:.1} s ({}/s): {} from the source, {} from the remote, {} already on disk\n",
+        counted(done.files_done, "file"),
         size(done.bytes_done),
         size((done.bytes_done as f64 / seconds) as u64),
         size(done.bytes_from_source),
         size(done.bytes_from_remote),
-        size(done.bytes_done - done.bytes_from_source - done.bytes_from_remote),
+        size(done.bytes_from_disk),
     );
     let shortfalls = [
         (
@@ -155,8 +165,8 @@ fn summary(done: &Progress, seconds: f64) -> String {
                 size(done.bytes_kept_private)
             ),
         ),
-        (done.failed_puts, format!("{} PUTs to the remote failed", done.failed_puts)),
-        (done.failed_paths, format!("{} paths failed", done.failed_paths)),
+        (done.failed_puts, format!("{} to the remote failed", counted(done.failed_puts, "PUT"))),
+        (done.failed_paths, format!("{} failed", counted(done.failed_paths, "path"))),
     ];
     shortfalls.iter().filter(|(count, _)| *count > 0).for_each(|(_, line)| text += &format!("{line}\n"));
     text

@@ -7,6 +7,7 @@
 mod fill;
 mod flights;
 mod job;
+mod patience;
 mod streams;
 mod uploads;
 
@@ -17,7 +18,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-pub use fill::Remote;
+pub use fill::{Filling, Remote};
 use flights::{Flights, Waiter};
 use job::Job;
 use streams::Streams;

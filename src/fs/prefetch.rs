@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use super::Fs;
 use super::prefetch_walk::{Located, Resolver};
 use crate::cache::Key;
-use crate::clock::wall_ns;
-use crate::fetch::{CachedFile, FetchError, Remote};
+
+use crate::fetch::{CachedFile, FetchError, Filling, Remote};
 use crate::source::{Attrs, Errno, Kind, SETTLE_TIME, SourceFile, User};
 use crate::stats::Tier;
 use crate::workers::map_blocking;
@@ -39,6 +39,7 @@ pub struct Progress {
     pub bytes_done: u64,
     pub bytes_from_source: u64,
     pub bytes_from_remote: u64,
+    pub bytes_from_disk: u64,
     /// Refused by the disk tier, or with no disk tier to take them.
     pub bytes_not_on_disk: u64,
     pub bytes_in_no_tier: u64,
@@ -52,7 +53,7 @@ pub struct Progress {
 
 pub struct Prefetch {
     fs: Arc<Fs>,
-    began: u64,
+    filling: Filling,
     pub progress: Mutex<Progress>,
     pub is_cancelled: AtomicBool,
     seen: Mutex<HashSet<Key>>,
@@ -71,7 +72,7 @@ type Work = (Arc<Wanted>, u64);
 impl Prefetch {
     pub fn new(fs: Arc<Fs>) -> Self {
         let progress = Mutex::new(Progress { has_disk: fs.fetcher.stores.disk.is_some(), ..Progress::default() });
-        Self { fs, began: wall_ns(), progress, is_cancelled: AtomicBool::new(false), seen: Mutex::default() }
+        Self { fs, filling: Filling::begin(), progress, is_cancelled: AtomicBool::new(false), seen: Mutex::default() }
     }
 
     /// Returns when everything that `paths` names is stored or has failed.
@@ -93,14 +94,20 @@ impl Prefetch {
             self.walk(&resolver, paths, &queue);
             std::io::Result::Ok(())
         })?;
-        if self.fs.config.immutable && !self.is_cancelled.load(Relaxed) {
-            let directories = resolver.directories();
-            for published in map_blocking(&directories, |path| self.fs.listings.publish(&User::default(), path)) {
-                // A directory that cannot be listed has been reported by the walk.
-                published.into_iter().filter_map(Result::err).for_each(|failure| self.put_failed(&failure));
-            }
+        if self.fs.config.immutable {
+            map_blocking(&resolver.directories(), |path| self.publish(path));
         }
         Ok(())
+    }
+
+    fn publish(&self, directory: &Path) {
+        // A directory that cannot be listed has been reported by the walk.
+        let publish = || self.fs.listings.publish(&User::default(), directory).unwrap_or(Ok(()));
+        if !self.is_cancelled.load(Relaxed)
+            && let Err(cause) = self.filling.patience.persist(publish)
+        {
+            self.put_failed(&cause);
+        }
     }
 
     fn walk(&self, resolver: &Resolver, mut paths: impl Iterator<Item = PathBuf>, queue: &Sender<Work>) {
@@ -204,7 +211,7 @@ impl Prefetch {
         while !self.fs.source.is_settled(attrs, found.elapsed()) {
             thread::sleep(SETTLE_TIME / 40);
         }
-        let filled = match self.fs.fetcher.fill(file, index, self.began) {
+        let filled = match self.fs.fetcher.fill(file, index, &self.filling) {
             Ok(filled) => filled,
             Err(_) if wanted.has_failed.swap(true, Relaxed) => return,
             Err(FetchError::Source(errno)) => return self.path_failed(&file.path, errno),
@@ -220,8 +227,9 @@ impl Prefetch {
         let bytes_if = |condition: bool| if condition { filled.bytes } else { 0 };
         progress.files_done += u64::from(wanted.blocks_left.fetch_sub(1, Relaxed) == 1);
         progress.bytes_done += filled.bytes;
-        progress.bytes_from_source += bytes_if(filled.from == Tier::Source);
-        progress.bytes_from_remote += bytes_if(filled.from == Tier::Http);
+        progress.bytes_from_source += bytes_if(filled.from == Some(Tier::Source));
+        progress.bytes_from_remote += bytes_if(filled.from == Some(Tier::Http));
+        progress.bytes_from_disk += bytes_if(filled.from == Some(Tier::Disk));
         progress.bytes_not_on_disk += bytes_if(!filled.is_on_disk);
         progress.bytes_in_no_tier += bytes_if(!filled.is_on_disk && !matches!(filled.remote, Remote::Holds));
         progress.bytes_kept_private += bytes_if(matches!(filled.remote, Remote::Private));
@@ -235,7 +243,7 @@ impl Prefetch {
         }
     }
 
-    fn put_failed(&self, failure: &impl Display) {
+    fn put_failed(&self, failure: &str) {
         let mut progress = self.progress.lock();
         progress.failed_puts += 1;
         if progress.failed_puts == 1 {
