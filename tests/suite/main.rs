@@ -3,6 +3,7 @@
 pub mod support;
 
 mod bench;
+mod cluster;
 mod harness;
 mod posix;
 mod report;
