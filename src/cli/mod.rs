@@ -4,6 +4,8 @@ mod bench;
 mod cache;
 mod cache_dir;
 mod completions;
+#[cfg(test)]
+mod manual;
 mod merge;
 mod mount;
 mod mount_options;
