@@ -85,9 +85,22 @@ impl Args {
         }
         if let Some(list) = &self.files_from {
             let lines = read_list(list).with_context(|| format!("cannot read the list {}", list.display()))?;
-            paths.extend(lines.iter().map(|line| tops[0].join(line)));
+            if lines.is_empty() {
+                log::warn!("the list {} names no file", list.display());
+            }
+            paths.extend(lines.iter().map(|line| tops[0].join(without_stray_spaces(line, &self.paths[0]))));
         }
         Ok(paths)
+    }
+}
+
+/// Spaces around a line are part of the name only if there is such a file in `directory`.
+fn without_stray_spaces<'a>(line: &'a Path, directory: &Path) -> &'a Path {
+    let trimmed = OsStr::from_bytes(line.as_os_str().as_bytes().trim_ascii());
+    if trimmed == line.as_os_str() || directory.join(line).symlink_metadata().is_ok() {
+        line
+    } else {
+        Path::new(trimmed)
     }
 }
 
