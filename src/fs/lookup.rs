@@ -38,10 +38,12 @@ impl Fs {
         let dir = self.open_dir(&user, parent)?;
         match dir.stat_child(name) {
             Ok(attrs)
-                if attrs.kind() == Kind::RegularFile && !self.config.immutable && self.races.is_second_try(caller) =>
+                if attrs.kind() == Kind::RegularFile
+                    && !self.config.immutable
+                    && self.races.second_try(caller).is_some() =>
             {
                 Ok(self
-                    .enter_and_hold(&dir, parent, name, began)
+                    .enter_and_hold(caller, &dir, parent, name, began)
                     .unwrap_or_else(|| self.enter(parent, name, &attrs, began)))
             }
             Ok(attrs) => Ok(self.enter(parent, name, &attrs, began)),
@@ -54,10 +56,18 @@ impl Fs {
     }
 
     /// For a file that is being replaced faster than we can open it: the lookup opens it.
-    fn enter_and_hold(&self, dir: &SourceDir, parent: NodeId, name: &OsStr, began: u64) -> Option<Entry> {
+    fn enter_and_hold(
+        &self,
+        caller: Caller,
+        dir: &SourceDir,
+        parent: NodeId,
+        name: &OsStr,
+        began: u64,
+    ) -> Option<Entry> {
         let file = dir.open_child(name).ok()?;
         let entry = self.enter(parent, name, &file.stat().ok()?, began);
         self.descriptors.put(entry.stat?.node, Arc::new(file));
+        self.races.redirect(caller, entry.stat?.node);
         Some(entry)
     }
 
@@ -108,7 +118,7 @@ impl Fs {
     pub fn stat(&self, caller: Caller, node: NodeId) -> Result<Stat> {
         let attrs = match self.try_stat(node) {
             Some(stat) => stat.attrs,
-            None => self.check(&self.user(caller), node).inspect_err(|_| self.races.note_stale(caller))?,
+            None => self.check(&self.user(caller), node).inspect_err(|_| self.races.note_stale(caller, node))?,
         };
         self.prepare_for_attrs(node);
         Ok(self.stat_after(node, &attrs))

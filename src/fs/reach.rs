@@ -25,7 +25,8 @@ const RETRY_WINDOW: Duration = Duration::from_secs(1);
 pub struct Races {
     renames_begun: AtomicU64,
     renames_ended: AtomicU64,
-    told_stale: Mutex<LruCache<u32, Instant>>,
+    /// By thread: when it was told, and the node that its second try is about.
+    told_stale: Mutex<LruCache<u32, (Instant, NodeId)>>,
 }
 
 impl Default for Races {
@@ -44,17 +45,28 @@ impl Races {
         result
     }
 
-    pub fn note_stale(&self, caller: Caller) {
-        self.told_stale.lock().put(caller.tid, Instant::now());
+    pub fn note_stale(&self, caller: Caller, node: NodeId) {
+        self.told_stale.lock().put(caller.tid, (Instant::now(), node));
+    }
+
+    /// Notes what the second try's lookup found.
+    pub fn redirect(&self, caller: Caller, node: NodeId) {
+        if let Some((_, about)) = self.told_stale.lock().peek_mut(&caller.tid) {
+            *about = node;
+        }
     }
 
     pub fn is_anyone_retrying(&self) -> bool {
-        self.told_stale.lock().peek_mru().is_some_and(|(_, told)| told.elapsed() < RETRY_WINDOW)
+        self.told_stale.lock().peek_mru().is_some_and(|(_, (told, _))| told.elapsed() < RETRY_WINDOW)
     }
 
     /// The kernel tries only twice, so a second try must not lose the same race.
-    pub fn is_second_try(&self, caller: Caller) -> bool {
-        self.told_stale.lock().peek(&caller.tid).is_some_and(|told| told.elapsed() < RETRY_WINDOW)
+    pub fn second_try(&self, caller: Caller) -> Option<NodeId> {
+        self.told_stale
+            .lock()
+            .peek(&caller.tid)
+            .filter(|(told, _)| told.elapsed() < RETRY_WINDOW)
+            .map(|(_, node)| *node)
     }
 }
 
@@ -121,9 +133,9 @@ impl Fs {
             return opened;
         }
         let is_nameless = self.nodes.lock().path(node).is_err();
-        match self.held(node).filter(|_| is_nameless || self.races.is_second_try(caller)) {
+        match self.held(node).filter(|_| is_nameless || self.races.second_try(caller) == Some(node)) {
             Some(held) => with_attrs(held.reopen(user, flags)?),
-            None => opened.inspect_err(|_| self.races.note_stale(caller)),
+            None => opened.inspect_err(|_| self.races.note_stale(caller, node)),
         }
     }
 

@@ -343,3 +343,17 @@ fn file_opened_from_the_cache_outlives_its_replacement() {
     rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
     assert_eq!(std::io::read_to_string(&mut file).unwrap(), "old");
 }
+
+#[test]
+fn writes_miss_rotated_files_that_others_still_hold_open() {
+    let sandbox = Sandbox::new();
+    let names = ["one", "two", "three"];
+    let paths = names.map(|name| sandbox.write(name, "old"));
+    let mount = sandbox.mount(&LONG_TTL);
+    let _followers = names.map(|name| File::open(mount.join(name)).unwrap());
+    paths.iter().for_each(|path| fs::rename(path, path.with_extension("1")).unwrap());
+    for (name, path) in names.iter().zip(paths) {
+        fs::write(mount.join(name), "new").unwrap();
+        assert_eq!([path.with_extension("1"), path].map(|path| fs::read(path).unwrap()), [b"old", b"new"]);
+    }
+}

@@ -268,3 +268,29 @@ fn read_only_mounts_refuse_every_change() {
     }
     assert_eq!(describe(&sandbox.source), before);
 }
+
+#[test]
+fn readers_never_fail_while_files_are_replaced_and_their_directory_moves() {
+    let sandbox = Sandbox::new();
+    sandbox.write("here/file", [0; 100]);
+    let mount = sandbox.mount(&["--ttl", "10ms"]);
+    let read = "os.chdir(sys.argv[1])
+print('ready')
+while not os.path.exists('done'):
+    os.stat('file')
+    content = open('file', 'rb').read()
+    assert content == content[:1] * (100 + content[0]), content
+    assert 'file' in os.listdir()";
+    let readers = [(); 3].map(|()| python(read).arg(mount.join("here")).start());
+    wait_until("the readers are inside", || readers.iter().all(|reader| reader.stdout().contains("ready")));
+    for round in 1..=200 {
+        fs::write(mount.join("next"), vec![round; 100 + usize::from(round)]).unwrap();
+        for (from, to) in [("here", "there"), ("next", "there/file"), ("there", "here")] {
+            fs::rename(mount.join(from), mount.join(to)).unwrap();
+        }
+    }
+    fs::write(mount.join("here/done"), "").unwrap();
+    for reader in readers {
+        reader.finish().expect_code(0);
+    }
+}
