@@ -41,6 +41,10 @@ impl Breaker {
         }
     }
 
+    pub fn is_tripped(&self) -> bool {
+        self.0.lock().tripped.is_some()
+    }
+
     /// True if this ended a bypass.
     pub fn succeeded(&self) -> bool {
         let mut state = self.0.lock();

@@ -39,7 +39,23 @@ pub struct Http {
     reads: Breaker,
     /// Apart from `reads`, since a server that refuses PUTs may answer GETs well.
     writes: Breaker,
-    last_failed_get: parking_lot::Mutex<Option<Address>>,
+    suspect: parking_lot::Mutex<Suspect>,
+}
+
+/// The entry whose GET last ran out of time.
+#[derive(Default)]
+struct Suspect {
+    address: Option<Address>,
+    probes: u32,
+}
+
+impl Suspect {
+    /// A server may well answer misses while it stalls on hits, so most probes ask for the entry that
+    /// stalled. Not all, or one entry that always does would keep the tier off for good.
+    fn next_probe(&mut self, wanted: Address) -> Address {
+        self.probes = (self.probes + 1) % 4;
+        self.address.filter(|_| self.probes != 0).unwrap_or(wanted)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +77,12 @@ impl From<reqwest::Error> for Failure {
     }
 }
 
+impl Failure {
+    fn is_timeout(&self) -> bool {
+        matches!(self, Self::Request(error) if error.is_timeout())
+    }
+}
+
 fn describe(error: &reqwest::Error) -> String {
     if error.is_timeout() {
         return "no answer within --remote-timeout".into();
@@ -73,6 +95,8 @@ fn advice(status: StatusCode) -> &'static str {
     match status.as_u16() {
         401 | 403 => "; check --token-file, or use --remote-read-only",
         405 => "; enable PUT on it, or use --remote-read-only",
+        409 => "; let it create directories (nginx: create_full_put_path on)",
+        301..=308 => "; redirects are not followed, so give --remote the final URL",
         413 => "; let it take bodies of 2 MiB",
         507 => "; it is full",
         _ => "",
@@ -104,7 +128,7 @@ impl Http {
             get_slots: Semaphore::new(MAX_GETS_AT_ONCE),
             reads: Breaker::default(),
             writes: Breaker::default(),
-            last_failed_get: parking_lot::Mutex::default(),
+            suspect: parking_lot::Mutex::default(),
         }))
     }
 
@@ -178,11 +202,10 @@ impl Http {
         match self.reads.verdict() {
             Verdict::Use => return self.get_and_count(address, path).await,
             Verdict::Bypass => {}
-            // In the background, so that no reader pays for it, and with the entry that failed, since
-            // a server may well answer misses while it stalls on hits.
+            // In the background, so that no reader pays for it.
             Verdict::Probe => {
                 let (http, path) = (self.clone(), path.clone());
-                let address = self.last_failed_get.lock().unwrap_or(*address);
+                let address = self.suspect.lock().next_probe(*address);
                 self.runtime.spawn(async move { http.get_and_count(&address, &path).await });
             }
         }
@@ -203,7 +226,7 @@ impl Http {
             Ok(Some(buffer)) => Unchecked { buffer, start: 0 }.decode(address, 1),
             Err(Failure::TooLong) => None,
             Err(failure) => {
-                *self.last_failed_get.lock() = Some(*address);
+                self.suspect.lock().address = failure.is_timeout().then_some(*address);
                 self.reads.failed();
                 Tier::Http.count_error();
                 log::warn!("a GET from the remote failed: {failure}; using the source meanwhile");
@@ -227,7 +250,7 @@ impl Http {
         let status = response.status();
         task.describe(|args| args.status = Some(status.as_u16()));
         if status != StatusCode::OK {
-            let _ = read_body(response, MAX_IGNORED_BODY).await;
+            ignore_body(response).await?;
             return if status == StatusCode::NOT_FOUND { Ok(None) } else { Err(Failure::Status(status)) };
         }
         task.stage(Op::HttpGetBody);
@@ -244,7 +267,7 @@ impl Http {
         let response = self.send(Method::PUT, address, Some(body.into())).await?;
         let status = response.status();
         task.describe(|args| (args.status, args.size) = (Some(status.as_u16()), Some(block.data().len() as u64)));
-        let _ = read_body(response, MAX_IGNORED_BODY).await;
+        ignore_body(response).await?;
         if status.is_success() { Ok(()) } else { Err(Failure::Status(status)) }
     }
 
@@ -267,6 +290,11 @@ impl Http {
             answer => answer,
         }
     }
+}
+
+/// The status has said it all, unless the body stalls: that would cost every request its whole deadline.
+async fn ignore_body(response: Response) -> Result<(), Failure> {
+    read_body(response, MAX_IGNORED_BODY).await.err().filter(Failure::is_timeout).map_or(Ok(()), Err)
 }
 
 /// Never holds more than `limit` bytes, whatever the server says or sends.

@@ -71,6 +71,17 @@ mod tests {
     use super::*;
     use crate::source::Timestamp;
 
+    /// These are in caches and on servers already. Other values need another format version.
+    #[test]
+    fn keys_are_those_of_format_version_1() {
+        let time = |seconds, nanoseconds| Timestamp { seconds, nanoseconds };
+        let version = Version { size: 1000, inode: 42, mtime: time(1_700_000_000, 1), ctime: time(1_700_000_002, 3) };
+        let (namespace, path) = (Namespace::new(b"/data"), Path::new("train/cat.jpg"));
+        assert_eq!(namespace.file(path, &version).to_string(), "403f67445f86dc01644a79a28bb3c612");
+        assert_eq!(namespace.inode(&version).to_string(), "ec96bd9b886bfa7f202afca7e6784028");
+        assert_eq!(namespace.listing(Path::new("train"), &version).to_string(), "b5ca9c6ac76c0d1e420ff531675ba188");
+    }
+
     #[test]
     fn every_part_of_a_version_changes_the_key() {
         let (zero, one) = (Timestamp::default(), Timestamp { seconds: 0, nanoseconds: 1 });

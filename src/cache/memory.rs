@@ -64,7 +64,7 @@ impl Memory {
     }
 
     fn share(&self, eighths: usize) -> usize {
-        (self.size + WORKING_ALLOWANCE) / 8 * eighths
+        self.size.saturating_add(WORKING_ALLOWANCE) / 8 * eighths
     }
 
     /// How many bytes may be staged at once.

@@ -61,7 +61,7 @@ impl Job {
 
     /// False if another process is fetching the block.
     pub fn try_claim(&mut self) -> bool {
-        let claim = self.disk().map(|disk| disk.try_claim(&self.address)).transpose();
+        let claim = self.disk().map_or(Ok(None), |disk| disk.try_claim(&self.address));
         claim.map(|claim| self.claim = claim).is_ok()
     }
 
@@ -158,14 +158,14 @@ impl Job {
     }
 
     /// With `upload`, the block did not fit among the pending PUTs, and is to be sent from the disk.
-    fn write_disk(self, block: Block, upload: bool) {
+    fn write_disk(mut self, block: Block, upload: bool) {
         let finish = move |job: &Self, is_stored: bool| match (upload, is_stored) {
             (true, true) => job.fetcher.uploads.send_from_disk(job.address, &job.file.path),
             (true, false) => Tier::Http.count_dropped(),
             (false, _) => {}
         };
         let Some(disk) = self.stores().disk.clone() else { return finish(&self, false) };
-        if self.reservation.is_none() {
+        if !self.reserve(None) {
             Tier::Disk.count_dropped();
             return finish(&self, false);
         }

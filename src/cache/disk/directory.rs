@@ -1,10 +1,10 @@
 //! The layout of the cache directory, and the file operations on it.
 //!
 //! ```text
-//! v1/ledger, v1/locks
-//! v1/<first digit>/<key>                       a file of one block, or a record
-//! v1/<first digit>/<key>.data, <key>.sums      a larger file
-//! v1/<first digit>/<key>.<pid>-<n>.tmp         being written, and flocked while its writer lives
+//! mount-v1/ledger, locks
+//! mount-v1/<first digit>/<key>                    a file of one block, or a record
+//! mount-v1/<first digit>/<key>.data, <key>.sums   a larger file
+//! mount-v1/<first digit>/<key>.<pid>-<n>.tmp      being written, and flocked while its writer lives
 //! ```
 
 use std::collections::HashMap;
@@ -16,7 +16,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use anyhow::{Context, ensure};
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
@@ -24,7 +23,8 @@ use super::ledger::Ledger;
 use super::locks::Locks;
 use crate::cache::Key;
 
-const VERSION: &str = "v1";
+/// Not a bare "v1", which a user may well have in the directory that they give us.
+const VERSION: &str = "mount-v1";
 const SHARDS: [&str; 16] = ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9", "a", "b", "c", "d", "e", "f"];
 const LEDGER: &str = "ledger";
 const LOCKS: &str = "locks";
@@ -80,8 +80,18 @@ impl Usage {
     }
 }
 
+pub fn unusable(cache_dir: &Path) -> String {
+    format!("cannot use the cache directory {}", cache_dir.display())
+}
+
 pub fn path_in(cache_dir: &Path) -> PathBuf {
     cache_dir.join(VERSION)
+}
+
+/// Whether `cache_dir` has all the parts that [`Directory::open`] would create.
+pub fn is_complete(cache_dir: &Path) -> bool {
+    let path = path_in(cache_dir);
+    [LEDGER, LOCKS].iter().chain(&SHARDS).all(|name| path.join(name).exists())
 }
 
 fn name(key: Key, suffix: &str) -> String {
@@ -95,31 +105,27 @@ fn open_at(root: &OwnedFd, name: &str, flags: OFlags) -> rustix::io::Result<File
 
 impl Directory {
     /// Creates whatever is missing.
-    pub fn open(cache_dir: &Path) -> anyhow::Result<Self> {
-        let open = || {
-            let path = path_in(cache_dir);
-            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-            let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let root = fs::open(&path, flags, Mode::empty())?;
-            // Whoever can write entries decides what we serve.
-            let stat = fs::fstat(&root)?;
-            ensure!(
-                stat.st_uid == rustix::process::geteuid().as_raw(),
-                "it belongs to another user; give this user their own"
-            );
-            if stat.st_mode & 0o777 != 0o700 {
-                fs::fchmod(&root, Mode::RWXU)?;
-            }
-            for shard in SHARDS {
-                fs::mkdirat(&root, shard, Mode::RWXU)
-                    .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
-            }
-            let shared_file = |name| open_at(&root, name, OFlags::RDWR | OFlags::CREATE);
-            let (ledger, locks) = (Ledger::join(shared_file(LEDGER)?)?, Locks::new(shared_file(LOCKS)?));
-            let direct = if open_at(&root, LEDGER, OFlags::DIRECT).is_ok() { OFlags::DIRECT } else { OFlags::empty() };
-            Ok(Self { root, ledger, locks, direct })
-        };
-        open().with_context(|| format!("cannot use the cache directory {}", cache_dir.display()))
+    pub fn open(cache_dir: &Path) -> io::Result<Self> {
+        let path = path_in(cache_dir);
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let root = fs::open(&path, flags, Mode::empty())?;
+        // Whoever can write entries decides what we serve.
+        let stat = fs::fstat(&root)?;
+        if stat.st_uid != rustix::process::geteuid().as_raw() {
+            return Err(io::Error::other("it belongs to another user; run as them, or give another --cache-dir"));
+        }
+        if stat.st_mode & 0o777 != 0o700 {
+            fs::fchmod(&root, Mode::RWXU)?;
+        }
+        for shard in SHARDS {
+            fs::mkdirat(&root, shard, Mode::RWXU)
+                .or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })?;
+        }
+        let shared_file = |name| open_at(&root, name, OFlags::RDWR | OFlags::CREATE);
+        let (ledger, locks) = (Ledger::join(shared_file(LEDGER)?)?, Locks::new(shared_file(LOCKS)?));
+        let direct = if open_at(&root, LEDGER, OFlags::DIRECT).is_ok() { OFlags::DIRECT } else { OFlags::empty() };
+        Ok(Self { root, ledger, locks, direct })
     }
 
     /// Whether the files that we hold open are still the ones in `cache_dir`.

@@ -34,7 +34,7 @@ pub fn read(file: &File, flags: OFlags, offset: u64, length: usize) -> io::Resul
 /// Writes the `length` bytes that `fill` appends to its buffer.
 pub fn write(
     file: &File,
-    mut flags: OFlags,
+    flags: OFlags,
     offset: u64,
     length: usize,
     fill: impl FnOnce(&mut Vec<u8>),
@@ -42,11 +42,13 @@ pub fn write(
     let mut buffer = aligned_buffer(length);
     let start = buffer.len();
     fill(&mut buffer);
-    if !length.is_multiple_of(ALIGNMENT) {
-        flags.remove(OFlags::DIRECT);
-        fcntl_setfl(file, flags)?;
+    let (pages, tail) = buffer[start..].split_at(length - length % ALIGNMENT);
+    file.write_all_at(pages, offset)?;
+    if !tail.is_empty() {
+        // Advice does not drop dirty pages, so no more than this one goes through the page cache.
+        fcntl_setfl(file, flags - OFlags::DIRECT)?;
+        file.write_all_at(tail, offset + pages.len() as u64)?;
     }
-    file.write_all_at(&buffer[start..], offset)?;
     drop_pages(file, flags, offset, length);
     Ok(())
 }

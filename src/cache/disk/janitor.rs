@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Disk;
 use super::ledger::Tally;
+use super::{Disk, directory};
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -34,6 +34,10 @@ pub fn start(disk: &Arc<Disk>) -> io::Result<()> {
 }
 
 fn tick(disk: &Disk, last: &mut LastScan) -> io::Result<()> {
+    // Only a writer brings deleted parts back, since `rm -rf` fails if they return under its hands.
+    if !disk.has_written.swap(false, Relaxed) && !directory::is_complete(&disk.cache_dir) {
+        return Ok(());
+    }
     let (directory, space) = (disk.repaired_directory()?, &disk.space);
     if directory.ledger.mend() {
         space.doubt();

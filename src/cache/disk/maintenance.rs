@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde::Serialize;
 
 use super::directory::{self, Directory, Part};
@@ -39,7 +39,7 @@ fn survey(cache_dir: &Path, should_remove: impl Fn(&Directory, Key) -> bool) -> 
         ensure!(cache_dir.is_dir() || !cache_dir.try_exists()?, "{} is not a directory", cache_dir.display());
         return Ok(Survey::default());
     }
-    let directory = Directory::open(cache_dir)?;
+    let directory = Directory::open(cache_dir).with_context(|| directory::unusable(cache_dir))?;
     let mut survey = Survey { in_use: directory.ledger.is_shared(), ..Survey::default() };
     let bytes = directory.scan(|key, _| {
         survey.entries += 1;

@@ -15,10 +15,13 @@ mod small;
 mod space;
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use parking_lot::RwLock;
 
 use directory::{Directory, Part};
@@ -38,25 +41,41 @@ const STALLED: Duration = Duration::from_secs(5);
 
 pub struct Disk {
     cache_dir: PathBuf,
-    /// Replaced when someone deletes the directory under us.
-    directory: RwLock<Arc<Directory>>,
+    /// Replaced when someone deletes the directory under us. `None` until the disk has had room for it.
+    directory: RwLock<Option<Arc<Directory>>>,
+    /// Whether a write has been tried since the janitor last looked.
+    has_written: AtomicBool,
     space: Space,
     reads: Breaker,
     /// Apart from `reads`, since a full or read-only disk still serves hits.
     writes: Breaker,
 }
 
-enum Found {
-    Block(Block),
+enum Found<T> {
+    Sound(T),
     Nothing,
-    Damaged,
+    Damaged(Damage),
+}
+
+enum Damage {
+    Entry,
+    /// This block of a large file, whose others may be sound.
+    Block(u64),
 }
 
 impl Disk {
     /// Returns at once; what the directory holds is counted in the background.
     pub fn open(cache_dir: &Path, limits: Limits, eviction: Eviction) -> anyhow::Result<Arc<Self>> {
-        let directory = Directory::open(cache_dir)?;
-        if Filesystem::of(&directory.root)? != Filesystem::Local {
+        let directory = match Directory::open(cache_dir) {
+            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                log::warn!("{}: {error}; going on without it until there is room", directory::unusable(cache_dir));
+                None
+            }
+            opened => Some(opened.with_context(|| directory::unusable(cache_dir))?),
+        };
+        if let Some(directory) = &directory
+            && Filesystem::of(&directory.root)? != Filesystem::Local
+        {
             log::warn!(
                 "the cache directory {} is on a network or FUSE filesystem, which is slow; put --cache-dir on a local disk",
                 cache_dir.display()
@@ -64,8 +83,9 @@ impl Disk {
         }
         let disk = Arc::new(Self {
             cache_dir: cache_dir.to_owned(),
-            space: Space::new(limits, eviction, &directory),
-            directory: RwLock::new(Arc::new(directory)),
+            space: Space::new(limits, eviction, directory.as_ref()),
+            directory: RwLock::new(directory.map(Arc::new)),
+            has_written: AtomicBool::new(false),
             reads: Breaker::default(),
             writes: Breaker::default(),
         });
@@ -73,36 +93,48 @@ impl Disk {
         Ok(disk)
     }
 
-    fn directory(&self) -> Arc<Directory> {
+    fn directory(&self) -> Option<Arc<Directory>> {
         self.directory.read().clone()
+    }
+
+    /// For the calls that tell nothing of the disk's health, and so must not use up the breaker's probe.
+    fn working_directory(&self) -> Option<Arc<Directory>> {
+        self.directory().filter(|_| !self.reads.is_tripped())
     }
 
     pub fn get(&self, address: &Address, path: &Path) -> Option<Block> {
         let mut span = Span::on(Op::DiskGet, path);
         match self.find(address)? {
-            Found::Block(block) => {
+            Found::Sound(block) => {
                 Tier::Disk.count_hit(block.data().len());
                 span.describe(|args| args.size = Some(block.data().len() as u64));
                 return Some(block);
             }
             Found::Nothing => Tier::Disk.count_miss(),
-            Found::Damaged => {
-                Tier::Disk.count_error();
+            Found::Damaged(damage) => {
                 log::warn!("the disk cache held a damaged entry for {}; fetching it again", path.display());
-                self.remove(address.key);
-                self.space.doubt();
+                self.discard(address.key, damage);
             }
         }
         None
     }
 
-    /// Reads a block for our own ends. Counts as neither a hit nor a miss.
-    pub fn read_back(&self, address: &Address) -> Option<Block> {
-        if let Found::Block(block) = self.find(address)? { Some(block) } else { None }
+    fn discard(&self, key: Key, damage: Damage) {
+        Tier::Disk.count_error();
+        let mark = |index| self.directory().is_some_and(|directory| large::mark_damaged(&directory, key, index));
+        if !matches!(damage, Damage::Block(index) if mark(index)) {
+            self.remove(key);
+        }
+        self.space.doubt();
     }
 
-    fn find(&self, address: &Address) -> Option<Found> {
-        let directory = self.directory();
+    /// Reads a block for our own ends. Counts as neither a hit nor a miss.
+    pub fn read_back(&self, address: &Address) -> Option<Block> {
+        if let Found::Sound(block) = self.find(address)? { Some(block) } else { None }
+    }
+
+    fn find(&self, address: &Address) -> Option<Found<Block>> {
+        let directory = self.directory()?;
         self.guarded(&self.reads, || match address.large_file_size() {
             Some(size) => large::read(&directory, &self.space, address, size),
             None => small::read(&directory, &self.space, address),
@@ -111,7 +143,7 @@ impl Disk {
 
     /// Whether the block seems to be there. Counts as neither a hit nor a miss.
     pub fn has(&self, address: &Address) -> bool {
-        let directory = self.directory();
+        let Some(directory) = self.working_directory() else { return false };
         match address.large_file_size() {
             Some(size) => large::has(&directory, address, size),
             None => directory.stat(address.key, Part::Small).is_ok(),
@@ -123,14 +155,22 @@ impl Disk {
         if size <= BLOCK_SIZE {
             self.has(&Address::in_file(key, size, 0))
         } else {
-            large::has_whole(&self.directory(), key, size)
+            self.working_directory().is_some_and(|directory| large::has_whole(&directory, key, size))
         }
     }
 
     /// The data file of a large file that is wholly cached and known to be right, for the kernel to read.
     pub fn verified_file(&self, key: Key, size: u64) -> Option<File> {
-        let directory = self.directory();
-        self.guarded(&self.reads, || large::open_verified(&directory, &self.space, key, size))?
+        // Not `guarded`: checking a huge file takes long on a sound disk, and if it fails the reads will too.
+        match large::open_verified(&*self.working_directory()?, &self.space, key, size).ok()? {
+            Found::Sound(file) => return Some(file),
+            Found::Nothing => {}
+            Found::Damaged(damage) => {
+                log::warn!("the disk cache held a damaged entry, which is kept from passthrough until it is repaired");
+                self.discard(key, damage);
+            }
+        }
+        None
     }
 
     /// Records a use that a faster tier served.
@@ -145,9 +185,10 @@ impl Disk {
             Some(size) => large::write(directory, &self.space, address, size, block, admission),
             None => small::write(directory, &self.space, address, block, admission),
         };
-        let stored = self.guarded(&self.writes, || match write(&self.directory()) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => write(&*self.repaired_directory()?),
-            result => result,
+        self.has_written.store(true, Relaxed);
+        let stored = self.guarded(&self.writes, || match self.directory().map(|directory| write(&directory)) {
+            Some(result) if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) => result,
+            _ => write(&*self.repaired_directory()?),
         });
         if stored == Some(true) {
             Tier::Disk.count_written(block.data().len());
@@ -159,33 +200,35 @@ impl Disk {
     }
 
     pub fn remove(&self, key: Key) {
-        self.space.evict(&self.directory(), key);
+        if let Some(directory) = self.directory() {
+            self.space.evict(&directory, key);
+        }
     }
 
     /// Tells other processes that this one is fetching the block, unless one of them is.
-    pub fn try_claim(&self, address: &Address) -> Result<Claim, Contended> {
-        self.directory().locks.try_claim(address)
+    pub fn try_claim(&self, address: &Address) -> Result<Option<Claim>, Contended> {
+        self.working_directory().map(|directory| directory.locks.try_claim(address)).transpose()
     }
 
     /// Waits for the process that is fetching the block, but not for one that is stopped or stuck.
     pub fn claim(&self, address: &Address, path: &Path) -> Option<Claim> {
         let _span = Span::on(Op::DiskGetLock, path);
-        self.directory().locks.claim(address)
+        self.directory()?.locks.claim(address)
     }
 
     /// The directory, made anew if parts of it have been deleted.
     fn repaired_directory(&self) -> std::io::Result<Arc<Directory>> {
         let current = self.directory();
-        if current.is_intact(&self.cache_dir) {
-            return Ok(current);
+        if let Some(intact) = current.as_ref().filter(|current| current.is_intact(&self.cache_dir)) {
+            return Ok(intact.clone());
         }
-        let fresh = Directory::open(&self.cache_dir).map_err(|error| std::io::Error::other(format!("{error:#}")))?;
+        let fresh = Arc::new(Directory::open(&self.cache_dir)?);
         let mut directory = self.directory.write();
-        if Arc::ptr_eq(&directory, &current) {
-            *directory = Arc::new(fresh);
+        if directory.as_ref().map(Arc::as_ptr) == current.as_ref().map(Arc::as_ptr) {
+            *directory = None;
             self.space.distrust();
         }
-        Ok(directory.clone())
+        Ok(directory.get_or_insert(fresh).clone())
     }
 
     fn guarded<T>(&self, breaker: &Breaker, call: impl FnOnce() -> std::io::Result<T>) -> Option<T> {

@@ -2,16 +2,16 @@
 
 use std::io::Result;
 
-use super::Found;
 use super::directory::{Directory, Part, Usage};
 use super::io::{self, ALIGNMENT};
 use super::space::{Admission, Space};
+use super::{Damage, Found};
 use crate::cache::block::entry_size;
 use crate::cache::{Address, Block};
 use crate::stats::Op;
 use crate::trace::Span;
 
-pub fn read(directory: &Directory, space: &Space, address: &Address) -> Result<Found> {
+pub fn read(directory: &Directory, space: &Space, address: &Address) -> Result<Found<Block>> {
     let index_span = Span::start(Op::DiskReadIndex);
     let Some(file) = directory.open_part(address.key, Part::Small, directory.direct)? else {
         space.note_absent(address.key);
@@ -20,13 +20,13 @@ pub fn read(directory: &Directory, space: &Space, address: &Address) -> Result<F
     let stat = rustix::fs::fstat(&file)?;
     drop(index_span);
     if stat.st_size as u64 > entry_size(address.length(), ALIGNMENT) as u64 {
-        return Ok(Found::Damaged);
+        return Ok(Found::Damaged(Damage::Entry));
     }
     let _span = Span::start(Op::DiskReadData);
     let entry = io::read(&file, directory.direct, 0, stat.st_size as usize)?;
-    let Some(block) = entry.decode(address, ALIGNMENT) else { return Ok(Found::Damaged) };
+    let Some(block) = entry.decode(address, ALIGNMENT) else { return Ok(Found::Damaged(Damage::Entry)) };
     space.note_hit(address.key, Usage::of(&stat), &file);
-    Ok(Found::Block(block))
+    Ok(Found::Sound(block))
 }
 
 pub fn write(

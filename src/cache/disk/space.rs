@@ -79,14 +79,14 @@ pub struct Room<'a> {
 }
 
 impl Space {
-    pub fn new(limits: Limits, eviction: Eviction, directory: &Directory) -> Self {
+    pub fn new(limits: Limits, eviction: Eviction, directory: Option<&Directory>) -> Self {
         Self {
             limits,
             policy: Mutex::new(Policy::new(eviction)),
             admitting: Mutex::new(()),
             reserved: AtomicU64::new(0),
-            is_shared: AtomicBool::new(directory.ledger.is_shared()),
-            is_counted: Mutex::new(directory.ledger.is_credible()),
+            is_shared: AtomicBool::new(directory.is_some_and(|directory| directory.ledger.is_shared())),
+            is_counted: Mutex::new(directory.is_some_and(|directory| directory.ledger.is_credible())),
             counted: Condvar::new(),
             was_full: AtomicBool::new(false),
             in_doubt: AtomicBool::new(true),
@@ -157,6 +157,11 @@ impl Space {
         Ok(None)
     }
 
+    /// For a write over bytes that the entry has already.
+    pub fn reuse<'a>(&'a self, directory: &'a Directory, key: Key) -> Room<'a> {
+        Room { space: self, directory, key, reserved: 0, taken: 0 }
+    }
+
     /// Evicts until the limits hold, as after a neighbour filled the disk or a remount with a lower cap.
     pub fn enforce(&self, directory: &Directory) -> Result<()> {
         self.is_shared.store(directory.ledger.is_shared(), Relaxed);
@@ -223,10 +228,13 @@ impl Space {
         let min_free_files = (disk.f_files as f64 * min_free as f64 / capacity.max(1) as f64) as u64;
         let (pending, new_files) = write.map_or((0, 0), |bytes| (reserved + bytes, 2));
         // Some filesystems have no fixed size, or no fixed number of inodes.
-        let short_bytes =
-            if capacity == 0 { 0 } else { (min_free + pending).saturating_sub(disk.f_bavail * disk.f_frsize) };
+        let short_bytes = if capacity == 0 {
+            0
+        } else {
+            min_free.saturating_add(pending).saturating_sub(disk.f_bavail * disk.f_frsize)
+        };
         let short_files =
-            if disk.f_files == 0 { 0 } else { (min_free_files + new_files).saturating_sub(disk.f_favail) };
+            if disk.f_files == 0 { 0 } else { min_free_files.saturating_add(new_files).saturating_sub(disk.f_favail) };
         let over_cap = self
             .limits
             .size
