@@ -3,6 +3,7 @@
 pub mod support;
 
 mod bench;
+mod cache;
 mod cluster;
 mod harness;
 mod posix;

@@ -65,7 +65,12 @@ impl Ledger {
                 locked => locked?,
             };
             let ledger = Self { file, slot, own: Mutex::default() };
-            *ledger.own.lock() = ledger.slots().get(slot).copied().flatten().unwrap_or_default();
+            let slots = ledger.slots();
+            *ledger.own.lock() = slots.get(slot).copied().flatten().unwrap_or_default();
+            if slot >= slots.len() {
+                // Now, so that a scan counts the ledger's own room, and a later slot leaves no gap.
+                ledger.write(slot, Tally::default());
+            }
             return Ok(ledger);
         }
         Err(io::Error::other(format!("{MAX_SLOTS} processes use it already")))

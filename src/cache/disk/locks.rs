@@ -111,6 +111,7 @@ impl Locks {
         let is_known = stuck.iter().any(|(pid, _)| *pid == holder);
         let is_late = waiting_since.elapsed() > PATIENCE;
         if is_late && !is_known {
+            log::warn!("process {holder} has held a lock of the disk cache for over {PATIENCE:?}; going on without it");
             stuck.push((holder, Instant::now()));
         }
         is_stopped || is_known || is_late

@@ -1,0 +1,78 @@
+//! How much is fetched for a read, and that the page cache holds it once.
+
+use rand::prelude::*;
+
+use super::*;
+
+/// A settled file of zeros that takes no room.
+fn huge_file(sandbox: &Sandbox) {
+    File::create(sandbox.source.join("huge")).unwrap().set_len(1 << 40).unwrap();
+    settle(&sandbox.source);
+}
+
+#[test]
+fn scattered_reads_of_a_huge_file_fetch_only_their_blocks() {
+    let sandbox = Sandbox::new();
+    huge_file(&sandbox);
+    let mut random = StdRng::seed_from_u64(1);
+    for flags in [&[][..], &["--immutable"]] {
+        let mount = sandbox.mount(flags);
+        let file = File::open(mount.join("huge")).unwrap();
+        file.read_exact_at(&mut [0; 4096], 0).unwrap();
+        assert!(source_bytes(&mount) <= MIB as u64);
+        for _ in 0..30 {
+            file.read_exact_at(&mut [0; 4096], random.random_range(0..1 << 28) * 4096).unwrap();
+        }
+        assert!(source_bytes(&mount) <= 33 * MIB as u64, "{} with {flags:?}", source_bytes(&mount));
+    }
+    assert!(allocated_bytes(&sandbox.cache) < 70 * MIB as u64);
+}
+
+#[test]
+fn each_of_several_streams_in_one_file_is_read_ahead_of() {
+    const STREAM: u64 = 4 * MIB as u64;
+    let sandbox = Sandbox::new();
+    huge_file(&sandbox);
+    let mount = sandbox.mount(&["--immutable", "--trace=trace"]);
+    let (file, starts) = (File::open(mount.join("huge")).unwrap(), [1u64, 2, 3].map(|index| index << 30));
+    // So that all reading ahead is ours, and none the kernel's.
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random).unwrap();
+    for offset in (0..STREAM).step_by(256 * KIB) {
+        starts.iter().for_each(|start| file.read_exact_at(&mut [0; 256 * KIB], start + offset).unwrap());
+    }
+    wait_until("every stream has blocks fetched that nobody asked for", || {
+        let reads = Trace::read(&sandbox.path("trace")).named("source:read");
+        starts.iter().all(|start| reads.iter().any(|span| span.args["offset"] == start + 2 * STREAM))
+    });
+    assert!(source_bytes(&mount) <= 3 * (STREAM + 32 * MIB as u64));
+}
+
+#[test]
+fn sequential_read_fetches_in_parallel_and_each_block_once() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[24 * MIB + 1]);
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(20));
+    for memory in ["--memory-size=256MiB", "--memory-size=0"] {
+        slow.reset_counts();
+        let mount = sandbox.mount_source(slow.path(), &["--immutable", "--disk-size=0", memory]);
+        assert_eq!(epoch(&mount, &data, 0), data.bytes(), "{memory}");
+        assert!(slow.peak_concurrency() >= 6, "{} calls at once with {memory}", slow.peak_concurrency());
+    }
+}
+
+#[test]
+fn cache_files_stay_out_of_the_page_cache() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[100 * KIB + 1, MIB, 2 * MIB - 1, 4 * MIB]);
+    // The temporary directory may be a tmpfs, which is nothing but page cache.
+    let cache = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    for expected in [data.bytes(), 0] {
+        let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, cache.path(), &[]);
+        assert_eq!(epoch(&mount, &data, 0), expected);
+        mount.unmount();
+        let files = [cache_files(cache.path(), ""), cache_files(cache.path(), ".data")].concat();
+        let pages = program("fincore").args(["--noheadings", "--output=PAGES"]).args(files).succeed();
+        let pages: Vec<u64> = pages.split_whitespace().map(|count| count.parse().unwrap()).collect();
+        assert!(pages.len() == 4 && pages.iter().sum::<u64>() <= 1, "{pages:?}");
+    }
+}
