@@ -59,6 +59,11 @@ impl Pool {
         }
     }
 
+    /// How many jobs wait for a thread.
+    pub fn backlog(&self) -> usize {
+        self.0.state.lock().queue.len()
+    }
+
     /// Waits until no job is queued or running. False if the deadline came first.
     pub fn drain(&self, deadline: Instant) -> bool {
         let busy = |state: &mut State| state.running + state.queue.len() > 0;

@@ -80,9 +80,13 @@ impl Listing {
         &self.bytes
     }
 
-    pub fn find(&self, name: &OsStr) -> Option<Entry<'_>> {
+    pub fn position(&self, name: &OsStr) -> Option<usize> {
         let name_at = |offset: &u32| postcard::from_bytes::<&[u8]>(&self.bytes[*offset as usize..]).unwrap_or_default();
-        self.entries_from(self.offsets.binary_search_by_key(&name.as_bytes(), name_at).ok()?).next()
+        self.offsets.binary_search_by_key(&name.as_bytes(), name_at).ok()
+    }
+
+    pub fn find(&self, name: &OsStr) -> Option<Entry<'_>> {
+        self.entries_from(self.position(name)?).next()
     }
 
     pub fn entries_from(&self, index: usize) -> impl Iterator<Item = Entry<'_>> {

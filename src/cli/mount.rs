@@ -92,7 +92,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Tracing and logs")]
     trace: Option<PathBuf>,
     /// End the trace when it reaches this size
-    #[arg(long, value_name = "SIZE", default_value = crate::trace::DEFAULT_MAX_SIZE, value_parser = values::size, help_heading = "Tracing and logs")]
+    #[arg(long, value_name = "SIZE", default_value = crate::trace::DEFAULT_MAX_SIZE, value_parser = values::trace_size, help_heading = "Tracing and logs")]
     trace_max_size: u64,
     /// Append the log to this file [default: standard error; syslog once detached]
     #[arg(long, value_name = "FILE", help_heading = "Tracing and logs")]

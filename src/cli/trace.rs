@@ -24,7 +24,7 @@ enum Command {
         /// Where to write the trace
         file: PathBuf,
         /// End the trace when it reaches this size
-        #[arg(long, value_name = "SIZE", default_value = crate::trace::DEFAULT_MAX_SIZE, value_parser = size_cap)]
+        #[arg(long, value_name = "SIZE", default_value = crate::trace::DEFAULT_MAX_SIZE, value_parser = super::values::trace_size)]
         max_size: u64,
     },
     /// End a mount's trace, and wait until it is written
@@ -34,11 +34,6 @@ enum Command {
         mountpoint: PathBuf,
     },
     Merge(super::merge::Args),
-}
-
-fn size_cap(text: &str) -> Result<u64, String> {
-    let size = super::values::size(text)?;
-    if size >= crate::trace::MIN_SIZE { Ok(size) } else { Err("a trace needs at least 64KiB".into()) }
 }
 
 impl Args {

@@ -22,6 +22,13 @@ pub fn min_free(text: &str) -> Result<MinFree, String> {
     percent.map(|percent| MinFree::Share(percent / 100.0)).ok_or_else(|| "expected a percentage from 0% to 100%".into())
 }
 
+/// The size cap of a trace.
+pub fn trace_size(text: &str) -> Result<u64, String> {
+    Some(size(text)?)
+        .filter(|size| *size >= crate::trace::MIN_SIZE)
+        .ok_or_else(|| "a trace needs at least 64KiB".into())
+}
+
 /// `500ms`, `60s`, `2h`, or a bare number of seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);

@@ -90,8 +90,11 @@ impl Fs {
     }
 
     /// The entries from `offset` on that fit in `bytes`.
-    pub fn try_read_directory(&self, node: NodeId, offset: u64, bytes: usize) -> Option<Vec<DirEntry>> {
+    pub fn try_read_directory(&self, caller: Caller, node: NodeId, offset: u64, bytes: usize) -> Option<Vec<DirEntry>> {
         let path = self.config.immutable.then(|| self.nodes.lock().path(node).ok())??;
+        if offset == 0 {
+            self.walk_ahead(caller, node, &path);
+        }
         Some(self.read_listing(node, &path, &*self.listings.loaded(&path)?, offset, Room(bytes)))
     }
 

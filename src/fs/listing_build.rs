@@ -42,10 +42,11 @@ pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>) -> Res
     names.sort_unstable();
     names.dedup();
 
-    let look = |name: &OsStr| match look_at(source, &dir, name) {
+    let has_xattrs = dir.supports_xattrs();
+    let look = |name: &OsStr| match look_at(source, &dir, name, has_xattrs) {
         // The caller may list the directory but not search it. The kernel keeps the attributes from them.
         Err(Errno::ACCESS) if *user != User::default() => {
-            look_at(source, &source.open_dir(&User::default(), path)?, name)
+            look_at(source, &source.open_dir(&User::default(), path)?, name, has_xattrs)
         }
         looked => looked,
     };
@@ -76,9 +77,11 @@ pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>) -> Res
     Ok(Built { listing: listing.shrunk(), attrs, began, is_consistent, is_settled })
 }
 
-fn look_at(source: &Source, dir: &SourceDir, name: &OsStr) -> Result<Child> {
+fn look_at(source: &Source, dir: &SourceDir, name: &OsStr, has_xattrs: bool) -> Result<Child> {
     let attrs = dir.stat_child(name)?;
     let is_settled = source.is_settled(&attrs, Duration::ZERO);
     let target = if attrs.kind() == Kind::Symlink { dir.read_link(name)? } else { OsString::new() };
-    Ok(Child { attrs, target, may_have_xattrs: dir.may_have_xattrs(name), is_settled })
+    // A mount point's own filesystem may have them though the directory's has none.
+    let may_have_xattrs = (has_xattrs || attrs.device != 0) && dir.may_have_xattrs(name);
+    Ok(Child { attrs, target, may_have_xattrs, is_settled })
 }

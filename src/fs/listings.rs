@@ -3,7 +3,7 @@
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -23,6 +23,7 @@ use crate::workers::Pool;
 
 /// How much is kept of directories that the kernel has forgotten.
 const IDLE_BYTES: usize = 32 << 20;
+const MAX_GUESSES_QUEUED: usize = 64;
 const DIRECTORY_OVERHEAD: usize = 512;
 /// How long an unmount waits for builds, whose result nobody has asked for.
 const BUILD_GRACE: Duration = Duration::from_secs(3);
@@ -51,8 +52,10 @@ pub struct Directory {
     /// Whether the mode bits let others search every directory above it.
     is_reachable: bool,
     loaded: OnceLock<Loaded>,
-    /// The stored head, once it has been asked for.
-    head: OnceLock<Option<Found>>,
+    /// The stored head, from when it is asked for until the listing is loaded.
+    head: Mutex<Option<Option<Arc<Found>>>>,
+    /// The stored listing is known to be wrong, and is being rebuilt.
+    is_distrusted: bool,
     loading: Mutex<()>,
     is_load_queued: AtomicBool,
 }
@@ -133,12 +136,20 @@ impl Listings {
             return Ok(());
         }
         let is_loaded = self.head(&directory).is_some_and(|head| !head.spans_blocks()) && self.read_stored(&directory);
-        if !is_loaded && !directory.is_load_queued.swap(true, Relaxed) {
+        if !is_loaded && directory.loaded.get().is_none() && !directory.is_load_queued.swap(true, Relaxed) {
             let (listings, user) = (self.clone(), user.clone());
             // Whoever needs the whole listing tries again, and gets the error.
             self.builders.run(move || drop(listings.load_directory(&user, &directory)));
         }
         Ok(())
+    }
+
+    /// For a directory that is likely to be listed next.
+    pub fn load_soon(self: &Arc<Self>, user: &User, path: PathBuf) {
+        if self.loaded(&path).is_none() && self.builders.backlog() < MAX_GUESSES_QUEUED {
+            let (listings, user) = (self.clone(), user.clone());
+            self.builders.run(move || drop(listings.load(&user, &path)));
+        }
     }
 
     pub fn load(self: &Arc<Self>, user: &User, path: &Path) -> Result<Arc<Listing>> {
@@ -147,7 +158,8 @@ impl Listings {
 
     fn load_directory(self: &Arc<Self>, user: &User, directory: &Arc<Directory>) -> Result<Arc<Listing>> {
         let _loading = directory.loading.lock();
-        if directory.loaded.get().is_none() && !self.read_stored(directory) {
+        // A lookup may load it meanwhile, since that takes no turn.
+        if directory.loaded.get().is_none() && !self.read_stored(directory) && directory.loaded.get().is_none() {
             let built = build(&self.source, &self.keys, user, &directory.path)?;
             let is_as_checked = self.source.version(&built.attrs) == self.source.version(&directory.attrs);
             let may_be_stored = is_as_checked && built.is_consistent && built.is_settled;
@@ -159,15 +171,15 @@ impl Listings {
         directory.loaded.get().map(|loaded| loaded.listing.clone()).ok_or(Errno::IO)
     }
 
-    fn head<'a>(&self, directory: &'a Directory) -> Option<&'a Found> {
-        let find =
-            || self.keys.has_version(&directory.attrs).then(|| self.stored(directory).find(self.max_age)).flatten();
-        directory.head.get_or_init(find).as_ref()
+    fn head(&self, directory: &Directory) -> Option<Arc<Found>> {
+        let may_exist = !directory.is_distrusted && self.keys.has_version(&directory.attrs);
+        let find = || may_exist.then(|| self.stored(directory).find(self.max_age)).flatten().map(Arc::new);
+        directory.head.lock().get_or_insert_with(find).clone()
     }
 
     fn read_stored(&self, directory: &Directory) -> bool {
         let Some(head) = self.head(directory) else { return false };
-        let listing = self.stored(directory).read(head);
+        let listing = self.stored(directory).read(&head);
         let keep = |listing| {
             directory.loaded.get_or_init(|| Loaded {
                 listing: Arc::new(listing),
@@ -176,7 +188,10 @@ impl Listings {
                 may_be_stored: true,
             })
         };
-        listing.map(keep).is_some()
+        let is_loaded = listing.map(keep).is_some();
+        // A short listing's head holds a second copy of it.
+        *directory.head.lock() = Some(None);
+        is_loaded
     }
 
     fn stored<'a>(&'a self, directory: &'a Directory) -> StoredListing<'a> {
@@ -244,11 +259,11 @@ impl Listings {
                 .listing
                 .find(name)
                 .is_none_or(|entry| self.source.version(&entry.attrs) != self.source.version(wrong)),
-            None => known.is_load_queued.load(Relaxed) && matches!(known.head.get(), Some(None)),
+            None => known.is_distrusted,
         });
         let Some(known) = known.or_else(|| self.directory(user, path).ok()).filter(|_| !is_corrected) else { return };
         let distrusting = unloaded(known.path.clone(), known.attrs, known.is_reachable);
-        self.install(&Arc::new(Directory { head: None.into(), is_load_queued: true.into(), ..distrusting }));
+        self.install(&Arc::new(Directory { is_distrusted: true, is_load_queued: true.into(), ..distrusting }));
         let (listings, user) = (self.clone(), user.clone());
         self.builders.run(move || drop(listings.rebuild(&user, &known.path)));
     }
@@ -307,7 +322,7 @@ impl Listings {
 
 fn unloaded(path: Arc<Path>, attrs: Attrs, is_reachable: bool) -> Directory {
     let (loaded, head, loading, is_load_queued) = Default::default();
-    Directory { path, attrs, is_reachable, loaded, head, loading, is_load_queued }
+    Directory { path, attrs, is_reachable, loaded, head, is_distrusted: false, loading, is_load_queued }
 }
 
 fn loaded(built: Built, may_be_stored: bool) -> Loaded {

@@ -22,6 +22,7 @@ mod prefetch_walk;
 mod reach;
 mod read;
 mod refresh;
+mod walks;
 mod write;
 
 use std::ffi::OsStr;
@@ -126,6 +127,7 @@ pub struct Fs {
     descriptors: Descriptors<NodeId>,
     listings: Arc<listings::Listings>,
     snapshots: directories::Snapshots,
+    walks: walks::Walks,
     locks: locks::Locks,
     races: reach::Races,
     kernel: OnceLock<Box<dyn Kernel>>,
@@ -147,6 +149,7 @@ impl Fs {
             descriptors: Descriptors::new(),
             listings,
             snapshots: directories::Snapshots::default(),
+            walks: walks::Walks::default(),
             locks: locks::Locks::default(),
             races: reach::Races::default(),
             kernel: OnceLock::new(),

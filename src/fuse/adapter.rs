@@ -425,7 +425,7 @@ impl Filesystem for Adapter {
     ) {
         let bytes = reply.remaining_capacity();
         self.shared.begin(Op::Readdir, request, (node, None), reply, |call| {
-            let known = self.fs.try_read_directory(id(node), offset, bytes);
+            let known = self.fs.try_read_directory(call.caller, id(node), offset, bytes);
             call.answer_or(known, move |fs, caller| {
                 fs.read_directory(caller, id(node), HandleId(handle.0), offset, bytes)
             });

@@ -62,6 +62,13 @@ impl SourceDir {
         Ok(OsString::from_vec(target.into_bytes()))
     }
 
+    /// False only if its filesystem has no extended attributes at all.
+    pub fn supports_xattrs(&self) -> bool {
+        let probe =
+            self.0.call(Op::SourceXattr, &self.0.user, || fs::listxattr(self.0.magic_link(), &mut [0u8; 0][..]));
+        probe != Err(Errno::NOTSUP)
+    }
+
     /// False only if the child surely has no extended attribute that a FUSE mount would show.
     pub fn may_have_xattrs(&self, name: &OsStr) -> bool {
         let mut names = [0; 64];

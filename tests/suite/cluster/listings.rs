@@ -51,6 +51,23 @@ fn job_that_opens_files_by_name_shares_and_uses_listings_too() {
 }
 
 #[test]
+fn second_directory_of_a_walk_has_its_siblings_listed_ahead() {
+    let sandbox = Sandbox::new();
+    (0..30).for_each(|number| drop(sandbox.write(format!("d{number:02}/file"), b"x")));
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = node(&sandbox, slow.path(), "first", &[]);
+    let list = |name: &str| fs::read_dir(mount.join(name)).unwrap().count();
+    assert_eq!(list(""), 30);
+    slow.reset_counts();
+    list("d00");
+    assert_eq!(slow.count(Call::List), 1);
+    list("d01");
+    wait_until("the next 16 are listed", || slow.count(Call::List) == 18);
+    mount.unmount();
+    assert_eq!(slow.count(Call::List), 18);
+}
+
+#[test]
 fn listing_keeps_odd_names_link_targets_and_hard_links() {
     let sandbox = Sandbox::new();
     for name in [&b"new\nline"[..], b"\xff\xfe", b"%41", b"A", "é".as_bytes(), "e\u{301}".as_bytes(), &[b'x'; 255]] {
