@@ -46,6 +46,7 @@ pub fn to_file(file: File) {
 
 /// Moves a log that goes to standard error to syslog, for a process that has left its terminal.
 pub fn detach() {
+    std::panic::set_hook(Box::new(|panic| log::error!("a bug: {panic}")));
     let mut sink = LOGGER.sink.lock();
     if matches!(*sink, Sink::Stderr) {
         *sink = Sink::Syslog;
@@ -70,7 +71,8 @@ impl Logger {
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().starts_with("warmfs") || metadata.level() == Level::Error
+        // Our libraries' failures reach us as errors, and their own lines only alarm.
+        metadata.target().starts_with("warmfs")
     }
 
     fn log(&self, record: &Record) {

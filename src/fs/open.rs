@@ -1,23 +1,27 @@
 //! Opening and closing files.
 //!
 //! A reader gets one whole version. So a live open skips the source only if this machine holds every
-//! byte of the version that it knows: with a part of it, the rest might come from a newer one.
+//! byte of the version that it knows, and the TTL has long to run. With a part of it the rest might
+//! come from a newer one, and so might whatever is read after the TTL.
 
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use rustix::fs::OFlags;
 
 use super::handles::FileHandle;
 use super::node::{Node, Pages};
 use super::nodes::Nodes;
-use super::{Caller, Fs, HandleId, NodeId, Result};
+use super::{Caller, Fs, HandleId, NodeId, Result, Stat};
 use crate::cache::{BLOCK_SIZE, Key};
 use crate::clock::{self, monotonic_ns};
-use crate::source::{SourceFile, User};
+use crate::source::{Attrs, SourceFile, User};
 
+/// With less of the TTL left than this, or than a quarter, an open checks the version.
+const TIME_TO_READ: Duration = Duration::from_secs(3);
 /// Set by the kernel when it opens a program, which needs the right to execute and not to read.
 const FOR_EXEC: OFlags = OFlags::from_bits_retain(0x20);
 /// The flags that mean something to the source. `O_APPEND` comes again with each write.
@@ -63,14 +67,41 @@ impl Fs {
     }
 
     pub fn try_open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
-        let known = self.try_stat(node).filter(|_| !is_writing(flags))?.attrs;
+        let Stat { attrs, ttl, .. } = self.try_stat(node).filter(|_| !is_writing(flags))?;
         if self.config.immutable {
-            return (!self.config.passthrough || known.size <= BLOCK_SIZE).then(|| unchanging(node, known.size, None));
+            return (!self.config.passthrough || attrs.size <= BLOCK_SIZE).then(|| unchanging(node, attrs.size, None));
         }
-        let (.., path) = self.key_if_settled(node).filter(|(key, size, _)| self.fetcher.has_whole(*key, *size))?;
+        let path = (ttl >= TIME_TO_READ.max(self.config.ttl / 4)).then(|| self.path_if_whole(node))??;
+        self.open_from_cache(caller, node, flags, &attrs, path)
+    }
+
+    fn path_if_whole(&self, node: NodeId) -> Option<PathBuf> {
+        self.key_if_settled(node).filter(|(key, size, _)| self.fetcher.has_whole(*key, *size)).map(|(.., path)| path)
+    }
+
+    /// A stat costs the source less than an open, and is enough for a file that we hold whole.
+    fn open_if_unchanged(&self, caller: Caller, user: &User, node: NodeId, flags: OFlags) -> Option<Opened> {
+        let known = self.try_stat(node).filter(|_| !is_writing(flags))?.attrs;
+        let (path, began) = (self.path_if_whole(node)?, monotonic_ns());
+        let found = self.source.stat(user, &path).ok()?;
+        if self.source.version(&found) != self.source.version(&known) {
+            return None;
+        }
+        self.nodes.lock().observe(node, &found, began);
+        self.open_from_cache(caller, node, flags, &found, path)
+    }
+
+    fn open_from_cache(
+        &self,
+        caller: Caller,
+        node: NodeId,
+        flags: OFlags,
+        known: &Attrs,
+        path: PathBuf,
+    ) -> Option<Opened> {
         let (user, has_locks) = (self.opener(caller, flags), self.locks.exist_on(node));
         let mut nodes = self.nodes.lock();
-        self.fresh(&nodes, node).filter(|stat| stat.attrs == known)?;
+        self.fresh(&nodes, node).filter(|stat| self.source.version(&stat.attrs) == self.source.version(known))?;
         let (handle, opened) = self.register(&mut nodes, node, user, None, flags).ok()?;
         nodes.open.entry(node).or_default().cached_as = Some(path);
         drop(nodes);
@@ -83,6 +114,9 @@ impl Fs {
             let size = self.nodes.lock().get(node)?.attrs.size;
             let whole = self.key_if_settled(node).filter(|_| self.config.passthrough);
             return Ok(unchanging(node, size, whole.and_then(|(key, size, _)| self.fetcher.verified_file(key, size))));
+        }
+        if let Some(opened) = self.open_if_unchanged(caller, &user, node, flags) {
+            return Ok(opened);
         }
         let began = monotonic_ns();
         let (file, attrs) = self.open_node(caller, &user, node, flags & SOURCE_FLAGS)?;

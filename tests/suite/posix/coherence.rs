@@ -124,6 +124,22 @@ fn each_open_gives_one_whole_version_even_within_the_ttl() {
 }
 
 #[test]
+fn open_that_outlasts_the_ttl_still_gives_one_version() {
+    let sandbox = Sandbox::new();
+    let (old, new) = (seeded_bytes(1, 3 * MIB), seeded_bytes(2, 3 * MIB));
+    let path = sandbox.write("file", &old);
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&[]);
+    assert!(mount.read("file") == old);
+    fs::write(path, &new).unwrap();
+    let (mut file, mut bytes) = (File::open(mount.join("file")).unwrap(), vec![0; MIB]);
+    file.read_exact(&mut bytes).unwrap();
+    thread::sleep(std::time::Duration::from_millis(1100));
+    file.read_to_end(&mut bytes).unwrap();
+    assert!(bytes == new);
+}
+
+#[test]
 fn growing_and_shrinking_are_seen_after_ttl() {
     let sandbox = Sandbox::new();
     sandbox.write("file", seeded_bytes(4096, 4096));
