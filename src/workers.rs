@@ -143,7 +143,7 @@ mod tests {
         let (pool, barrier) = (Pool::new("test", 8), Arc::new(Barrier::new(8)));
         for _ in 0..8 {
             let barrier = barrier.clone();
-            pool.run(move || drop(barrier.wait()));
+            pool.run(move || _ = barrier.wait());
         }
         assert!(pool.drain(Instant::now() + Duration::from_secs(30)));
     }
