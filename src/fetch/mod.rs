@@ -133,10 +133,10 @@ impl Fetcher {
         let end = offset.saturating_add(length).min(file.version.size);
         let plan = self.streams.note_read(&file, offset, end);
         let served = Served { parts: Vec::with_capacity(2), tier: Tier::Memory };
-        self.gather(file.clone(), offset..end, plan.pass, served, done);
-        for index in plan.read_ahead {
-            self.read_ahead(&file, index, plan.pass);
-        }
+        // Begun first: another thread could read one of these blocks whole meanwhile, and we would fetch it again.
+        let ahead: Vec<Job> = plan.read_ahead.filter_map(|index| self.begin_ahead(&file, index, plan.pass)).collect();
+        self.gather(file, offset..end, plan.pass, served, done);
+        ahead.into_iter().for_each(|job| self.disk_readers.run(move || job.run()));
     }
 
     fn gather(
@@ -183,15 +183,10 @@ impl Fetcher {
         }
     }
 
-    fn read_ahead(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, pass: u64) {
-        let address = file.address(index);
-        if !self.memory.contains(&address)
-            && let Some(reservation) = self.memory.reserve(Purpose::Fill, address.length(), None)
-            && self.flights.begin(address)
-        {
-            let job = Job::new(self.clone(), file.clone(), address, pass, Some(reservation));
-            self.disk_readers.run(move || job.run());
-        }
+    fn begin_ahead(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, pass: u64) -> Option<Job> {
+        let address = Some(file.address(index)).filter(|address| !self.memory.contains(address))?;
+        let reservation = self.memory.reserve(Purpose::Fill, address.length(), None)?;
+        self.flights.begin(address).then(|| Job::new(self.clone(), file.clone(), address, pass, Some(reservation)))
     }
 
     /// Waits for the blocks that are on their way to the disk and the remote. False if time ran out.

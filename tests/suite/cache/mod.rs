@@ -54,8 +54,9 @@ fn source_bytes(mount: &Mount) -> u64 {
 /// Reads a shuffled epoch past the page cache, and gives the bytes that it took from the source.
 #[track_caller]
 fn epoch(mount: &Mount, data: &Dataset, seed: u64) -> u64 {
-    data.drop_pages(&mount.path);
     let before = source_bytes(mount);
+    // Second, since the kernel keeps a page while the reply that filled it is still returning.
+    data.drop_pages(&mount.path);
     data.read_epoch(&mount.path, seed);
     source_bytes(mount) - before
 }
