@@ -60,7 +60,13 @@ fn is_sound(directory: &Directory, key: Key) -> std::io::Result<bool> {
     if let Some(is_sound) = large::is_sound(directory, key)? {
         return Ok(is_sound);
     }
-    // Data without checksums is damage, unless a writer is between creating the two.
-    let _lock = directory.locks.lock_entry(key);
-    Ok(directory.stat(key, Part::Sums).is_ok() || directory.stat(key, Part::Data).is_err())
+    // Data without checksums is no entry, and so no damage: each eviction passes through that state,
+    // and so does a writer, who holds the lock meanwhile.
+    if let Some(_lock) = directory.locks.lock_entry(key)
+        && directory.stat(key, Part::Sums).is_err()
+        && directory.stat(key, Part::Data).is_ok()
+    {
+        directory.remove(key);
+    }
+    Ok(true)
 }

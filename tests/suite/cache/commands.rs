@@ -60,6 +60,15 @@ fn verify_and_clear_in_the_middle_of_fills_find_and_cause_no_damage() {
 }
 
 #[test]
+fn verify_reclaims_half_evicted_data_without_calling_it_damage() {
+    let sandbox = Sandbox::new();
+    mounted_epoch(&sandbox, &files_of(&sandbox, &[2 * MIB]), &[]);
+    fs::remove_file(&cache_files(&sandbox.cache, ".sums")[0]).unwrap();
+    cache_command(&sandbox.cache, "verify").expect_code(0);
+    assert!(cache_files(&sandbox.cache, ".data").is_empty());
+}
+
+#[test]
 fn missing_cache_is_empty_and_a_file_is_no_cache() {
     let sandbox = Sandbox::new();
     let (missing, file) = (sandbox.path("missing"), sandbox.write("file", ""));
