@@ -108,24 +108,35 @@ pub fn map_blocking<T: Sync, R: Send>(items: &[T], call: impl Fn(&T) -> R + Sync
     while results.len() < items.len() && began.elapsed() <= SLOW_CALL * (results.len() as u32 + 2) {
         results.push(call(&items[results.len()]));
     }
-    let wanted = (items.len() - results.len()).saturating_sub(1).min(MAX_HELPERS);
-    let left = HELPERS_LEFT.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(wanted)));
-    let helpers = left.unwrap_or(0).min(wanted);
+    // A thread costs as much as a fast call, so past the first few each gets several items.
+    let waiting = (items.len() - results.len()).saturating_sub(1);
+    let mut wanted = waiting.min(16 + waiting / 8).min(MAX_HELPERS);
 
     let (next, late) = (AtomicUsize::new(results.len()), Mutex::new(Vec::new()));
-    let work = || {
-        let claim = || Some(next.fetch_add(1, Relaxed)).filter(|index| *index < items.len());
-        let done: Vec<(usize, R)> = std::iter::from_fn(claim).map(|index| (index, call(&items[index]))).collect();
-        late.lock().extend(done);
+    let call_next = || {
+        let index = next.fetch_add(1, Relaxed);
+        let result = items.get(index).map(&call);
+        result.map(|result| late.lock().push((index, result))).is_some()
+    };
+    let help = || {
+        while call_next() {}
+        HELPERS_LEFT.fetch_add(1, Relaxed);
     };
     thread::scope(|scope| {
-        for _ in 0..helpers {
-            // Without a helper, the others do its share.
-            let _ = thread::Builder::new().name("stat".into()).spawn_scoped(scope, work);
+        // Before each item, since the helpers that other maps hold now will soon be free.
+        loop {
+            while wanted > 0 && HELPERS_LEFT.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
+                wanted -= 1;
+                if thread::Builder::new().name("stat".into()).spawn_scoped(scope, help).is_err() {
+                    HELPERS_LEFT.fetch_add(1, Relaxed);
+                }
+            }
+            if !call_next() {
+                break;
+            }
+            wanted = wanted.min(items.len().saturating_sub(next.load(Relaxed)));
         }
-        work();
     });
-    HELPERS_LEFT.fetch_add(helpers, Relaxed);
     let mut late = late.into_inner();
     late.sort_unstable_by_key(|(index, _)| *index);
     results.extend(late.into_iter().map(|(_, result)| result));

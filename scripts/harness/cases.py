@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import programs
 from .data import Dataset
-from .rig import FILLING_READERS, READERS, Rig
+from .rig import FILLING_READERS, READERS, Rig, touch_free_memory
 
 WARMFS = "warmfs"
 LOCAL = "local disk"
@@ -84,14 +84,14 @@ def cached_rclone(rig: Rig, dataset: Dataset, read: Callable[[Path], float]) -> 
 
 
 def first_readers(
-    rig: Rig, dataset: Dataset, delay: str, read: Callable[[Path], tuple[float, int]]
+    rig: Rig, dataset: Dataset, delay: str, read: Callable[[Path], tuple[float, int]], keeps: str = "1s"
 ) -> dict[str, Callable[[], float]]:
     """Contenders that start with nothing cached. `read` gives a rate, and the bytes that it read."""
 
     def warmfs() -> float:
         with (
             rig.empty_directory() as cache,
-            rig.cold_source(dataset, delay) as source,
+            rig.cold_source(dataset, delay, keeps) as source,
             rig.warmfs(source.path, cache, "--immutable") as mount,
         ):
             rate, size = read(mount.path)
@@ -99,13 +99,13 @@ def first_readers(
             return rate
 
     def bare() -> float:
-        with rig.cold_source(dataset, delay) as source:
+        with rig.cold_source(dataset, delay, keeps) as source:
             return read(source.path)[0]
 
     def rclone() -> float:
         with (
             rig.empty_directory() as cache,
-            rig.cold_source(dataset, delay) as source,
+            rig.cold_source(dataset, delay, keeps) as source,
             rig.rclone(source.path, cache) as path,
         ):
             return read(path)[0]
@@ -114,10 +114,11 @@ def first_readers(
 
 
 @contextlib.contextmanager
-def first(rig: Rig) -> Iterator[Comparison]:
+def first(rig: Rig, *, keeps: str) -> Iterator[Comparison]:
     dataset = rig.small_files()
-    contenders = first_readers(rig, dataset, "2ms", lambda path: (rig.first_epoch(path, dataset), dataset.size))
-    yield Comparison("First epoch, everything cold", "files/s", contenders, BARE, {WARMFS: 1.2})
+    contenders = first_readers(rig, dataset, "2ms", lambda path: (rig.first_epoch(path, dataset), dataset.size), keeps)
+    title = f"First epoch, everything cold, the source's client keeps names for {keeps}"
+    yield Comparison(title, "files/s", contenders, BARE, {WARMFS: 1.2})
 
 
 @contextlib.contextmanager
@@ -133,6 +134,7 @@ def http(rig: Rig) -> Iterator[Comparison]:
 
         def warmfs() -> float:
             rig.bench(home / "store" / "warmfs")
+            touch_free_memory()
             with rig.source(dataset) as source, rig.warmfs(source.path, home / "cache", *flags) as mount:
                 rate = rig.first_epoch(mount.path, dataset)
                 rig.expect_served(mount, "http", dataset.size)
@@ -140,6 +142,7 @@ def http(rig: Rig) -> Iterator[Comparison]:
 
         def pfio() -> float:
             rig.bench(home / "store" / "pfio")
+            touch_free_memory()
             with rig.source(dataset) as source:
                 rate = read_with_pfio(source.path)
                 rig.expect_unread(source, "pfio")
@@ -288,7 +291,8 @@ CASES: dict[str, Callable[[Rig], contextlib.AbstractContextManager[Comparison]]]
     "warm": partial(warm, is_live=False),
     "live": partial(warm, is_live=True),
     "disk": disk,
-    "first": first,
+    "first": partial(first, keeps="1s"),
+    "first-kept": partial(first, keeps="60s"),
     "http": http,
     "large-first": large_first,
     "large-disk": large_disk,

@@ -163,9 +163,9 @@ class SlowSource:
 
 
 @contextlib.contextmanager
-def slow_source(slowfs: Path, backing: Path, mountpoint: Path, delay: str) -> Iterator[SlowSource]:
-    """A new mount, and so a cold one. Like a network client, it keeps names and attributes for a second."""
-    with mounted(mountpoint, slowfs, backing, mountpoint, "--delay", delay, "--attr-timeout", "1s") as program:
+def slow_source(slowfs: Path, backing: Path, mountpoint: Path, delay: str, keeps: str) -> Iterator[SlowSource]:
+    """A new mount, and so a cold one. Like a network client, it keeps names and attributes for a time."""
+    with mounted(mountpoint, slowfs, backing, mountpoint, "--delay", delay, "--attr-timeout", keeps) as program:
         program.wait_until(lambda: "ready\n" in program.output())
         yield SlowSource(mountpoint, program)
 
@@ -180,7 +180,7 @@ def rclone(source: Path, mountpoint: Path, cache: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def bindfs(source: Path, mountpoint: Path) -> Iterator[Path]:
-    with mounted(mountpoint, "bindfs", "-f", source, mountpoint):
+    with mounted(mountpoint, "bindfs", "-f", "-o", "big_writes", source, mountpoint):
         yield mountpoint
 
 

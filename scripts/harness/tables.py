@@ -97,6 +97,6 @@ def method(rig: Rig, rounds: int) -> str:
         f"{', '.join(version.splitlines()[0] for version in versions)}.\n"
         f"Rates are medians of {rounds} interleaved rounds: {rig.files:,} files of 20-200 KB read by {READERS} threads "
         f"in shuffled order, or one file of {rig.large_mebibytes} MiB read for at most {STREAM_LIMIT_S} s.\n"
-        f"The source takes 2 ms a call unless said.{flags}\n"
+        f"The source takes 2 ms a call, and its client keeps names for 1 s, unless said.{flags}\n"
         "A first epoch includes the directory walk, for every contender; ratios in parentheses leave it out.\n"
     )

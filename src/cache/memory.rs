@@ -3,7 +3,12 @@
 //! A block is *staged* from its fetch until the kernel has taken all of it, since the kernel reads in
 //! smaller pieces and read-ahead runs before it. Only then is it *kept*, as the tier proper. Staged
 //! blocks and [`Reservation`]s use a working allowance first, then take room from the kept ones.
+//!
+//! A block that the kernel has taken whole, and that another tier holds, would be a third copy. Once the
+//! tier has some size, such a block is kept only when it is fetched a second time: growing into fresh
+//! pages costs a disk hit a quarter of its speed, and one pass over a dataset would flush the rest.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,6 +21,9 @@ use crate::trace::Span;
 
 /// On top of `--memory-size`, so that a mount without a memory tier still streams.
 const WORKING_ALLOWANCE: usize = 32 << 20;
+/// Below this, the tier keeps every block.
+const KEEP_ALL_BELOW: usize = 32 << 20;
+const MAX_PASSED_OVER: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 /// The list node, the table slot and the allocator's headers.
 const ENTRY_OVERHEAD: usize = 256;
 
@@ -38,6 +46,8 @@ struct State {
     staged: LruCache<Address, Staged>,
     staged_bytes: usize,
     reserved: [usize; 2],
+    /// Blocks that were not kept when first fetched.
+    passed_over: LruCache<Address, ()>,
 }
 
 struct Staged {
@@ -59,7 +69,8 @@ fn cost(block: &Block) -> usize {
 impl Memory {
     pub fn new(size: u64) -> Arc<Self> {
         let (kept, staged) = (LruCache::unbounded(), LruCache::unbounded());
-        let state = Mutex::new(State { kept, kept_bytes: 0, staged, staged_bytes: 0, reserved: [0; 2] });
+        let passed_over = LruCache::sparse(MAX_PASSED_OVER);
+        let state = Mutex::new(State { kept, kept_bytes: 0, staged, staged_bytes: 0, reserved: [0; 2], passed_over });
         Arc::new(Self { size: size as usize, state, released: Condvar::new() })
     }
 
@@ -135,8 +146,13 @@ impl Memory {
         if staged.delivered >= staged.block.data().len()
             && let Some(staged) = state.staged.pop(address)
         {
-            self.keep(state, *address, staged.block);
-            self.trim(state);
+            let is_spare = staged.origin != Tier::Source && state.kept_bytes >= KEEP_ALL_BELOW;
+            if is_spare && state.passed_over.put(*address, ()).is_none() {
+                state.staged_bytes -= cost(&staged.block);
+            } else {
+                self.keep(state, *address, staged.block);
+                self.trim(state);
+            }
         }
     }
 
@@ -199,6 +215,19 @@ mod tests {
         let address = put(&memory, 0, BLOCK / 2);
         assert_eq!(memory.get(&address, BLOCK / 2).map(|(_, tier)| tier), Some(Tier::Source));
         assert!(!memory.contains(&address));
+    }
+
+    #[test]
+    fn block_from_another_tier_must_be_wanted_twice_to_grow_a_large_tier() {
+        let memory = Memory::new(1 << 30);
+        let read_from_disk = |index| {
+            let address = Address::in_file(Key([1; 16]), 1 << 40, index);
+            memory.put(address, Block::from_source(&address, vec![0; BLOCK]), Tier::Disk, BLOCK);
+            memory.contains(&address)
+        };
+        assert!((0..32).all(read_from_disk));
+        assert_eq!([read_from_disk(32), read_from_disk(32)], [false, true]);
+        assert!(memory.contains(&put(&memory, 33, BLOCK)));
     }
 
     #[test]
