@@ -9,7 +9,6 @@
 mod attributes;
 mod directories;
 mod handles;
-mod listing_build;
 mod listings;
 mod locks;
 mod lookup;
@@ -18,7 +17,6 @@ mod node;
 mod nodes;
 mod open;
 pub mod prefetch;
-mod prefetch_walk;
 mod reach;
 mod read;
 mod refresh;

@@ -1,6 +1,6 @@
 //! Every integration test, in one binary. The tests need root and `/dev/fuse`; `scripts/test` arranges both.
 
-pub mod support;
+mod support;
 
 mod bench;
 mod cache;

@@ -16,7 +16,7 @@ pub use data::{Dataset, allocated_bytes, drop_pages, errno, files_under, names_i
 pub use mount::{Mount, Stats};
 pub use sandbox::{Sandbox, is_mounted};
 pub use scripted::{Answer, HttpRequest, ScriptedServer};
-pub use servers::{Access, Nginx, Serve, free_port};
+pub use servers::{Nginx, Serve};
 pub use slow::{Call, Fault, SlowOptions, SlowSource};
 pub use trace::{Span, Trace};
 pub use wait::{PATIENCE, wait_for, wait_until};

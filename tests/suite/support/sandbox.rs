@@ -36,7 +36,6 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    #[expect(clippy::new_without_default, reason = "it changes the thread's mount namespace")]
     pub fn new() -> Self {
         assert!(rustix::process::geteuid().is_root(), "these tests mount filesystems and need root: run scripts/test");
         if let Err(error) = fs::File::options().read(true).write(true).open("/dev/fuse") {

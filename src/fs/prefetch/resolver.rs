@@ -1,13 +1,15 @@
 //! Turns the paths given to prefetch into files, following the links that stay inside the mount.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
-use super::{Fs, Result};
+use crate::fs::{Fs, Result};
 use crate::source::{Attrs, Errno, Kind, User};
 
 /// The kernel's own limit.
@@ -23,7 +25,7 @@ pub struct Located {
 }
 
 impl Located {
-    pub fn child(&self, name: &std::ffi::OsStr, attrs: Attrs) -> Self {
+    pub fn child(&self, name: &OsStr, attrs: Attrs) -> Self {
         Self {
             path: self.path.join(name).into(),
             attrs,
@@ -100,7 +102,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// What is under a name, and its target if it is a link.
-    fn step(&self, parent: &Located, name: &std::ffi::OsStr) -> Result<(Located, Option<PathBuf>)> {
+    fn step(&self, parent: &Located, name: &OsStr) -> Result<(Located, Option<PathBuf>)> {
         let (fs, user, path): (_, _, Arc<Path>) = (self.fs, User::default(), parent.path.join(name).into());
         if let Some(known) = self.directories.lock().get(&path) {
             return Ok((known.clone(), None));
@@ -108,7 +110,7 @@ impl<'a> Resolver<'a> {
         let (attrs, target) = if fs.config.immutable {
             let listing = fs.listings.load(&user, &parent.path)?;
             let entry = listing.find(name).ok_or(Errno::NOENT)?;
-            (entry.attrs, <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(entry.target).to_owned())
+            (entry.attrs, OsStr::from_bytes(entry.target).to_owned())
         } else {
             let attrs = fs.source.stat(&user, &path)?;
             let is_link = attrs.kind() == Kind::Symlink;

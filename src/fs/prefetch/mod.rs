@@ -3,6 +3,8 @@
 //! It has threads of its own, so it never stands in a reader's queue, and it runs only a few of them
 //! while readers are waiting for the source too.
 
+mod resolver;
+
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -17,8 +19,8 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::Fs;
-use super::prefetch_walk::{Located, Resolver};
 use crate::cache::Key;
+use resolver::{Located, Resolver};
 
 use crate::fetch::{CachedFile, FetchError, Filling, Remote};
 use crate::source::{Attrs, Errno, Kind, SETTLE_TIME, SourceFile, User};

@@ -1,6 +1,8 @@
 //! The directories of an immutable mount, by path. Each is checked by one stat of the source; its
 //! listing then comes from the remote or the disk, or is built and stored there.
 
+mod build;
+
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
@@ -11,7 +13,8 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::listing_build::{Built, build};
+use build::{Built, build};
+
 use super::{Config, Keys, Result};
 use crate::cache::Stores;
 use crate::cache::http::Failure;

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Keys, Result};
 use crate::cache::listing::{Entry, Listing};
 use crate::clock::wall_ns;
+use crate::fs::{Keys, Result};
 use crate::source::{Attrs, Errno, Kind, Source, SourceDir, User};
 use crate::workers::map_blocking;
 
