@@ -1,7 +1,7 @@
 //! Read-ahead for directory walks on an immutable mount.
 //!
-//! A walk lists one directory at a time, and so waits for each in turn. Once two directories of one
-//! parent have been listed, their next siblings are loaded meanwhile.
+//! A walk lists one directory at a time, and so waits for each in turn. Once a directory and two
+//! of its subdirectories have been listed, the next ones are loaded meanwhile.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -15,18 +15,19 @@ use super::{Caller, Fs, NodeId};
 /// How many entries of the parent, past the one being listed, are loaded.
 const WINDOW: usize = 16;
 
-/// By the parent. Positions are in its listing.
+/// By the directory that was listed. Positions are in its listing.
 pub struct Walks(Mutex<LruCache<NodeId, Walk>>);
 
+#[derive(Default)]
 struct Walk {
-    last: usize,
+    last: Option<usize>,
     /// The window of the step before, which has been seen to.
     window: Range<usize>,
 }
 
 impl Default for Walks {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(NonZeroUsize::MIN.saturating_add(255))))
+        Self(Mutex::new(LruCache::new(NonZeroUsize::MIN.saturating_add(4095))))
     }
 }
 
@@ -35,8 +36,8 @@ impl Walks {
     /// a stack go backwards.
     fn step(&self, parent: NodeId, position: usize) -> Vec<usize> {
         let mut walks = self.0.lock();
-        let walk = walks.get_or_insert_mut(parent, || Walk { last: position, window: 0..0 });
-        let window = match position.cmp(&std::mem::replace(&mut walk.last, position)) {
+        let Some(walk) = walks.get_mut(&parent) else { return Vec::new() };
+        let window = match position.cmp(&walk.last.replace(position).unwrap_or(position)) {
             std::cmp::Ordering::Greater => position + 1..position + 1 + WINDOW,
             std::cmp::Ordering::Less => position.saturating_sub(WINDOW)..position,
             std::cmp::Ordering::Equal => return Vec::new(),
@@ -51,6 +52,7 @@ impl Walks {
 impl Fs {
     /// Notes that the directory at `path` is being listed from its start. Never waits.
     pub(super) fn walk_ahead(&self, caller: Caller, node: NodeId, path: &Path) -> Option<()> {
+        self.walks.0.lock().put(node, Walk::default());
         let parent = self.nodes.lock().links(node).next()?.parent;
         let (parent_path, name) = path.parent().zip(path.file_name())?;
         let siblings = self.listings.loaded(parent_path)?;
