@@ -28,6 +28,16 @@ impl<'a> Entry<'a> {
         OsStr::from_bytes(self.name)
     }
 
+    /// For a name that could not be looked at, and must be looked up in the source. Never stored.
+    pub fn name_only(name: &'a OsStr, kind: Kind) -> Self {
+        let attrs = Attrs { mode: kind.as_raw_mode(), ..Attrs::default() };
+        Self { name: name.as_bytes(), attrs, target: b"", may_have_xattrs: true }
+    }
+
+    pub fn is_name_only(&self) -> bool {
+        *self == Self::name_only(self.name(), self.attrs.kind())
+    }
+
     /// Whether a filesystem could hold it. A name with a slash would lead out of its directory.
     fn is_possible(&self) -> bool {
         let Attrs { size, atime, mtime, ctime, .. } = self.attrs;

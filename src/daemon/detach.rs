@@ -27,7 +27,6 @@ pub fn fork() -> anyhow::Result<Side> {
     let (mut ready, announce) = std::io::pipe()?;
     // SAFETY: this is the only thread.
     let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }.context("cannot start the daemon")? else {
-        rustix::process::setsid()?;
         return Ok(Side::Daemon(Parent(announce)));
     };
     drop(announce);
@@ -45,6 +44,9 @@ impl Parent {
     pub fn release(mut self) {
         logging::detach();
         let let_go = || -> std::io::Result<()> {
+            // Only now: autofs lets just the mounting process group at the mount point, and Ctrl-C must
+            // reach a daemon that is still starting.
+            rustix::process::setsid()?;
             let null = File::options().read(true).write(true).open("/dev/null")?;
             rustix::stdio::dup2_stdin(&null)?;
             rustix::stdio::dup2_stdout(&null)?;

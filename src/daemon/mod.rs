@@ -47,10 +47,10 @@ pub fn run(mut settings: Settings) -> anyhow::Result<ExitCode> {
         None => None,
     };
     tune_process();
-    // Before the mount exists, so that no signal can leave it dead.
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGXFSZ])?;
     let source = Arc::new(settings.check()?);
     let fs = build(&mut settings, &source)?;
+    // Not earlier, so that a start that hangs on the source can be ended; not later, or the mount would be left dead.
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM, SIGHUP, SIGXFSZ])?;
     let session = Session::mount(&fs, source.path(), &settings.kernel_options)?;
     let mount = session.mount.clone();
     let server = control::Server::start(fs.clone(), mount.clone(), settings.for_trace(&source))

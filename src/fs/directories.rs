@@ -158,7 +158,7 @@ impl Fs {
         let first = offset.saturating_sub(DOTS);
         let fitting = listing.entries_from(first as usize).take_while(|listed| room.take(listed.name()));
         entries.extend(fitting.zip(first..).map(|(listed, index)| {
-            named(listed.name(), listed.attrs.kind(), index, Some(self.enter_listed(node, path, &listed)))
+            named(listed.name(), listed.attrs.kind(), index, self.enter_listed(node, path, &listed))
         }));
         entries
     }

@@ -19,10 +19,10 @@ impl Fs {
     pub fn try_lookup(&self, parent: NodeId, name: &OsStr) -> Option<Entry> {
         let path = self.config.immutable.then(|| self.nodes.lock().path(parent).ok())??;
         let listing = self.listings.loaded(&path)?;
-        Some(match listing.find(name) {
+        match listing.find(name) {
             Some(entry) => self.enter_listed(parent, &path, &entry),
-            None => Entry { stat: None, ttl: FOREVER },
-        })
+            None => Some(Entry { stat: None, ttl: FOREVER }),
+        }
     }
 
     pub fn lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Result<Entry> {
@@ -78,7 +78,11 @@ impl Fs {
         Entry { stat: Some(self.stat_after(node, attrs)), ttl: self.ttl_since(began) }
     }
 
-    pub(super) fn enter_listed(&self, parent: NodeId, parent_path: &Path, entry: &listing::Entry) -> Entry {
+    /// `None` if the listing has only the name.
+    pub(super) fn enter_listed(&self, parent: NodeId, parent_path: &Path, entry: &listing::Entry) -> Option<Entry> {
+        if entry.is_name_only() {
+            return None;
+        }
         // A directory can change without its parent, so only a stat of its own counts.
         let checked = entry.attrs.is_dir().then(|| self.listings.checked(&parent_path.join(entry.name())));
         let attrs = checked.flatten().unwrap_or(entry.attrs);
@@ -89,10 +93,10 @@ impl Fs {
             (node.is_expired, node.lacks_xattrs) =
                 (is_unchecked, !entry.may_have_xattrs && attrs.ctime == entry.attrs.ctime && !is_unchecked);
         }
-        Entry {
+        Some(Entry {
             stat: Some(Stat { node, attrs, ttl: if is_unchecked { Duration::ZERO } else { FOREVER } }),
             ttl: FOREVER,
-        }
+        })
     }
 
     pub fn forget(&self, node: NodeId, lookups: u64) {

@@ -28,6 +28,16 @@ impl Fs {
         result
     }
 
+    /// A name that the kernel has just found missing has been created outside. On ESTALE it looks again,
+    /// and so has the name by the time its caller gets EEXIST. Forgetting it from here would come too late.
+    fn taken_meanwhile(&self, caller: Caller, parent: NodeId, errno: Errno) -> Errno {
+        if errno != Errno::EXIST || self.races.second_try(caller).is_some() {
+            return errno;
+        }
+        self.races.note_stale(caller, parent);
+        Errno::STALE
+    }
+
     /// Creates and opens a file. Without a name, it is an `O_TMPFILE`.
     pub fn create(
         self: &Arc<Self>,
@@ -42,7 +52,7 @@ impl Fs {
         let file = match self.change_name(&user, (parent, name.unwrap_or_default()), create) {
             // Something else has the name by now, and the kernel must look it up.
             Err(Errno::LOOP | Errno::ISDIR | Errno::NXIO) => return Err(Errno::STALE),
-            created => created?,
+            created => created.map_err(|errno| self.taken_meanwhile(caller, parent, errno))?,
         };
         let (began, attrs) = (monotonic_ns(), file.stat()?);
         if attrs.kind() != Kind::RegularFile {
@@ -64,10 +74,14 @@ impl Fs {
 
     pub fn make(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, entry: &NewEntry) -> Result<Entry> {
         let began = monotonic_ns();
-        let attrs = self.change_name(&self.writer(caller)?, (parent, name), |dir| {
+        let made = self.change_name(&self.writer(caller)?, (parent, name), |dir| {
             dir.create(name, entry)?;
             dir.stat_child(name)
-        })?;
+        });
+        // Binding a socket makes a special file too, and does not try again.
+        let is_retried = !matches!(entry, NewEntry::Special { .. });
+        let attrs =
+            made.map_err(|errno| if is_retried { self.taken_meanwhile(caller, parent, errno) } else { errno })?;
         // Whatever had this name, and perhaps this inode number, is not the new file.
         self.nodes.lock().detach(parent, name);
         Ok(self.enter(parent, name, &attrs, began))
@@ -76,7 +90,8 @@ impl Fs {
     pub fn link(self: &Arc<Self>, caller: Caller, node: NodeId, parent: NodeId, name: &OsStr) -> Result<Entry> {
         let user = self.writer(caller)?;
         let file = self.metadata_of(caller, &user, node)?;
-        self.change_name(&user, (parent, name), |dir| dir.link(name, &file))?;
+        self.change_name(&user, (parent, name), |dir| dir.link(name, &file))
+            .map_err(|errno| self.taken_meanwhile(caller, parent, errno))?;
         self.nodes.lock().expire(node);
         let (began, attrs) = (monotonic_ns(), file.stat_uncached()?);
         let mut nodes = self.nodes.lock();
@@ -115,7 +130,7 @@ impl Fs {
         let destination = self.open_dir(&user, to.0)?;
         self.change_name(&user, from, |dir| {
             self.races.renaming(|| {
-                dir.rename(from.1, &destination, to.1, flags)?;
+                dir.rename(from.1, &destination, to.1, flags).inspect_err(|_| self.forget_if_missing(to))?;
                 let mut nodes = self.nodes.lock();
                 nodes.detach(from.0, from.1);
                 nodes.detach(to.0, to.1);
@@ -130,6 +145,13 @@ impl Fs {
         })?;
         self.lost_a_name(doomed);
         Ok(())
+    }
+
+    /// A rename that failed may have met something under a name that the kernel has as missing.
+    fn forget_if_missing(self: &Arc<Self>, (parent, name): (NodeId, &OsStr)) {
+        if self.nodes.lock().child(parent, name).is_none() {
+            self.forget_name_soon(parent, name);
+        }
     }
 
     fn prepare_to_lose(&self, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {

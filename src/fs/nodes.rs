@@ -337,6 +337,17 @@ mod tests {
     }
 
     #[test]
+    fn link_made_anew_with_its_old_inode_number_is_another_node() {
+        let mut nodes = table();
+        let [old, new] = [1, 2].map(|seconds| {
+            let mtime = crate::source::Timestamp { seconds, nanoseconds: 0 };
+            let attrs = Attrs { mode: libc::S_IFLNK, inode: 3, links: 1, mtime, ..Attrs::default() };
+            nodes.found(NodeId::ROOT, "latest".as_ref(), &attrs, monotonic_ns())
+        });
+        assert_ne!(old, new);
+    }
+
+    #[test]
     fn directory_moved_below_its_child_makes_no_cycle() {
         let mut nodes = table();
         let outer = find(&mut nodes, NodeId::ROOT, "outer", DIR, 2, 2);

@@ -18,7 +18,7 @@ use super::nodes::Nodes;
 use super::{Caller, Fs, HandleId, NodeId, Result, Stat};
 use crate::cache::{BLOCK_SIZE, Key};
 use crate::clock::{self, monotonic_ns};
-use crate::source::{Attrs, SourceFile, User};
+use crate::source::{Attrs, Errno, SourceFile, User};
 
 /// With less of the TTL left than this, or than a quarter, an open checks the version.
 const TIME_TO_READ: Duration = Duration::from_secs(3);
@@ -45,11 +45,15 @@ pub(super) fn is_writing(flags: OFlags) -> bool {
     flags.intersects(OFlags::WRONLY | OFlags::RDWR)
 }
 
-impl Fs {
-    pub(super) fn opener(&self, caller: Caller, flags: OFlags) -> User {
-        if flags.contains(FOR_EXEC) { User::default() } else { self.user(caller) }
+/// Runs `open` as `user`. A program that they may run but not read is opened by the daemon instead.
+pub(super) fn open_as<T>(user: &User, flags: OFlags, open: impl Fn(&User) -> Result<T>) -> Result<T> {
+    match open(user) {
+        Err(Errno::ACCESS) if flags.contains(FOR_EXEC) => open(&User::default()),
+        opened => opened,
     }
+}
 
+impl Fs {
     /// Whether the node's version stands for its bytes.
     pub(super) fn is_settled(&self, nodes: &Nodes, id: NodeId, node: &Node) -> bool {
         !node.is_expired
@@ -99,7 +103,7 @@ impl Fs {
         known: &Attrs,
         path: PathBuf,
     ) -> Option<Opened> {
-        let (user, has_locks) = (self.opener(caller, flags), self.locks.exist_on(node));
+        let (user, has_locks) = (self.user(caller), self.locks.exist_on(node));
         let mut nodes = self.nodes.lock();
         self.fresh(&nodes, node).filter(|stat| self.source.version(&stat.attrs) == self.source.version(known))?;
         let (handle, opened) = self.register(&mut nodes, node, user, None, flags).ok()?;
@@ -109,7 +113,7 @@ impl Fs {
     }
 
     pub fn open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Result<Opened> {
-        let user = if is_writing(flags) { self.writer(caller)? } else { self.opener(caller, flags) };
+        let user = if is_writing(flags) { self.writer(caller)? } else { self.user(caller) };
         if self.config.immutable {
             let size = self.nodes.lock().get(node)?.attrs.size;
             let whole = self.key_if_settled(node).filter(|_| self.config.passthrough);
@@ -119,7 +123,7 @@ impl Fs {
             return Ok(opened);
         }
         let began = monotonic_ns();
-        let (file, attrs) = self.open_node(caller, &user, node, flags & SOURCE_FLAGS)?;
+        let (file, attrs) = open_as(&user, flags, |user| self.open_node(caller, user, node, flags & SOURCE_FLAGS))?;
         let mut nodes = self.nodes.lock();
         let is_changed = self.source.version(&nodes.get(node)?.attrs) != self.source.version(&attrs);
         nodes.observe(node, &attrs, began);

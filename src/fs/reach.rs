@@ -84,14 +84,20 @@ impl Fs {
                 let nodes = self.nodes.lock();
                 (nodes.get(node)?.attrs, nodes.paths(node))
             };
+            let mut is_refused = false;
             for path in &paths {
                 match attempt(path) {
                     Ok((value, found)) if node == NodeId::ROOT || self.nodes.lock().is_same_file(&known, &found) => {
                         return Ok((value, found));
                     }
                     Ok(_) | Err(Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::STALE) => {}
+                    // Another of its names may be in a directory that this user can enter.
+                    Err(Errno::ACCESS) => is_refused = true,
                     Err(errno) => return Err(errno),
                 }
+            }
+            if is_refused {
+                return Err(Errno::ACCESS);
             }
             let is_quiet = || self.races.renames_begun.load(SeqCst) == renames_ended;
             let has_moved = || self.nodes.lock().paths(node) != paths;

@@ -7,6 +7,7 @@ use rustix::fs::{OFlags, SeekFrom};
 
 use super::handles::FileHandle;
 use super::node::Pages;
+use super::open::open_as;
 use super::{Caller, Fs, HandleId, NodeId, Result};
 use crate::fetch::{CachedFile, FetchError, Served};
 use crate::source::{Attrs, Errno, SourceFile, User};
@@ -80,7 +81,7 @@ impl Fs {
 
 impl Reader {
     fn user(&self) -> User {
-        self.handle.as_ref().map_or_else(|| self.fs.opener(self.caller, self.flags), |handle| handle.user.clone())
+        self.handle.as_ref().map_or_else(|| self.fs.user(self.caller), |handle| handle.user.clone())
     }
 
     fn offload(self, step: impl FnOnce(Self) + Send + 'static) {
@@ -111,9 +112,10 @@ impl Reader {
     }
 
     fn open_to_fetch(&self, path: &Arc<Path>, attrs: &Attrs) -> Result<Arc<SourceFile>> {
-        if self.fs.config.immutable && attrs.size <= crate::cache::BLOCK_SIZE {
+        if self.fs.config.immutable && attrs.size <= crate::cache::BLOCK_SIZE && !attrs.is_hard_linked() {
             // Read once and checked afterwards, so it needs neither the pool nor a stat beforehand.
-            return self.fs.source.open_file(&self.user(), path, OFlags::RDONLY).map(Arc::new);
+            return open_as(&self.user(), self.flags, |user| self.fs.source.open_file(user, path, OFlags::RDONLY))
+                .map(Arc::new);
         }
         self.open()
     }
@@ -121,7 +123,7 @@ impl Reader {
     fn open(&self) -> Result<Arc<SourceFile>> {
         match self.handle.as_ref().filter(|handle| handle.is_readable).and_then(|handle| handle.writer.clone()) {
             Some(own) => Ok(own),
-            None => self.fs.reader(&self.user(), self.node),
+            None => open_as(&self.user(), self.flags, |user| self.fs.reader(user, self.node)),
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
 
@@ -62,6 +63,10 @@ impl Fs {
                         let stored = stored
                             .context("this mount is refreshed, but a PUT failed, so others may see the old listing");
                         failures.extend(stored.err());
+                        let failed = listing.entries_from(0).find(|entry| recurse && entry.is_name_only());
+                        failures.extend(failed.map(|entry| {
+                            anyhow::anyhow!("cannot look at {} in the source", path.join(entry.name()).display())
+                        }));
                     }
                     // What has vanished needs no listing, and what we may not read has none of ours.
                     Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => {}
@@ -76,13 +81,18 @@ impl Fs {
     fn reconcile_directory(&self, directory: NodeId, known: Vec<(Box<OsStr>, NodeId)>) -> anyhow::Result<()> {
         let Ok(path) = self.nodes.lock().path(directory) else { return Ok(()) };
         let mut vanished: HashSet<_> = known.into_iter().map(|(name, _)| name).collect();
-        let listed = self.children(&path.as_path().into(), |name, attrs| {
+        let mut failure = None;
+        let listed = self.children(&path.as_path().into(), |name, found| {
             vanished.remove(name);
-            self.reconcile(directory, name, attrs);
+            match found {
+                Ok(attrs) => self.reconcile(directory, name, Some(&attrs)),
+                Err(Errno::NOENT) => self.reconcile(directory, name, None),
+                Err(errno) => failure = failure.or(Some(errno)),
+            }
         });
         self.forget_attrs_and_pages(directory);
-        match listed {
-            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE | Errno::ACCESS) => {
+        match listed.and(failure.map_or(Ok(()), Err)) {
+            Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) => {
                 vanished.iter().for_each(|name| self.reconcile(directory, name, None));
                 Ok(())
             }
@@ -91,22 +101,27 @@ impl Fs {
         }
     }
 
-    /// Calls `each` for the names in a directory, with their attributes if they can be had.
+    /// Calls `each` for the names in a directory, with their attributes.
     pub(super) fn children(
         &self,
-        path: &std::sync::Arc<Path>,
-        mut each: impl FnMut(&OsStr, Option<&Attrs>),
+        path: &Arc<Path>,
+        mut each: impl FnMut(&OsStr, super::Result<Attrs>),
     ) -> super::Result<()> {
         let user = User::default();
         if self.config.immutable {
-            self.listings.load(&user, path)?.entries_from(0).for_each(|entry| each(entry.name(), Some(&entry.attrs)));
+            for entry in self.listings.load(&user, path)?.entries_from(0) {
+                let stat = || self.source.stat(&user, &path.join(entry.name()));
+                each(entry.name(), if entry.is_name_only() { stat() } else { Ok(entry.attrs) });
+            }
             return Ok(());
         }
         let (dir, mut names) = (self.source.open_dir(&user, path)?, Vec::new());
         dir.list(|name, _| names.push(name.to_owned()))?;
         for batch in names.chunks(4096) {
-            let found = map_blocking(batch, |name| dir.stat_child(name).ok());
-            batch.iter().zip(found).for_each(|(name, attrs)| each(name, attrs.as_ref()));
+            batch
+                .iter()
+                .zip(map_blocking(batch, |name| dir.stat_child(name)))
+                .for_each(|(name, found)| each(name, found));
         }
         Ok(())
     }

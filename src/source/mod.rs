@@ -103,7 +103,10 @@ impl Source {
     /// Whether the two are the same file, though perhaps not the same version of it.
     pub fn is_same_file(&self, known: &Attrs, found: &Attrs) -> bool {
         let renumbered = || found.kind() == Kind::Directory || self.version(known) == self.version(found);
+        // A link's target never changes, and the kernel keeps it for as long as the node.
+        let is_relinked = known.kind() == Kind::Symlink && (known.size, known.mtime) != (found.size, found.mtime);
         known.kind() == found.kind()
+            && !is_relinked
             && ((known.device, known.inode, known.birth) == (found.device, found.inode, found.birth)
                 || (!self.has_stable_inodes() && renumbered()))
     }

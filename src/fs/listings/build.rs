@@ -37,10 +37,10 @@ pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>) -> Res
     let (began, dir) = (wall_ns(), source.open_dir(user, path)?);
     let attrs = dir.stat()?;
     let (mut is_settled, mut is_consistent) = (source.is_settled(&attrs, Duration::ZERO), keys.has_version(&attrs));
-    let mut names: Vec<Box<OsStr>> = Vec::new();
-    dir.list(|name, _| names.push(name.into()))?;
-    names.sort_unstable();
-    names.dedup();
+    let mut names: Vec<(Box<OsStr>, Kind)> = Vec::new();
+    dir.list(|name, kind| names.push((name.into(), kind)))?;
+    names.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+    names.dedup_by(|one, other| one.0 == other.0);
 
     let has_xattrs = dir.supports_xattrs();
     let look = |name: &OsStr| match look_at(source, &dir, name, has_xattrs) {
@@ -52,22 +52,21 @@ pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>) -> Res
     };
     let mut listing = Listing::default();
     for batch in names.chunks(BATCH) {
-        for (name, child) in batch.iter().zip(map_blocking(batch, |name| look(name))) {
-            let Child { attrs, target, may_have_xattrs, is_settled: is_child_settled } = match child {
-                Err(Errno::NOENT) => {
-                    is_consistent = false;
-                    continue;
-                }
-                child => child?,
+        for ((name, kind), child) in batch.iter().zip(map_blocking(batch, |(name, _)| look(name))) {
+            is_settled &= child.as_ref().is_ok_and(|child| child.is_settled);
+            is_consistent &= child.as_ref().is_ok_and(|child| keys.has_version(&child.attrs));
+            let entry = match &child {
+                Ok(Child { attrs, target, may_have_xattrs, .. }) => Entry {
+                    name: name.as_encoded_bytes(),
+                    attrs: *attrs,
+                    target: target.as_encoded_bytes(),
+                    may_have_xattrs: *may_have_xattrs,
+                },
+                Err(Errno::NOENT) => continue,
+                // One dead mount point or bad file must not hide its neighbours.
+                Err(_) => Entry::name_only(name, *kind),
             };
-            is_settled &= is_child_settled;
-            is_consistent &= keys.has_version(&attrs);
-            if !listing.push(&Entry {
-                name: name.as_encoded_bytes(),
-                attrs,
-                target: target.as_encoded_bytes(),
-                may_have_xattrs,
-            }) {
+            if !listing.push(&entry) {
                 log::error!("{} has too many entries for an immutable mount", path.display());
                 return Err(Errno::OVERFLOW);
             }

@@ -141,8 +141,8 @@ impl Prefetch {
         let (mut directories, mut unresolved) = (Vec::new(), Vec::new());
         let listed = resolver.enter(directory.clone()).and_then(|directory| {
             self.fs.children(&directory.path, |name, attrs| match attrs {
-                Some(attrs) if attrs.is_dir() => directories.push(directory.child(name, *attrs)),
-                Some(attrs) if attrs.kind() != Kind::Symlink => self.want(&directory.child(name, *attrs), queue),
+                Ok(attrs) if attrs.is_dir() => directories.push(directory.child(name, attrs)),
+                Ok(attrs) if attrs.kind() != Kind::Symlink => self.want(&directory.child(name, attrs), queue),
                 _ => unresolved.push(directory.path.join(name)),
             })
         });

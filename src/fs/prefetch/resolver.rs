@@ -107,9 +107,9 @@ impl<'a> Resolver<'a> {
         if let Some(known) = self.directories.lock().get(&path) {
             return Ok((known.clone(), None));
         }
-        let (attrs, target) = if fs.config.immutable {
-            let listing = fs.listings.load(&user, &parent.path)?;
-            let entry = listing.find(name).ok_or(Errno::NOENT)?;
+        let listing = fs.config.immutable.then(|| fs.listings.load(&user, &parent.path)).transpose()?;
+        let listed = listing.as_ref().map(|listing| listing.find(name).ok_or(Errno::NOENT)).transpose()?;
+        let (attrs, target) = if let Some(entry) = listed.filter(|entry| !entry.is_name_only()) {
             (entry.attrs, OsStr::from_bytes(entry.target).to_owned())
         } else {
             let attrs = fs.source.stat(&user, &path)?;

@@ -131,3 +131,29 @@ fn link_swapped_into_the_source_leads_nowhere() {
     assert!(fs::write(directory.join("new"), "").is_err() && fs::remove_file(directory.join("file")).is_err());
     assert_eq!(shell("stat -c '%n %a' *; cat file").current_dir(outside).succeed(), "file 644\nsecret");
 }
+
+#[test]
+fn hard_link_in_a_closed_directory_does_not_block_the_open_one() {
+    let sandbox = Sandbox::new();
+    shell("mkdir -m 700 closed; echo text >open; ln open closed/twin").current_dir(&sandbox.source).succeed();
+    settle(&sandbox.source);
+    for kind in ["--ttl=1h", "--immutable"] {
+        let mount = sandbox.mount(&[kind, "--allow-other", "--disk-size=0"]);
+        shell("stat open closed/twin").current_dir(&mount.path).succeed();
+        assert_eq!(run_in(&mount.path, STRANGER, "cat open").expect_code(0).stdout, "text\n");
+        mount.unmount();
+    }
+}
+
+#[test]
+fn program_that_may_be_run_but_not_read_runs() {
+    let sandbox = Sandbox::new();
+    shell("install -m 711 /bin/echo echo").current_dir(&sandbox.source).succeed();
+    settle(&sandbox.source);
+    for kind in ["--ttl=1h", "--immutable"] {
+        let mount = sandbox.mount(&[kind, "--allow-other", "--disk-size=0"]);
+        assert_eq!(run_in(&mount.path, STRANGER, "./echo ran").expect_code(0).stdout, "ran\n");
+        run_in(&mount.path, STRANGER, "cat echo").expect_error(1, "Permission denied");
+        mount.unmount();
+    }
+}

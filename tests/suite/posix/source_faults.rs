@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 
+use procfs::process::{Process, all_processes};
 use rustix::process::Signal;
 
 use super::LONG_TTL;
@@ -125,4 +126,53 @@ signal.setitimer(signal.ITIMER_REAL, 0)";
     std::thread::sleep(std::time::Duration::from_millis(500));
     slow.heal();
     assert_eq!(reader.finish().expect_code(0).stdout, "4\n");
+}
+
+#[test]
+fn entry_that_fails_hides_no_neighbour_and_is_no_absence() {
+    let sandbox = Sandbox::new();
+    ["bad/file", "good"].iter().for_each(|name| drop(sandbox.write(name, "text")));
+    let slow = sandbox.slow_source(SlowOptions::default());
+    settle(&sandbox.source);
+    for kind in ["--ttl=1h", "--immutable"] {
+        slow.inject(Call::Stat, "bad", Fault::Errno(libc::EIO));
+        let mount = sandbox.mount_source(slow.path(), &[kind]);
+        assert_eq!(names_in(&mount.path), ["bad", "good"]);
+        assert_eq!(errno(fs::metadata(mount.join("bad"))), libc::EIO);
+        assert_eq!(mount.read("good"), b"text");
+        warmfs().arg("refresh").arg(&mount.path).run().expect_error(1, "in the source");
+        slow.heal();
+        assert_eq!(mount.read("bad/file"), b"text");
+        mount.unmount();
+    }
+}
+
+#[test]
+fn directory_that_another_machine_made_first_is_there_after_eexist() {
+    let sandbox = Sandbox::new();
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &LONG_TTL);
+    slow.inject(Call::Change, "", Fault::Hang);
+    std::thread::scope(|scope| {
+        let made = scope.spawn(|| (errno(fs::create_dir(mount.join("run"))), mount.join("run").is_dir()));
+        wait_until("the mkdir reaches the source", || slow.hung_calls() > 0);
+        fs::create_dir(sandbox.source.join("run")).unwrap();
+        slow.heal();
+        assert_eq!(made.join().unwrap(), (libc::EEXIST, true));
+    });
+}
+
+#[test]
+fn starting_daemon_stays_in_its_process_group_and_ends_with_it() {
+    let sandbox = Sandbox::new();
+    let slow = sandbox.slow_source(SlowOptions::default());
+    slow.inject(Call::List, "", Fault::Hang);
+    let starting = warmfs().args(["mount", "--disk-size=0"]).arg(slow.path()).arg(&sandbox.mountpoint).start();
+    wait_until("the daemon waits for the source", || slow.hung_calls() > 0);
+    let is_child = |process: &Process| process.stat().is_ok_and(|stat| stat.ppid == starting.pid().as_raw_pid());
+    let daemon = all_processes().unwrap().flatten().find(is_child).expect("the command has forked");
+    rustix::process::kill_process_group(starting.pid(), Signal::TERM).unwrap();
+    slow.heal();
+    wait_until("the daemon has gone", || !daemon.is_alive());
+    assert!(!is_mounted(&sandbox.mountpoint));
 }
