@@ -21,7 +21,7 @@ DESCRIPTION = f"""\
 Measures warmfs beside the bare source, the local disk, rclone, bindfs and pfio, and prints Markdown.
 
 It builds and installs what it needs, becomes root with sudo, and drops the whole machine's page cache
-for the cases disk, large-disk, trace and fast-source. Run it on an idle machine. It exits 1 if a case
+for the cases warm, live, disk, large-disk, trace and fast-source. Run it on an idle machine. It exits 1 if a case
 did not measure what it says, but not for a missed target.
 
 cases: {", ".join(ALL_CASES)}"""

@@ -43,9 +43,14 @@ def warm(rig: Rig, *, is_live: bool) -> Iterator[Comparison]:
         source = stack.enter_context(rig.source(dataset))
         mount = stack.enter_context(rig.warmfs(source.path, cache, "--ttl=1h" if is_live else "--immutable"))
         rig.bench(mount.path, readers=FILLING_READERS)
+
+        def measure(path: Path) -> float:
+            rig.warm_together(dataset, mount.path)
+            return rig.warm_epochs(path, dataset, WARM_EPOCHS)
+
         contenders: dict[str, Callable[[], float]] = {
-            WARMFS: partial(rig.warm_epochs, mount.path, dataset, WARM_EPOCHS),
-            LOCAL: partial(rig.warm_epochs, dataset.root, dataset, WARM_EPOCHS),
+            WARMFS: partial(measure, mount.path),
+            LOCAL: partial(measure, dataset.root),
         }
         if rclone_cache:
             path = stack.enter_context(rig.rclone(source.path, rclone_cache))

@@ -124,6 +124,13 @@ class Rig:
         require_size(report["bytes"], dataset.size)
         return float(report["files_per_s"])
 
+    def warm_together(self, dataset: Dataset, mount: Path) -> None:
+        """Loads each file's two copies in turn. Whichever is loaded whole first gets the more scattered pages."""
+        self.drop_caches(names_too=False)
+        for path in dataset.root.glob("*/*"):
+            path.read_bytes()
+            (mount / path.relative_to(dataset.root)).read_bytes()
+
     def warm_epochs(self, path: Path, dataset: Dataset, count: int) -> float:
         """Files per second of the median pass, after one that warms. The walk is not in it."""
         epochs = self.bench(path, epochs=1 + count)["epochs"][1:]
