@@ -3,7 +3,7 @@
 mod detach;
 mod settings;
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -139,9 +139,16 @@ fn unmount_now(mount: &Mount, fs: &Fs) -> anyhow::Result<()> {
     ensure!(on_top == *mount, "another mount covers {}", mount.mountpoint.display());
     if !fs.config.read_only {
         let (done, synced) = crossbeam_channel::bounded(1);
-        let mountpoint = mount.mountpoint.clone();
-        thread::Builder::new()
-            .spawn(move || done.send(std::fs::File::open(mountpoint).map(rustix::fs::syncfs).is_ok()))?;
+        let (mountpoint, written) = (mount.mountpoint.clone(), fs.paths_open_for_writing());
+        thread::Builder::new().spawn(move || {
+            // syncfs starts every write, but on FUSE the kernel waits for them only in fsync.
+            let _ = File::open(&mountpoint).map(rustix::fs::syncfs);
+            for path in written {
+                // A file that cannot be saved must not keep the others from it.
+                let _ = File::open(mountpoint.join(path)).and_then(|file| file.sync_data());
+            }
+            done.send(())
+        })?;
         // A stalled source must not keep us from ending.
         let _ = synced.recv_timeout(SYNC_PATIENCE);
     }

@@ -1,5 +1,6 @@
 //! Changes to a file's data. Each goes straight to the source, and is done when the source says so.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -64,6 +65,13 @@ impl Fs {
         let flushed = handle.writer.as_ref().map_or(Ok(()), |file| file.flush());
         self.locks.release_records(handle.node, owner);
         flushed
+    }
+
+    /// The files that may have dirty pages in a shared mapping.
+    pub fn paths_open_for_writing(&self) -> Vec<PathBuf> {
+        let nodes = self.nodes.lock();
+        let written = nodes.open.iter().filter(|(_, open)| !open.writers.is_empty());
+        written.filter_map(|(node, _)| nodes.path(*node).ok()).collect()
     }
 
     pub fn sync(&self, id: HandleId, data_only: bool) -> Result<()> {
