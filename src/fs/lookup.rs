@@ -38,9 +38,7 @@ impl Fs {
         let dir = self.open_dir(&user, parent)?;
         match dir.stat_child(name) {
             Ok(attrs)
-                if attrs.kind() == Kind::RegularFile
-                    && !self.config.immutable
-                    && self.races.second_try(caller).is_some() =>
+                if attrs.kind() == Kind::RegularFile && !self.config.immutable && self.retries.of(caller).is_some() =>
             {
                 Ok(self
                     .enter_and_hold(caller, &dir, parent, name, began)
@@ -48,7 +46,7 @@ impl Fs {
             }
             Ok(attrs) => Ok(self.enter(parent, name, &attrs, began)),
             Err(Errno::NOENT) => {
-                self.nodes.lock().detach(parent, name);
+                self.nodes.lock().missed(parent, name, began);
                 Ok(Entry { stat: None, ttl: self.ttl_since(began) })
             }
             Err(errno) => Err(errno),
@@ -66,8 +64,7 @@ impl Fs {
     ) -> Option<Entry> {
         let file = dir.open_child(name).ok()?;
         let entry = self.enter(parent, name, &file.stat().ok()?, began);
-        self.descriptors.put(entry.stat?.node, Arc::new(file));
-        self.races.redirect(caller, entry.stat?.node);
+        self.retries.hold(caller, entry.stat?.node, file);
         Some(entry)
     }
 
@@ -122,7 +119,7 @@ impl Fs {
     pub fn stat(&self, caller: Caller, node: NodeId) -> Result<Stat> {
         let attrs = match self.try_stat(node) {
             Some(stat) => stat.attrs,
-            None => self.check(&self.user(caller), node).inspect_err(|_| self.races.note_stale(caller, node))?,
+            None => self.check(&self.user(caller), node).inspect_err(|_| self.retries.expect(caller, node))?,
         };
         self.prepare_for_attrs(node);
         Ok(self.stat_after(node, &attrs))

@@ -17,6 +17,7 @@ mod node;
 mod nodes;
 mod open;
 pub mod prefetch;
+mod races;
 mod reach;
 mod read;
 mod refresh;
@@ -119,7 +120,7 @@ pub struct Fs {
     pub config: Config,
     source: Arc<Source>,
     fetcher: Arc<Fetcher>,
-    /// Never held across I/O. Only the locks in `descriptors` and `races` may be taken under it.
+    /// Never held across I/O. Only the lock in `descriptors` may be taken under it.
     nodes: Mutex<nodes::Nodes>,
     handles: handles::Handles,
     descriptors: Descriptors<NodeId>,
@@ -127,7 +128,8 @@ pub struct Fs {
     snapshots: directories::Snapshots,
     walks: walks::Walks,
     locks: locks::Locks,
-    races: reach::Races,
+    renames: races::Renames,
+    retries: races::Retries,
     kernel: OnceLock<Box<dyn Kernel>>,
     /// For notifications that a handler must not wait for.
     notifier: Pool,
@@ -149,7 +151,8 @@ impl Fs {
             snapshots: directories::Snapshots::default(),
             walks: walks::Walks::default(),
             locks: locks::Locks::default(),
-            races: reach::Races::default(),
+            renames: races::Renames::default(),
+            retries: races::Retries::default(),
             kernel: OnceLock::new(),
             notifier: Pool::new("notify", 4),
         });
@@ -217,6 +220,7 @@ impl Fs {
             drop(nodes);
             drop(unused);
         }
+        self.retries.expire();
         self.snapshots.expire(self.config.ttl);
         self.listings.trim(|path| self.nodes.lock().find(path).is_some());
     }

@@ -31,10 +31,10 @@ impl Fs {
     /// A name that the kernel has just found missing has been created outside. On ESTALE it looks again,
     /// and so has the name by the time its caller gets EEXIST. Forgetting it from here would come too late.
     fn taken_meanwhile(&self, caller: Caller, parent: NodeId, errno: Errno) -> Errno {
-        if errno != Errno::EXIST || self.races.second_try(caller).is_some() {
+        if errno != Errno::EXIST || self.retries.of(caller).is_some() {
             return errno;
         }
-        self.races.note_stale(caller, parent);
+        self.retries.expect(caller, parent);
         Errno::STALE
     }
 
@@ -105,7 +105,7 @@ impl Fs {
 
     pub fn remove(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
         let user = self.writer(caller)?;
-        let doomed = self.prepare_to_lose(&user, parent, name);
+        let doomed = self.prepare_to_lose(caller, &user, parent, name);
         self.change_name(&user, (parent, name), |dir| dir.remove(name, is_dir))?;
         self.nodes.lock().detach(parent, name);
         self.lost_a_name(doomed);
@@ -126,10 +126,10 @@ impl Fs {
             let nodes = self.nodes.lock();
             (nodes.child(from.0, from.1), nodes.child(to.0, to.1))
         };
-        let doomed = (!exchange).then(|| self.prepare_to_lose(&user, to.0, to.1)).flatten();
+        let doomed = (!exchange).then(|| self.prepare_to_lose(caller, &user, to.0, to.1)).flatten();
         let destination = self.open_dir(&user, to.0)?;
         self.change_name(&user, from, |dir| {
-            self.races.renaming(|| {
+            self.renames.run(|| {
                 dir.rename(from.1, &destination, to.1, flags).inspect_err(|_| self.forget_if_missing(to))?;
                 let mut nodes = self.nodes.lock();
                 nodes.detach(from.0, from.1);
@@ -154,7 +154,8 @@ impl Fs {
         }
     }
 
-    fn prepare_to_lose(&self, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
+    fn prepare_to_lose(&self, caller: Caller, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
+        self.retries.let_go(caller);
         let node = self.nodes.lock().child(parent, name)?;
         self.pin_if_open(user, node);
         // On NFS, a descriptor that we merely pooled would leave a hidden file in the directory.

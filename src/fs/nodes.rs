@@ -116,28 +116,45 @@ impl Nodes {
     /// Records that a stat, begun at `began`, found `attrs` under a name, and counts one lookup.
     pub fn found(&mut self, parent: NodeId, name: &OsStr, attrs: &Attrs, began: u64) -> NodeId {
         let is_it = |id: &NodeId| self.get(*id).is_ok_and(|node| self.is_same_file(&node.attrs, attrs));
+        let is_overtaken = self.was_renamed_to(parent, name, began);
         let id = if let Some(id) = self.child(parent, name).filter(is_it) {
             id
         } else if let Some(id) = self.inode_key(attrs).and_then(|key| self.by_inode.get(&key).copied()).filter(is_it)
             && self.takes_new_name(id, parent, attrs, began)
         {
-            // Unless we have renamed or unlinked it since, and this is the name it had.
-            if self
-                .nodes
-                .get(&id)
-                .is_some_and(|node| !node.is_expired || node.checked <= began || attrs.is_hard_linked())
-            {
+            // If we have renamed or unlinked it since, this is the name that it had.
+            if !is_overtaken && (attrs.is_hard_linked() || !self.was_moved(id, began)) {
                 self.attach(id, parent, name, if attrs.is_hard_linked() { attrs.links as usize } else { 1 });
             }
             id
         } else {
             let id = self.add(attrs, began);
-            self.attach(id, parent, name, 1);
+            if !is_overtaken {
+                self.attach(id, parent, name, 1);
+            }
             id
         };
         self.retain(id);
         self.observe(id, attrs, began);
         id
+    }
+
+    /// Records that a stat, begun at `began`, found nothing under a name.
+    pub fn missed(&mut self, parent: NodeId, name: &OsStr, began: u64) {
+        if !self.was_renamed_to(parent, name, began) {
+            self.detach(parent, name);
+        }
+    }
+
+    fn was_renamed_to(&self, parent: NodeId, name: &OsStr, since: u64) -> bool {
+        let mut links = self.child(parent, name).into_iter().flat_map(|id| self.links(id));
+        links.any(|link| link.is(parent, name) && link.renamed > since)
+    }
+
+    /// Whether we may have renamed or unlinked the node.
+    fn was_moved(&self, id: NodeId, since: u64) -> bool {
+        self.get(id).is_ok_and(|node| node.is_expired && node.checked > since)
+            || self.links(id).any(|link| link.renamed > since)
     }
 
     /// A node without a name or a reference yet.
@@ -157,7 +174,7 @@ impl Nodes {
     /// taking a stranger for it would give the old name the stranger's bytes.
     fn takes_new_name(&self, id: NodeId, parent: NodeId, attrs: &Attrs, began: u64) -> bool {
         let Ok(node) = self.get(id) else { return false };
-        let we_moved_it = node.is_expired && node.checked > began;
+        let we_moved_it = self.was_moved(id, began);
         let is_held = self.open.get(&id).is_some_and(|open| open.pinned.is_some() || !open.writers.is_empty());
         let is_proven = attrs.birth != 0 || attrs.mtime == node.attrs.mtime;
         if attrs.is_dir() {
@@ -213,6 +230,9 @@ impl Nodes {
         if self.ancestry(parent).all(|(ancestor, _)| ancestor != id) {
             let is_dir = self.get(id).is_ok_and(|node| node.attrs.is_dir());
             self.attach(id, parent, name, if is_dir { 1 } else { usize::MAX });
+            if let Some(link) = self.nodes.get_mut(&id).and_then(|node| node.link.as_mut()) {
+                link.renamed = monotonic_ns();
+            }
         }
         self.expire(id);
     }
@@ -222,7 +242,7 @@ impl Nodes {
         self.retain(parent);
         self.detach(parent, name);
         let Some(node) = self.nodes.get_mut(&id) else { return self.release(parent, 1) };
-        if let Some(older) = node.link.replace(Link { parent, name: name.into() }) {
+        if let Some(older) = node.link.replace(Link { parent, name: name.into(), renamed: 0 }) {
             self.more_links.entry(id).or_default().push(older);
         }
         self.by_name.insert(self.hasher.hash_one((parent, name)), id);
@@ -345,6 +365,25 @@ mod tests {
             nodes.found(NodeId::ROOT, "latest".as_ref(), &attrs, monotonic_ns())
         });
         assert_ne!(old, new);
+    }
+
+    #[test]
+    fn stat_begun_before_a_rename_does_not_undo_it() {
+        let attrs = |inode| Attrs { mode: FILE, inode, links: 1, birth: 1, ..Attrs::default() };
+        let late_answers: [&dyn Fn(&mut Nodes, u64); 3] = [
+            &|nodes, began| nodes.missed(NodeId::ROOT, "new".as_ref(), began),
+            &|nodes, began| _ = nodes.found(NodeId::ROOT, "old".as_ref(), &attrs(3), began),
+            &|nodes, began| _ = nodes.found(NodeId::ROOT, "new".as_ref(), &attrs(4), began),
+        ];
+        for answer in late_answers {
+            let mut nodes = table();
+            let (file, began) = (find(&mut nodes, NodeId::ROOT, "old", FILE, 3, 1), monotonic_ns());
+            nodes.detach(NodeId::ROOT, "old".as_ref());
+            nodes.move_to(file, NodeId::ROOT, "new".as_ref());
+            nodes.observe(file, &attrs(3), monotonic_ns());
+            answer(&mut nodes, began);
+            assert_eq!(nodes.paths(file), [Path::new("new").into()]);
+        }
     }
 
     #[test]

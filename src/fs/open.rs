@@ -124,6 +124,7 @@ impl Fs {
         }
         let began = monotonic_ns();
         let (file, attrs) = open_as(&user, flags, |user| self.open_node(caller, user, node, flags & SOURCE_FLAGS))?;
+        self.retries.let_go(caller);
         let mut nodes = self.nodes.lock();
         let is_changed = self.source.version(&nodes.get(node)?.attrs) != self.source.version(&attrs);
         nodes.observe(node, &attrs, began);
@@ -195,9 +196,8 @@ impl Fs {
         open.writers.retain(|writer| handle.writer.as_ref().is_none_or(|own| !Arc::ptr_eq(own, writer)));
         let closed = if open.handles == 0 { nodes.open.remove(&handle.node) } else { None };
         nodes.release(handle.node, 1);
-        // Under the lock, or this could take the descriptor of the next reader, or of one about to try again.
-        let is_unused = closed.is_some() && !self.races.is_anyone_retrying();
-        let pooled = is_unused.then(|| self.descriptors.take(handle.node)).flatten();
+        // Under the lock, or this could take the descriptor of the next reader.
+        let pooled = closed.as_ref().and_then(|_| self.descriptors.take(handle.node));
         drop(nodes);
         let pinned = closed.and_then(|open| open.pinned);
         let has_descriptors = !locks.is_empty() || handle.writer.is_some() || pooled.is_some() || pinned.is_some();

@@ -3,72 +3,13 @@
 //! We hold no descriptor per node, so we go by path, and check that the path still leads to the same
 //! file. Where it does not, the answer is ESTALE, on which the kernel looks the path up anew, once.
 
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
 
-use lru::LruCache;
-use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use super::{Caller, Fs, NodeId, Result};
 use crate::source::{Attrs, Errno, SourceDir, SourceFile, User};
-
-/// How long an operation whose path fails waits for renames that may be the reason.
-const RENAME_PATIENCE: Duration = Duration::from_secs(2);
-/// How long after an ESTALE the same thread's requests count as the kernel's second try.
-const RETRY_WINDOW: Duration = Duration::from_secs(1);
-
-/// What tells a path that is wrong from one that is moving.
-pub struct Races {
-    renames_begun: AtomicU64,
-    renames_ended: AtomicU64,
-    /// By thread: when it was told, and the node that its second try is about.
-    told_stale: Mutex<LruCache<u32, (Instant, NodeId)>>,
-}
-
-impl Default for Races {
-    fn default() -> Self {
-        let told_stale = Mutex::new(LruCache::new(NonZeroUsize::MIN.saturating_add(255)));
-        Self { renames_begun: AtomicU64::new(0), renames_ended: AtomicU64::new(0), told_stale }
-    }
-}
-
-impl Races {
-    /// Runs a rename, during which the table and the source disagree.
-    pub fn renaming<T>(&self, rename: impl FnOnce() -> T) -> T {
-        self.renames_begun.fetch_add(1, SeqCst);
-        let result = rename();
-        self.renames_ended.fetch_add(1, SeqCst);
-        result
-    }
-
-    pub fn note_stale(&self, caller: Caller, node: NodeId) {
-        self.told_stale.lock().put(caller.tid, (Instant::now(), node));
-    }
-
-    /// Notes what the second try's lookup found.
-    pub fn redirect(&self, caller: Caller, node: NodeId) {
-        if let Some((_, about)) = self.told_stale.lock().peek_mut(&caller.tid) {
-            *about = node;
-        }
-    }
-
-    pub fn is_anyone_retrying(&self) -> bool {
-        self.told_stale.lock().peek_mru().is_some_and(|(_, (told, _))| told.elapsed() < RETRY_WINDOW)
-    }
-
-    /// The kernel tries only twice, so a second try must not lose the same race.
-    pub fn second_try(&self, caller: Caller) -> Option<NodeId> {
-        self.told_stale
-            .lock()
-            .peek(&caller.tid)
-            .filter(|(told, _)| told.elapsed() < RETRY_WINDOW)
-            .map(|(_, node)| *node)
-    }
-}
 
 impl Fs {
     /// Calls `attempt` with each path of the node until one leads to it.
@@ -77,9 +18,7 @@ impl Fs {
         node: NodeId,
         attempt: impl Fn(&Arc<Path>) -> Result<(T, Attrs)>,
     ) -> Result<(T, Attrs)> {
-        let began = Instant::now();
-        loop {
-            let renames_ended = self.races.renames_ended.load(SeqCst);
+        self.renames.despite(|| {
             let (known, paths) = {
                 let nodes = self.nodes.lock();
                 (nodes.get(node)?.attrs, nodes.paths(node))
@@ -96,22 +35,8 @@ impl Fs {
                     Err(errno) => return Err(errno),
                 }
             }
-            if is_refused {
-                return Err(Errno::ACCESS);
-            }
-            let is_quiet = || self.races.renames_begun.load(SeqCst) == renames_ended;
-            let has_moved = || self.nodes.lock().paths(node) != paths;
-            let all_ended = || self.races.renames_ended.load(SeqCst) >= self.races.renames_begun.load(SeqCst);
-            if is_quiet() || paths.is_empty() {
-                return Err(Errno::STALE);
-            }
-            while !has_moved() {
-                if (all_ended() && !has_moved()) || began.elapsed() > RENAME_PATIENCE {
-                    return Err(Errno::STALE);
-                }
-                std::thread::sleep(Duration::from_micros(200));
-            }
-        }
+            Err(if is_refused { Errno::ACCESS } else { Errno::STALE })
+        })
     }
 
     pub(super) fn open_dir(&self, user: &User, node: NodeId) -> Result<SourceDir> {
@@ -139,9 +64,9 @@ impl Fs {
             return opened;
         }
         let is_nameless = self.nodes.lock().path(node).is_err();
-        match self.held(node).filter(|_| is_nameless || self.races.second_try(caller) == Some(node)) {
+        match self.held(node).filter(|_| is_nameless || self.retries.of(caller) == Some(node)) {
             Some(held) => with_attrs(held.reopen(user, flags)?),
-            None => opened.inspect_err(|_| self.races.note_stale(caller, node)),
+            None => opened.inspect_err(|_| self.retries.expect(caller, node)),
         }
     }
 
@@ -149,7 +74,7 @@ impl Fs {
     pub(super) fn held(&self, node: NodeId) -> Option<Arc<SourceFile>> {
         let open =
             self.nodes.lock().open.get(&node).and_then(|open| open.writers.first().or(open.pinned.as_ref()).cloned());
-        open.or_else(|| self.descriptors.get(node))
+        open.or_else(|| self.descriptors.get(node)).or_else(|| self.retries.held(node))
     }
 
     /// A descriptor to read the file through, for someone who has it open already.

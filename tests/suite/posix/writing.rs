@@ -294,3 +294,28 @@ while not os.path.exists('done'):
         reader.finish().expect_code(0);
     }
 }
+
+#[test]
+fn working_directory_stays_usable_while_it_is_renamed_back_and_forth_and_looked_up() {
+    let sandbox = Sandbox::new();
+    sandbox.write("here/file", "content");
+    let mount = sandbox.mount(&["--ttl", "0"]);
+    let inside = "os.chdir(sys.argv[1] + '/here')
+print('ready')
+while not os.path.exists(sys.argv[2]):
+    assert os.listdir() == ['file']
+    assert open('file').read() == 'content'";
+    let outside = "print('ready')
+while not os.path.exists(sys.argv[2]):
+    os.path.exists(sys.argv[1] + '/here'), os.path.exists(sys.argv[1] + '/there')";
+    let users = [inside, inside, inside, outside, outside]
+        .map(|script| python(script).arg(&mount.path).arg(sandbox.path("done")).start());
+    wait_until("all have begun", || users.iter().all(|user| user.stdout().contains("ready")));
+    for (from, to) in [("here", "there"), ("there", "here")].repeat(1000) {
+        fs::rename(mount.join(from), mount.join(to)).unwrap();
+    }
+    fs::write(sandbox.path("done"), "").unwrap();
+    for user in users {
+        user.finish().expect_code(0);
+    }
+}
