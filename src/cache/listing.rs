@@ -86,6 +86,10 @@ impl Listing {
         self
     }
 
+    pub fn len(&self) -> usize {
+        self.offsets.len()
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }

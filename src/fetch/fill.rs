@@ -10,7 +10,6 @@ use super::patience::Patience;
 use super::{CachedFile, FetchError, Fetcher};
 use crate::cache::Stores;
 use crate::cache::disk::{Admission, Disk};
-
 use crate::clock;
 use crate::stats::Tier;
 

@@ -85,6 +85,10 @@ impl Flights {
         !flights.contains_key(&address) && flights.insert(address, Flight::Fetching(Vec::new())).is_none()
     }
 
+    pub fn count(&self) -> usize {
+        self.flights.lock().len()
+    }
+
     /// Begins a flight as soon as there is none.
     pub fn begin_when_free(&self, address: Address) {
         let mut flights = self.flights.lock();

@@ -26,9 +26,13 @@ use uploads::Uploads;
 
 use crate::cache::memory::{Memory, Purpose};
 use crate::cache::{Address, BLOCK_SIZE, Block, Key, Stores};
+use crate::clock;
 use crate::source::{self, Errno, Source, SourceFile, Version};
 use crate::stats::Tier;
 use crate::workers::Pool;
+
+/// Files are fetched on a guess only while fewer blocks than this are on their way, so no reader queues behind them.
+const MAX_FLIGHTS_BESIDE_GUESSES: usize = 64;
 
 /// One settled version of a file, and the way to its bytes in the source.
 pub struct CachedFile {
@@ -181,6 +185,30 @@ impl Fetcher {
             // Fetch.
             Job::new(self.clone(), file, address, pass, None).run();
         }
+    }
+
+    pub fn has_time_for_guesses(&self) -> bool {
+        self.stores.disk.is_some() && self.flights.count() < MAX_FLIGHTS_BESIDE_GUESSES
+    }
+
+    /// Fetches files of one block that nobody has asked for yet: those that the disk lacks and has free
+    /// room for, and whose size `allows` agrees to.
+    pub fn guess(self: &Arc<Self>, files: Vec<CachedFile>, allows: impl Fn(u64) -> bool + Send + 'static) {
+        let fetcher = self.clone();
+        self.disk_readers.run(move || {
+            for file in files.into_iter().map(Arc::new) {
+                let size = file.version.size;
+                let Some(disk) = &fetcher.stores_for(size).disk else { continue };
+                // The blocks on their way have not reserved their room yet.
+                if !fetcher.has_whole(file.key, size)
+                    && disk.has_room(size * MAX_FLIGHTS_BESIDE_GUESSES as u64)
+                    && allows(size)
+                    && let Some(job) = fetcher.begin_ahead(&file, 0, clock::wall_ns())
+                {
+                    job.run();
+                }
+            }
+        });
     }
 
     fn begin_ahead(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, pass: u64) -> Option<Job> {

@@ -21,6 +21,7 @@ mod races;
 mod reach;
 mod read;
 mod refresh;
+mod siblings;
 mod walks;
 mod write;
 
@@ -111,7 +112,6 @@ pub trait Kernel: Send + Sync {
     fn expire_attrs(&self, node: NodeId);
     /// Waits for reads and writes of the file, so no handler of those may call it.
     fn drop_pages(&self, node: NodeId);
-
     /// Waits for every request in the directory, so no handler may call it.
     fn forget_name(&self, parent: NodeId, name: &OsStr);
 }
@@ -127,6 +127,7 @@ pub struct Fs {
     listings: Arc<listings::Listings>,
     snapshots: directories::Snapshots,
     walks: walks::Walks,
+    siblings: siblings::Siblings,
     locks: locks::Locks,
     renames: races::Renames,
     retries: races::Retries,
@@ -150,6 +151,7 @@ impl Fs {
             listings,
             snapshots: directories::Snapshots::default(),
             walks: walks::Walks::default(),
+            siblings: siblings::Siblings::default(),
             locks: locks::Locks::default(),
             renames: races::Renames::default(),
             retries: races::Retries::default(),

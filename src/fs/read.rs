@@ -129,8 +129,13 @@ impl Reader {
 
     fn read_cached(self, file: Arc<CachedFile>, done: Done) {
         let (fetcher, offset, length, size) = (self.fs.fetcher.clone(), self.offset, self.length, file.version.size);
-        let then = move |result| match result {
-            Ok(served) => done(Ok((served, size))),
+        let small_file = (self.fs.config.immutable && offset == 0 && file.blocks() == 1).then(|| file.clone());
+        let then = move |result: std::result::Result<Served, _>| match result {
+            Ok(served) => {
+                let fetched = small_file.filter(|_| served.tier == Tier::Source);
+                done(Ok((served, size)));
+                fetched.and_then(|file| self.fs.read_siblings_ahead(|| self.user(), self.node, &file));
+            }
             // The direct read finds out what became of the file.
             Err(FetchError::Changed | FetchError::Source(Errno::STALE | Errno::NOENT | Errno::NOTDIR)) => {
                 self.offload(move |reader| reader.answer_directly(size, done));

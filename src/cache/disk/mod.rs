@@ -173,6 +173,12 @@ impl Disk {
         None
     }
 
+    /// Whether this much could be stored without evicting anything.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        let directory = self.working_directory().filter(|_| !self.writes.is_tripped());
+        directory.is_some_and(|directory| self.space.has_room(&directory, bytes))
+    }
+
     /// Records a use that a faster tier served.
     pub fn touch(&self, key: Key) {
         self.space.touch(key);

@@ -157,6 +157,10 @@ impl Space {
         Ok(None)
     }
 
+    pub fn has_room(&self, directory: &Directory, bytes: u64) -> bool {
+        matches!(self.excess(directory, Some(bytes)), Ok((0, 0)))
+    }
+
     /// For a write over bytes that the entry has already.
     pub fn reuse<'a>(&'a self, directory: &'a Directory, key: Key) -> Room<'a> {
         Room { space: self, directory, key, reserved: 0, taken: 0 }

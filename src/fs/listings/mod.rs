@@ -99,7 +99,7 @@ impl Listings {
         })
     }
 
-    fn known(&self, path: &Path) -> Option<Arc<Directory>> {
+    pub fn known(&self, path: &Path) -> Option<Arc<Directory>> {
         self.slots.lock().get(path)?.directory.get().cloned()
     }
 

@@ -18,10 +18,10 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use super::Fs;
-use crate::cache::Key;
 use resolver::{Located, Resolver};
 
+use super::Fs;
+use crate::cache::Key;
 use crate::fetch::{CachedFile, FetchError, Filling, Remote};
 use crate::source::{Attrs, Errno, Kind, SETTLE_TIME, SourceFile, User};
 use crate::stats::Tier;

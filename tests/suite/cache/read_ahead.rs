@@ -60,6 +60,61 @@ fn sequential_read_fetches_in_parallel_and_each_block_once() {
     }
 }
 
+/// Reads these of the files on a new mount, and gives how many files the source was asked to open by its end.
+fn opens_after_reading(sandbox: &Sandbox, slow: &SlowSource, files: &[(PathBuf, Vec<u8>)], flags: &[&str]) -> u64 {
+    let _ = fs::remove_dir_all(&sandbox.cache);
+    slow.reset_counts();
+    let mount = sandbox.mount_source(slow.path(), &[&["--immutable"], flags].concat());
+    names_in(&mount.join("d00"));
+    Dataset { files: files.to_vec() }.read_epoch(&mount.path, 1);
+    mount.unmount();
+    slow.count(Call::Open)
+}
+
+#[test]
+fn rest_of_a_directory_is_read_ahead_once_most_of_it_has_been() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[10 * KIB; 100]);
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
+    names_in(&mount.join("d00"));
+    Dataset { files: data.files[..70].to_vec() }.read_epoch(&mount.path, 1);
+    wait_until_written(&mount, "disk", data.bytes());
+    wait_until("the rest is fetched", || slow.bytes_read() >= data.bytes());
+    data.read_epoch(&mount.path, 2);
+    assert_eq!((slow.count(Call::Open), slow.bytes_read()), (100, data.bytes()));
+}
+
+#[test]
+fn files_are_not_read_ahead_for_half_a_directory_nor_beyond_the_bytes_read_nor_without_free_room() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[&[KIB; 80][..], &[100 * KIB; 40]].concat());
+    let slow = sandbox.slow_source(SlowOptions::default());
+    assert_eq!(opens_after_reading(&sandbox, &slow, &data.files[60..], &[]), 60);
+    assert_eq!(opens_after_reading(&sandbox, &slow, &data.files[..80], &[]), 80);
+    for no_room in ["--disk-size=0", "--min-free=100%"] {
+        assert_eq!(opens_after_reading(&sandbox, &slow, &data.files[40..], &[no_room]), 80, "{no_room}");
+    }
+}
+
+#[test]
+fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[10 * KIB; 100]);
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
+    names_in(&mount.join("d00"));
+    let [(failing, content), (edited, _)] = data.files.last_chunk().unwrap();
+    slow.inject(Call::Read, failing, Fault::Errno(libc::EIO));
+    sandbox.write(edited, [7; 10 * KIB]);
+    Dataset { files: data.files[..70].to_vec() }.read_epoch(&mount.path, 1);
+    wait_until("both were tried", || [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0));
+    assert_eq!(errno(fs::read(mount.join(failing))), libc::EIO);
+    slow.heal();
+    assert!(mount.read(failing) == *content);
+    assert_eq!(wait_for("the listing is corrected", || fs::read(mount.join(edited)).ok()), [7; 10 * KIB]);
+}
+
 #[test]
 fn cache_files_stay_out_of_the_page_cache() {
     let sandbox = Sandbox::new();
