@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::event::{Event, SpanArgs};
 use super::passes::Passes;
 use super::ranking::{Load, Ranking};
+use super::remote::RemoteFailures;
 use super::replay::Replay;
 use super::timeline::Timeline;
 use super::waits::{Cause, Ledger};
@@ -49,6 +50,7 @@ struct Analysis {
     callers: Ranking,
     passes: Passes,
     failed_requests: u64,
+    remote_failures: RemoteFailures,
     malformed_spans: u64,
     /// Each process gives a running total.
     dropped: HashMap<String, u64>,
@@ -127,6 +129,7 @@ impl Analysis {
         self.extent_ns = Some((first.min(start_ns), last.max(end_ns)));
         let tier = if name.starts_with("fs:") { self.request(name, event, start_ns, end_ns) } else { None };
         self.ledger.add(name, tier, microseconds);
+        self.remote_failures.add(name, event);
     }
 
     fn operation(&mut self, mut name: &str) -> &mut (Latencies, Distribution) {
@@ -224,6 +227,8 @@ impl Analysis {
             timeline: self.timeline,
         };
         verdict::judge(&mut report, &self.ledger);
+        // First, since it may be why the source was read at all.
+        report.advice.splice(..0, self.remote_failures.advice());
         report
     }
 }

@@ -13,6 +13,7 @@ mod passes;
 mod plots;
 mod ranking;
 mod reader;
+mod remote;
 mod replay;
 mod sections;
 mod timeline;

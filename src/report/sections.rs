@@ -109,9 +109,14 @@ impl Report {
     fn cache_sizes(&self) -> Section {
         let set = &self.working_set;
         let traced_size = self.settings.as_ref().and_then(|settings| settings.disk_size);
+        let has_repeats = set.repeated_share > 0.0;
+        let meaning = if has_repeats {
+            "Rates are shares of all bytes read, starting from an empty cache."
+        } else {
+            "Nothing in this trace was read twice. To compare sizes, record two epochs or more with `mount --trace`."
+        };
         let note = format!(
-            "The working set is {}{} in {} files{}, and needs {} of disk.\n\
-             Rates are shares of all bytes read, starting from an empty cache.",
+            "The working set is {}{} in {} files{}, and needs {} of disk.\n{meaning}",
             if set.sampled { "about " } else { "" },
             size(set.bytes),
             set.files,
@@ -122,6 +127,10 @@ impl Report {
             let mark = if Some(point.cache_size) == traced_size { " (as traced)" } else { "" };
             vec![size(point.cache_size) + mark, percent(point.epoch_hit_rate), percent(point.lru_hit_rate)]
         });
+        let mut rows: Vec<_> = rows.collect();
+        if !has_repeats && !rows.is_empty() {
+            rows = vec![vec!["any".into(), percent(0.0), percent(0.0)]];
+        }
         section("Predicted hit rate", &note, &["--disk-size", "epoch", "lru"], rows)
     }
 

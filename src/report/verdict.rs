@@ -36,6 +36,7 @@ pub fn judge(report: &mut Report, ledger: &Ledger) {
         Cause::Lock if file_locks => format!("The job's own file locks are the bottleneck: they caused {amount}."),
         Cause::Lock => format!("Contention is the bottleneck: {amount} was for blocks that another was fetching."),
     };
+    let is_server = report.operations.keys().all(|name| name.starts_with("serve:"));
     report.advice = match report.bottleneck {
         Cause::None if waits.total_us == 0.0 => {
             vec!["Reads that the page cache answers never show. If the job ran, look at decoding and compute.".into()]
@@ -48,7 +49,10 @@ pub fn judge(report: &mut Report, ledger: &Ledger) {
         Cause::Http => http_advice(report),
         Cause::Disk => vec![
             "Put --cache-dir on a faster disk, or on one that nothing else is using.".into(),
-            "Leave more memory free for the page cache, or raise --memory-size.".into(),
+            format!(
+                "Leave more memory free for the page cache{}.",
+                if is_server { "" } else { ", or raise --memory-size" }
+            ),
         ],
         Cause::Lock if file_locks => {
             vec!["See the busiest callers for who waits, and hold flock and fcntl locks for less time.".into()]

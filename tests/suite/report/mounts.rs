@@ -3,8 +3,8 @@
 use std::thread;
 use std::time::Duration;
 
-use super::{number, report};
-use crate::support::{Answer, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, settle};
+use super::{number, report, save};
+use crate::support::{Answer, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, Serve, SlowOptions, settle};
 
 /// Long enough to stand out from the delays of a busy machine.
 const DELAY: Duration = Duration::from_millis(40);
@@ -52,6 +52,25 @@ fn slow_server_is_named_whether_it_misses_or_hits() {
         assert_eq!(found["bottleneck"], "http", "{found:#}");
         assert_eq!(found["tiers"][tier]["bytes_read"], dataset.bytes());
     }
+}
+
+#[test]
+fn remote_that_refuses_or_is_gone_comes_first_in_the_advice() {
+    let sandbox = Sandbox::new();
+    let dataset = settled_dataset(&sandbox, 4);
+    let token = save(&sandbox, "token", "secret");
+    let server = Serve::start(&sandbox.directory("served"), &["--token-file", token.to_str().unwrap()]);
+    let advice = |flags: &[&str]| {
+        let mount = sandbox.mount(&[&["--disk-size", "0", "--trace", "trace"], flags].concat());
+        dataset.read_epoch(&mount.path, 1);
+        mount.unmount();
+        report(&sandbox.path("trace"))["advice"][0].to_string()
+    };
+    assert!(advice(&["--remote", &server.url()]).contains("answered 401: check --token-file"));
+    assert!(!advice(&["--remote", &server.url(), "--token-file", "token"]).contains("The remote failed"));
+    let url = server.url();
+    server.stop();
+    assert!(advice(&["--remote", &url]).contains("got no answer"));
 }
 
 #[test]

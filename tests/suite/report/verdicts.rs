@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{metadata, pfio_text_of, read, report, save, span, text_of};
-use crate::support::Sandbox;
+use crate::support::{Run, Sandbox};
 
 fn call(name: &str, dur: f64) -> Value {
     span(name, 0.0, dur, json!({}))
@@ -87,4 +87,23 @@ fn pfio_traces_are_judged_knowing_that_their_lock_spans_cover_holding() {
     let archive = [call("pfio.v2.Zip:read", 1000.0), call("pfio.v2.S3:read", 900.0)];
     let found = assert_bottleneck("source", pfio_text_of(&archive));
     assert_eq!((&found["waits"]["source_us"], &found["warnings"]), (&json!(1000.0), &json!([])));
+}
+
+#[test]
+fn servers_trace_gets_no_advice_about_a_mounts_flags() {
+    let advice = |events: &[Value]| assert_bottleneck("disk", text_of(events))["advice"].to_string();
+    assert!(!advice(&[call("serve:get", 5000.0)]).contains("--memory-size"));
+    assert!(advice(&[read("a", "disk", 0.0, 5000.0), call("cache.disk:get", 4900.0)]).contains("--memory-size"));
+}
+
+#[test]
+fn one_epoch_is_said_to_predict_nothing() {
+    let sandbox = Sandbox::new();
+    for (second, is_explained) in [("b", true), ("a", false)] {
+        save(&sandbox, "trace", text_of(&[read("a", "source", 0.0, 900.0), read(second, "source", 1e3, 900.0)]));
+        let text = sandbox.warmfs().args(["report", "trace", "--html", "page"]).succeed();
+        assert_eq!(text.contains("record two epochs") && text.contains("\nany "), is_explained, "{text}");
+        let page = std::fs::read_to_string(sandbox.path("page")).unwrap();
+        assert_eq!(page.contains("Hit rate against cache size"), !is_explained);
+    }
 }
