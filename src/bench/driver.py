@@ -81,10 +81,13 @@ def resolve(reference: str) -> Callable[[], Any]:
     try:
         found: Any = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
-        raise RefusedError(
-            f"cannot import {module_name}: {error}; run from the directory that holds it, "
-            f"or give an --interpreter other than {sys.executable}"
-        ) from None
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            way_out = f"install that for {sys.executable}, or name your environment's Python with --interpreter"
+        elif module_name.endswith(".py") or "/" in module_name:
+            way_out = "name it as `import` does: jobs.train for jobs/train.py"
+        else:
+            way_out = f"run from the directory that holds it, or give an --interpreter other than {sys.executable}"
+        raise RefusedError(f"cannot import {module_name}: {error}; {way_out}") from None
     for attribute in attributes.split("."):
         found = getattr(found, attribute, None)
     if not callable(found):

@@ -174,10 +174,14 @@ fn a_child_that_is_not_the_loaders_is_left_alone() {
 fn a_loader_that_cannot_run_gets_a_clear_error() {
     let project = Project::new();
     fs::write(project.0.path().join("broken.py"), "def (").unwrap();
+    fs::write(project.0.path().join("needy.py"), "import absent").unwrap();
     for (function, flags, code, cause) in [
         ("loaders.py", "", 2, "expected MODULE:FUNCTION"),
         ("loaders:ragged", "--workers 2", 2, "cannot be used with"),
         ("absent:loader", "", 1, "cannot import absent"),
+        ("absent.inner:loader", "", 1, "run from the directory that holds it"),
+        ("needy:loader", "", 1, "No module named 'absent'; install that"),
+        ("loaders.py:ragged", "", 1, "name it as `import` does"),
         ("broken:loader", "", 1, "SyntaxError"),
         ("loaders:absent", "", 1, "has no function absent"),
         ("os:getpid", "", 1, "must return an iterable, not int"),
