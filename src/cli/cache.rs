@@ -1,9 +1,10 @@
 //! `warmfs cache`.
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use super::cache_dir::CacheDir;
-use crate::cache::disk::maintenance;
+use crate::cache::disk::maintenance::{self, Survey};
 use crate::text::{printable, size};
 
 /// Look at, check or empty the disk cache; safe while it is mounted
@@ -45,7 +46,21 @@ impl Args {
             Command::Verify(_) => maintenance::verify(&directory),
             Command::Clear(_) => maintenance::clear(&directory),
         }?;
-        let finding = match self.command {
+        let text = if options.json {
+            serde_json::to_string(&survey)?
+        } else {
+            format!("{}: {}", printable(&directory.to_string_lossy()), self.command.finding(&directory, &survey))
+        };
+        super::print(&format!("{text}\n"))?;
+        let found_damage = matches!(self.command, Command::Verify(_)) && survey.removed_entries > 0;
+        Ok(if found_damage { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    }
+}
+
+impl Command {
+    fn finding(&self, directory: &Path, survey: &Survey) -> String {
+        match self {
+            _ if !directory.exists() => "no such directory, so no entries; give the mount's --cache-dir".into(),
             Command::Info(_) => format!(
                 "{} entries, {}{}",
                 survey.entries,
@@ -56,14 +71,25 @@ impl Args {
                 format!("checked {} entries; {} damaged and removed", survey.entries, survey.removed_entries)
             }
             Command::Clear(_) => format!("removed {} entries, {}", survey.removed_entries, size(survey.removed_bytes)),
-        };
-        let text = if options.json {
-            serde_json::to_string(&survey)?
-        } else {
-            format!("{}: {finding}", printable(&directory.to_string_lossy()))
-        };
-        super::print(&format!("{text}\n"))?;
-        let found_damage = matches!(self.command, Command::Verify(_)) && survey.removed_entries > 0;
-        Ok(if found_damage { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::Survey;
+    use crate::cli::{Cli, Command};
+
+    #[test]
+    fn mistyped_directory_is_not_called_an_empty_or_sound_cache() {
+        let directory = tempfile::tempdir().unwrap();
+        for verb in ["info", "verify", "clear"] {
+            let Command::Cache(args) = Cli::parse_from(["warmfs", "cache", verb]).command else { panic!("{verb}") };
+            let finding = |name| args.command.finding(&directory.path().join(name), &Survey::default());
+            assert!(finding("typo").contains("no such directory"));
+            assert!(finding("").contains("0 entries"));
+        }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Context;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct CacheDir {
-    /// Where cached data is kept [default: $XDG_CACHE_HOME/warmfs]
+    /// Where cached data is kept [default: $XDG_CACHE_HOME/warmfs, else ~/.cache/warmfs]
     #[arg(long, value_name = "DIR")]
     cache_dir: Option<PathBuf>,
 }

@@ -79,3 +79,13 @@ fn print(text: &str) -> io::Result<()> {
         result => result,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn umount_is_unmount() {
+        assert!(matches!(Cli::parse_from(["warmfs", "umount", "/mnt"]).command, Command::Unmount(_)));
+    }
+}

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use crate::control::{Connection, Request};
 
-/// Show what has changed in the source, at and below a path in a mount
+/// Make a mount catch up with changes in the source, at and below a path
 ///
 /// Stored listings are replaced too, so later mounts see the change. Returns once the kernel has
 /// forgotten what it knew, and exits 1 if a PUT failed.

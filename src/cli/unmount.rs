@@ -14,7 +14,7 @@ const PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 
 /// Unmount, and wait until the daemon has flushed and gone
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  warmfs unmount /mnt/imagenet")]
+#[command(alias = "umount", after_help = "Example:\n  warmfs unmount /mnt/imagenet")]
 pub struct Args {
     /// The mount to end
     mountpoint: PathBuf,
