@@ -14,6 +14,7 @@ mod fuse;
 mod logging;
 mod report;
 mod server;
+mod service;
 mod source;
 mod stats;
 mod text;

@@ -11,7 +11,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
@@ -25,6 +24,7 @@ use crate::fetch::Fetcher;
 use crate::fs::Fs;
 use crate::fuse::Session;
 use crate::fuse::mounts::{Mount, WhenBusy};
+use crate::service::{notify_systemd, raise_descriptor_limit};
 use crate::source::Source;
 use crate::{control, logging, trace};
 
@@ -103,9 +103,8 @@ fn build(settings: &mut Settings, source: &Arc<Source>) -> anyhow::Result<Arc<Fs
 }
 
 fn tune_process() {
-    // Files that callers hold open for writing are ours too. If refused, the pool adapts to what we have.
-    let allowed = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: allowed, maximum: allowed });
+    // Files that callers hold open for writing are ours too.
+    raise_descriptor_limit();
     // Blocks are allocated on one thread and freed on another. With an arena per thread, each would
     // grow to its own peak; and mapping each block anew would cost a page fault per 4 KiB.
     #[cfg(target_env = "gnu")]
@@ -125,12 +124,6 @@ fn announce(mount: &Mount, source: &Source, waiting_parent: Option<detach::Paren
         parent.release();
     }
     log::info!("mounted {} on {}", source.path().display(), mount.mountpoint.display());
-}
-
-fn notify_systemd(state: &[NotifyState]) {
-    if let Err(error) = sd_notify::notify(state) {
-        log::warn!("cannot notify systemd: {error}");
-    }
 }
 
 /// Takes the mount away, even from those who are using it.

@@ -9,7 +9,6 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{self, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -19,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::metrics;
 use super::socket::{RequestLine, Socket};
+use crate::service::{descriptor_limit, raise_descriptor_limit};
 
 const MAX_CONNECTIONS: u32 = 4096;
 /// For the process itself, beside a socket and a file for each connection.
@@ -61,10 +61,8 @@ pub async fn serve(listener: TcpListener, router: Router, idle_timeout: Duration
 
 /// Raises the limit on descriptors as far as allowed, and returns how many connections fit in it.
 fn connection_limit() -> u32 {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (descriptors.saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(1, MAX_CONNECTIONS.into()) as u32
+    raise_descriptor_limit();
+    (descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(1, MAX_CONNECTIONS.into()) as u32
 }
 
 async fn converse(mut stream: TcpStream, router: Router, idle_timeout: Duration, stopping: CancellationToken) {

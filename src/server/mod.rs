@@ -24,7 +24,7 @@ use tokio::task::spawn_blocking;
 pub use ledger::Limits;
 
 use crate::cache::token::TokenFile;
-use crate::trace;
+use crate::{service, trace};
 use store::Store;
 
 const BACKLOG: u32 = 4096;
@@ -78,9 +78,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     let max_body_size = max_body_size.min(limits.capacity.unwrap_or(u64::MAX));
     let router = routes::Service { store, token, max_body_size, idle_timeout }.into_router();
     log::info!("listening on http://{address}");
-    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
-        log::warn!("cannot tell systemd that the server is ready: {error}");
-    }
+    service::notify_systemd(&[sd_notify::NotifyState::Ready]);
     let stop = async {
         tokio::select! {
             _ = interrupt.recv() => {}

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 
 use super::SourceFile;
 
@@ -18,7 +17,7 @@ pub struct Descriptors<K: Hash + Eq>(Mutex<LruCache<K, (Arc<SourceFile>, Instant
 
 impl<K: Hash + Eq + Copy> Descriptors<K> {
     pub fn new() -> Self {
-        let allowed = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let allowed = crate::service::descriptor_limit();
         let capacity = NonZeroUsize::new((allowed / 4).min(MAX_DESCRIPTORS) as usize).unwrap_or(NonZeroUsize::MIN);
         Self(Mutex::new(LruCache::new(capacity)))
     }
