@@ -13,7 +13,7 @@ use super::nodes::Nodes;
 use super::{Caller, Entry, FOREVER, Fs, NodeId, Result, Stat};
 use crate::cache::listing;
 use crate::clock::monotonic_ns;
-use crate::source::{Attrs, Errno, Kind, SourceDir, User};
+use crate::source::{Attrs, Errno, User};
 
 impl Fs {
     pub fn try_lookup(&self, parent: NodeId, name: &OsStr) -> Option<Entry> {
@@ -37,12 +37,14 @@ impl Fs {
         let began = monotonic_ns();
         let dir = self.open_dir(&user, parent)?;
         match dir.stat_child(name) {
-            Ok(attrs)
-                if attrs.kind() == Kind::RegularFile && !self.config.immutable && self.retries.of(caller).is_some() =>
-            {
-                Ok(self
-                    .enter_and_hold(caller, &dir, parent, name, began)
-                    .unwrap_or_else(|| self.enter(parent, name, &attrs, began)))
+            Ok(attrs) if !self.config.immutable && self.retries.of(caller).is_some() => {
+                // It may be replaced faster than the kernel can look it up and use it, so the lookup opens it.
+                let held = dir.open_child(name, attrs.kind()).and_then(|file| Ok((file.stat()?, file))).ok();
+                let entry = self.enter(parent, name, held.as_ref().map_or(&attrs, |(attrs, _)| attrs), began);
+                if let Some((stat, (_, file))) = entry.stat.zip(held) {
+                    self.retries.hold(caller, stat.node, file);
+                }
+                Ok(entry)
             }
             Ok(attrs) => Ok(self.enter(parent, name, &attrs, began)),
             Err(Errno::NOENT) => {
@@ -51,21 +53,6 @@ impl Fs {
             }
             Err(errno) => Err(errno),
         }
-    }
-
-    /// For a file that is being replaced faster than we can open it: the lookup opens it.
-    fn enter_and_hold(
-        &self,
-        caller: Caller,
-        dir: &SourceDir,
-        parent: NodeId,
-        name: &OsStr,
-        began: u64,
-    ) -> Option<Entry> {
-        let file = dir.open_child(name).ok()?;
-        let entry = self.enter(parent, name, &file.stat().ok()?, began);
-        self.retries.hold(caller, entry.stat?.node, file);
-        Some(entry)
     }
 
     /// Makes an entry of what a stat of the source, begun at `began`, found.

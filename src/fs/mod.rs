@@ -129,7 +129,7 @@ pub struct Fs {
     walks: walks::Walks,
     siblings: siblings::Siblings,
     locks: locks::Locks,
-    renames: races::Renames,
+    moves: races::Moves,
     retries: races::Retries,
     kernel: OnceLock<Box<dyn Kernel>>,
     /// For notifications that a handler must not wait for.
@@ -153,7 +153,7 @@ impl Fs {
             walks: walks::Walks::default(),
             siblings: siblings::Siblings::default(),
             locks: locks::Locks::default(),
-            renames: races::Renames::default(),
+            moves: races::Moves::default(),
             retries: races::Retries::default(),
             kernel: OnceLock::new(),
             notifier: Pool::new("notify", 4),
@@ -215,13 +215,7 @@ impl Fs {
     }
 
     fn keep_house(&self) {
-        for node in self.descriptors.idle_for(HOUSEKEEPING_INTERVAL) {
-            let nodes = self.nodes.lock();
-            let unused = (!nodes.is_open(node)).then(|| self.descriptors.take(node));
-            // Closing may wait for the source.
-            drop(nodes);
-            drop(unused);
-        }
+        self.descriptors.idle_for(HOUSEKEEPING_INTERVAL).into_iter().for_each(|node| self.close_unless_open(node));
         self.retries.expire();
         self.snapshots.expire(self.config.ttl);
         self.listings.trim(|path| self.nodes.lock().find(path).is_some());

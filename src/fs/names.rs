@@ -18,8 +18,7 @@ impl Fs {
         (parent, name): (NodeId, &OsStr),
         change: impl FnOnce(&SourceDir) -> Result<T>,
     ) -> Result<T> {
-        let is_removed = self.nodes.lock().get(parent)?.attrs.links == 0 && self.nodes.lock().path(parent).is_err();
-        let result = change(&if is_removed { Err(Errno::NOENT) } else { self.open_dir(user, parent) }?);
+        let result = change(&self.open_dir(user, parent)?);
         self.nodes.lock().expire(parent);
         if matches!(result, Err(Errno::EXIST | Errno::NOENT)) {
             // The kernel would not have asked if it knew.
@@ -60,7 +59,7 @@ impl Fs {
         }
         let mut nodes = self.nodes.lock();
         let node = match name {
-            Some(name) => nodes.found(parent, name, &attrs, began),
+            Some(name) => nodes.made(parent, name, &attrs, began),
             None => {
                 let node = nodes.add(&attrs, began);
                 nodes.retain(node);
@@ -82,9 +81,12 @@ impl Fs {
         let is_retried = !matches!(entry, NewEntry::Special { .. });
         let attrs =
             made.map_err(|errno| if is_retried { self.taken_meanwhile(caller, parent, errno) } else { errno })?;
+        let mut nodes = self.nodes.lock();
         // Whatever had this name, and perhaps this inode number, is not the new file.
-        self.nodes.lock().detach(parent, name);
-        Ok(self.enter(parent, name, &attrs, began))
+        nodes.detach(parent, name);
+        let node = nodes.made(parent, name, &attrs, began);
+        drop(nodes);
+        Ok(Entry { stat: Some(self.stat_after(node, &attrs)), ttl: self.ttl_since(began) })
     }
 
     pub fn link(self: &Arc<Self>, caller: Caller, node: NodeId, parent: NodeId, name: &OsStr) -> Result<Entry> {
@@ -95,8 +97,7 @@ impl Fs {
         self.nodes.lock().expire(node);
         let (began, attrs) = (monotonic_ns(), file.stat_uncached()?);
         let mut nodes = self.nodes.lock();
-        nodes.attach(node, parent, name, usize::MAX);
-        nodes.retain(node);
+        nodes.linked(node, parent, name);
         nodes.observe(node, &attrs, began);
         drop(nodes);
         self.drop_stale_pages_soon(node);
@@ -106,10 +107,15 @@ impl Fs {
     pub fn remove(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
         let user = self.writer(caller)?;
         let doomed = self.prepare_to_lose(caller, &user, parent, name);
-        self.change_name(&user, (parent, name), |dir| dir.remove(name, is_dir))?;
-        self.nodes.lock().detach(parent, name);
-        self.lost_a_name(doomed);
-        Ok(())
+        self.change_name(&user, (parent, name), |dir| {
+            self.moves.run(|| {
+                dir.remove(name, is_dir)?;
+                let mut nodes = self.nodes.lock();
+                nodes.detach(parent, name);
+                doomed.into_iter().for_each(|node| nodes.lost_a_name(node));
+                Ok(())
+            })
+        })
     }
 
     pub fn rename(
@@ -129,7 +135,7 @@ impl Fs {
         let doomed = (!exchange).then(|| self.prepare_to_lose(caller, &user, to.0, to.1)).flatten();
         let destination = self.open_dir(&user, to.0)?;
         self.change_name(&user, from, |dir| {
-            self.renames.run(|| {
+            self.moves.run(|| {
                 dir.rename(from.1, &destination, to.1, flags).inspect_err(|_| self.forget_if_missing(to))?;
                 let mut nodes = self.nodes.lock();
                 nodes.detach(from.0, from.1);
@@ -140,11 +146,10 @@ impl Fs {
                     }
                 }
                 nodes.expire(to.0);
+                doomed.into_iter().for_each(|node| nodes.lost_a_name(node));
                 Ok(())
             })
-        })?;
-        self.lost_a_name(doomed);
-        Ok(())
+        })
     }
 
     /// A rename that failed may have met something under a name that the kernel has as missing.
@@ -159,20 +164,7 @@ impl Fs {
         let node = self.nodes.lock().child(parent, name)?;
         self.pin_if_open(user, node);
         // On NFS, a descriptor that we merely pooled would leave a hidden file in the directory.
-        if !self.nodes.lock().is_open(node) {
-            self.descriptors.take(node);
-        }
+        self.close_unless_open(node);
         Some(node)
-    }
-
-    fn lost_a_name(&self, id: Option<NodeId>) {
-        let mut nodes = self.nodes.lock();
-        let Some((id, node)) = id.and_then(|id| Some((id, nodes.get_mut(id).ok()?))) else { return };
-        node.attrs.links = if node.attrs.is_dir() { 0 } else { node.attrs.links.saturating_sub(1) };
-        let attrs = node.attrs;
-        if attrs.links == 0 && !nodes.is_open(id) {
-            nodes.unindex_inode(id, &attrs);
-        }
-        nodes.expire(id);
     }
 }

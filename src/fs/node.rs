@@ -18,8 +18,8 @@ impl NodeId {
 pub struct Link {
     pub parent: NodeId,
     pub name: Box<OsStr>,
-    /// When a rename of ours gave the name, or 0. A stat begun before that knows less than we do.
-    pub renamed: u64,
+    /// When a change of ours gave the name, or 0. A stat begun before that knows less than we do.
+    pub given: u64,
 }
 
 impl Link {

@@ -116,7 +116,7 @@ impl Nodes {
     /// Records that a stat, begun at `began`, found `attrs` under a name, and counts one lookup.
     pub fn found(&mut self, parent: NodeId, name: &OsStr, attrs: &Attrs, began: u64) -> NodeId {
         let is_it = |id: &NodeId| self.get(*id).is_ok_and(|node| self.is_same_file(&node.attrs, attrs));
-        let is_overtaken = self.was_renamed_to(parent, name, began);
+        let is_overtaken = self.was_given(parent, name, began);
         let id = if let Some(id) = self.child(parent, name).filter(is_it) {
             id
         } else if let Some(id) = self.inode_key(attrs).and_then(|key| self.by_inode.get(&key).copied()).filter(is_it)
@@ -141,20 +141,42 @@ impl Nodes {
 
     /// Records that a stat, begun at `began`, found nothing under a name.
     pub fn missed(&mut self, parent: NodeId, name: &OsStr, began: u64) {
-        if !self.was_renamed_to(parent, name, began) {
+        if !self.was_given(parent, name, began) {
             self.detach(parent, name);
         }
     }
 
-    fn was_renamed_to(&self, parent: NodeId, name: &OsStr, since: u64) -> bool {
+    /// Like [`Self::found`], for a name that we have just created.
+    pub fn made(&mut self, parent: NodeId, name: &OsStr, attrs: &Attrs, began: u64) -> NodeId {
+        let id = self.found(parent, name, attrs, began);
+        self.note_given(id, parent, name);
+        id
+    }
+
+    /// Follows a hard link of ours, and counts one lookup.
+    pub fn linked(&mut self, id: NodeId, parent: NodeId, name: &OsStr) {
+        self.attach(id, parent, name, usize::MAX);
+        self.note_given(id, parent, name);
+        self.retain(id);
+    }
+
+    fn note_given(&mut self, id: NodeId, parent: NodeId, name: &OsStr) {
+        if let Some(link) =
+            self.nodes.get_mut(&id).and_then(|node| node.link.as_mut()).filter(|link| link.is(parent, name))
+        {
+            link.given = monotonic_ns();
+        }
+    }
+
+    fn was_given(&self, parent: NodeId, name: &OsStr, since: u64) -> bool {
         let mut links = self.child(parent, name).into_iter().flat_map(|id| self.links(id));
-        links.any(|link| link.is(parent, name) && link.renamed > since)
+        links.any(|link| link.is(parent, name) && link.given > since)
     }
 
     /// Whether we may have renamed or unlinked the node.
     fn was_moved(&self, id: NodeId, since: u64) -> bool {
         self.get(id).is_ok_and(|node| node.is_expired && node.checked > since)
-            || self.links(id).any(|link| link.renamed > since)
+            || self.links(id).any(|link| link.given > since)
     }
 
     /// A node without a name or a reference yet.
@@ -224,25 +246,34 @@ impl Nodes {
         }
     }
 
+    /// Follows the removal or replacement, by us, of one of the node's names.
+    pub fn lost_a_name(&mut self, id: NodeId) {
+        let Ok(node) = self.get_mut(id) else { return };
+        node.attrs.links = if node.attrs.is_dir() { 0 } else { node.attrs.links.saturating_sub(1) };
+        let attrs = node.attrs;
+        if attrs.links == 0 && !self.is_open(id) {
+            self.unindex_inode(id, &attrs);
+        }
+        self.expire(id);
+    }
+
     /// Follows a rename of ours.
     pub fn move_to(&mut self, id: NodeId, parent: NodeId, name: &OsStr) {
         // With renames behind our back, the table can be so far off that this would make a cycle.
         if self.ancestry(parent).all(|(ancestor, _)| ancestor != id) {
             let is_dir = self.get(id).is_ok_and(|node| node.attrs.is_dir());
             self.attach(id, parent, name, if is_dir { 1 } else { usize::MAX });
-            if let Some(link) = self.nodes.get_mut(&id).and_then(|node| node.link.as_mut()) {
-                link.renamed = monotonic_ns();
-            }
+            self.note_given(id, parent, name);
         }
         self.expire(id);
     }
 
     /// Gives the node a name, taking it from whichever had it. Only the `most` newest names are kept.
-    pub fn attach(&mut self, id: NodeId, parent: NodeId, name: &OsStr, most: usize) {
+    fn attach(&mut self, id: NodeId, parent: NodeId, name: &OsStr, most: usize) {
         self.retain(parent);
         self.detach(parent, name);
         let Some(node) = self.nodes.get_mut(&id) else { return self.release(parent, 1) };
-        if let Some(older) = node.link.replace(Link { parent, name: name.into(), renamed: 0 }) {
+        if let Some(older) = node.link.replace(Link { parent, name: name.into(), given: 0 }) {
             self.more_links.entry(id).or_default().push(older);
         }
         self.by_name.insert(self.hasher.hash_one((parent, name)), id);
@@ -280,7 +311,7 @@ impl Nodes {
     }
 
     /// Makes sure that no later file is taken for this node because it has its inode number.
-    pub fn unindex_inode(&mut self, id: NodeId, attrs: &Attrs) {
+    fn unindex_inode(&mut self, id: NodeId, attrs: &Attrs) {
         if let Some(key) = self.inode_key(attrs).filter(|key| self.by_inode.get(key) == Some(&id)) {
             self.by_inode.remove(&key);
         }
@@ -368,21 +399,27 @@ mod tests {
     }
 
     #[test]
-    fn stat_begun_before_a_rename_does_not_undo_it() {
+    fn stat_begun_before_we_gave_a_name_does_not_take_it_away() {
         let attrs = |inode| Attrs { mode: FILE, inode, links: 1, birth: 1, ..Attrs::default() };
-        let late_answers: [&dyn Fn(&mut Nodes, u64); 3] = [
-            &|nodes, began| nodes.missed(NodeId::ROOT, "new".as_ref(), began),
-            &|nodes, began| _ = nodes.found(NodeId::ROOT, "old".as_ref(), &attrs(3), began),
-            &|nodes, began| _ = nodes.found(NodeId::ROOT, "new".as_ref(), &attrs(4), began),
-        ];
-        for answer in late_answers {
-            let mut nodes = table();
-            let (file, began) = (find(&mut nodes, NodeId::ROOT, "old", FILE, 3, 1), monotonic_ns());
-            nodes.detach(NodeId::ROOT, "old".as_ref());
-            nodes.move_to(file, NodeId::ROOT, "new".as_ref());
-            nodes.observe(file, &attrs(3), monotonic_ns());
-            answer(&mut nodes, began);
-            assert_eq!(nodes.paths(file), [Path::new("new").into()]);
+        let (root, old, new) = (NodeId::ROOT, OsStr::new("old"), OsStr::new("new"));
+        for change in ["rename", "link", "create"] {
+            for late_answer in [(new, None), (old, Some(3)), (new, Some(4))] {
+                let mut nodes = table();
+                let (mut file, began) = (find(&mut nodes, root, "old", FILE, 3, 1), monotonic_ns());
+                nodes.detach(root, old);
+                match change {
+                    "rename" => nodes.move_to(file, root, new),
+                    "link" => nodes.linked(file, root, new),
+                    _ => file = nodes.made(root, new, &attrs(5), monotonic_ns()),
+                }
+                let known = nodes.get(file).unwrap().attrs;
+                nodes.observe(file, &known, monotonic_ns());
+                match late_answer {
+                    (name, Some(inode)) => _ = nodes.found(root, name, &attrs(inode), began),
+                    (name, None) => nodes.missed(root, name, began),
+                }
+                assert_eq!(nodes.paths(file), [Path::new("new").into()], "{change}, then {late_answer:?}");
+            }
         }
     }
 

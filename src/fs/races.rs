@@ -1,7 +1,7 @@
 //! Telling a path that is wrong from one that is moving.
 //!
-//! Two things move a path under an operation. Our own renames can be held off for one more attempt.
-//! A file that is replaced earns ESTALE, on which the kernel tries the whole call again, but only once.
+//! Two things move a path under an operation. Our own renames and removals can be held off for one more
+//! attempt. A file that is replaced earns ESTALE, on which the kernel tries the whole call again, once.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -14,34 +14,36 @@ use parking_lot::{Mutex, RwLock};
 use super::{Caller, NodeId, Result};
 use crate::source::{Errno, SourceFile};
 
-/// How long renames and the operations that they disturbed wait for each other, since either may hang.
-const RENAME_PATIENCE: Duration = Duration::from_secs(2);
+/// How long moves and the operations that they disturbed wait for each other, since either may hang.
+const MOVE_PATIENCE: Duration = Duration::from_secs(2);
 /// How long after an ESTALE the same thread's requests count as the kernel's second try.
 const RETRY_WINDOW: Duration = Duration::from_secs(1);
 
+/// The changes of ours that take a name away.
 #[derive(Default)]
-pub struct Renames {
+pub struct Moves {
     begun: AtomicU64,
     ended: AtomicU64,
-    /// Shared by renames. Whoever holds it alone finds the table and the source in agreement.
+    /// Shared by moves. Whoever holds it alone finds the table and the source in agreement.
     running: RwLock<()>,
 }
 
-impl Renames {
-    pub fn run<T>(&self, rename: impl FnOnce() -> T) -> T {
-        let _shared = self.running.try_read_for(RENAME_PATIENCE);
+impl Moves {
+    /// `change` is both the call to the source and what the table makes of it.
+    pub fn run<T>(&self, change: impl FnOnce() -> T) -> T {
+        let _shared = self.running.try_read_for(MOVE_PATIENCE);
         self.begun.fetch_add(1, SeqCst);
-        let result = rename();
+        let result = change();
         self.ended.fetch_add(1, SeqCst);
         result
     }
 
-    /// Runs `attempt`, and if a rename may be why it found nothing, once more with renames held off.
+    /// Runs `attempt`, and if a move may be why it found nothing, once more with moves held off.
     pub fn despite<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let ended_before = self.ended.load(SeqCst);
         match attempt() {
             Err(Errno::STALE) if self.begun.load(SeqCst) != ended_before => {
-                let _alone = self.running.try_write_for(RENAME_PATIENCE);
+                let _alone = self.running.try_write_for(MOVE_PATIENCE);
                 attempt()
             }
             result => result,

@@ -18,7 +18,7 @@ impl Fs {
         node: NodeId,
         attempt: impl Fn(&Arc<Path>) -> Result<(T, Attrs)>,
     ) -> Result<(T, Attrs)> {
-        self.renames.despite(|| {
+        self.moves.despite(|| {
             let (known, paths) = {
                 let nodes = self.nodes.lock();
                 (nodes.get(node)?.attrs, nodes.paths(node))
@@ -44,7 +44,15 @@ impl Fs {
             let dir = self.source.open_dir(user, path)?;
             dir.identity().map(|attrs| (dir, attrs))
         };
-        Ok(self.by_path(node, open)?.0)
+        match self.by_path(node, open) {
+            Err(Errno::STALE) if self.is_removed(node) => Err(Errno::NOENT),
+            opened => Ok(opened?.0),
+        }
+    }
+
+    /// Whether we have taken the file's last name away.
+    fn is_removed(&self, id: NodeId) -> bool {
+        self.nodes.lock().get(id).is_ok_and(|node| node.attrs.links == 0 && node.link.is_none())
     }
 
     pub(super) fn open_by_path(&self, user: &User, node: NodeId, flags: OFlags) -> Result<(SourceFile, Attrs)> {
@@ -92,6 +100,15 @@ impl Fs {
         let file = Arc::new(file);
         self.descriptors.put(node, file.clone());
         Ok(file)
+    }
+
+    /// Takes the file's descriptor out of the pool, unless a reader may need it.
+    pub(super) fn close_unless_open(&self, node: NodeId) {
+        let nodes = self.nodes.lock();
+        let unused = (!nodes.is_open(node)).then(|| self.descriptors.take(node));
+        // Closing may wait for the source.
+        drop(nodes);
+        drop(unused);
     }
 
     /// Keeps an open file readable through a change that may take its name or its permissions.

@@ -46,8 +46,10 @@ impl SourceDir {
         self.call(Op::SourceStat, name, || stat_at(&self.0.descriptor, Path::new(name), self.0.root_device))
     }
 
-    pub fn open_child(&self, name: &OsStr) -> Result<SourceFile> {
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    /// Opens a regular file for reading, and any other kind for its metadata alone.
+    pub fn open_child(&self, name: &OsStr, kind: Kind) -> Result<SourceFile> {
+        let access = if kind == Kind::RegularFile { OFlags::RDONLY } else { OFlags::PATH };
+        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let descriptor =
             self.call(Op::SourceOpen, name, || fs::openat(&self.0.descriptor, name, flags, Mode::empty()))?;
         Ok(self.child(descriptor, name))

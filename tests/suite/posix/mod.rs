@@ -8,6 +8,7 @@ mod locks;
 mod model;
 mod permissions;
 mod programs;
+mod races;
 mod reading;
 mod source_faults;
 mod writing;

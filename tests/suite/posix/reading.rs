@@ -21,7 +21,9 @@ fn real_tree_equals_its_mount() {
     assert!(files_under(tree).len() > 1000, "libc6-dev's headers are missing");
     for flags in BOTH_KINDS {
         let mount = sandbox.mount_source(tree, &[flags, &["--read-only"]].concat());
-        program("diff").args(["-r", "--no-dereference"]).args([tree, &mount.path]).succeed();
+        let diff = program("diff").args(["-r", "--no-dereference"]).args([tree, &mount.path]).start();
+        // Tens of thousands of requests, each of which waits for a core on a busy machine.
+        diff.finish_within(3 * PATIENCE).expect_code(0);
         assert!(describe(tree) == describe(&mount.path), "attributes differ with {flags:?}");
         mount.unmount();
     }
