@@ -81,8 +81,18 @@ impl Room {
 }
 
 impl Fs {
-    pub fn open_directory(&self) -> HandleId {
-        self.handles.directories.insert(Mutex::default())
+    pub fn try_open_directory(&self, node: NodeId) -> Option<HandleId> {
+        self.kept_snapshot(node).map(|_| self.handles.directories.insert(Mutex::default()))
+    }
+
+    /// If another directory has the name by now, this is the last moment at which the kernel would look it up anew.
+    pub fn open_directory(&self, caller: Caller, node: NodeId) -> Result<HandleId> {
+        let user = self.user(caller);
+        match self.by_path(node, |path| Ok(((), self.source.stat_like_open(&user, path)?))) {
+            Err(Errno::STALE) if !self.is_removed(node) => Err(Errno::STALE),
+            // Whatever else is wrong shows when it is read.
+            _ => Ok(self.handles.directories.insert(Mutex::default())),
+        }
     }
 
     pub fn release_directory(&self, handle: HandleId) {
@@ -163,10 +173,14 @@ impl Fs {
         entries
     }
 
-    fn snapshot(&self, user: &User, node: NodeId) -> Result<Arc<Snapshot>> {
-        let changed = self.nodes.lock().get(node)?.changed;
+    fn kept_snapshot(&self, node: NodeId) -> Option<Arc<Snapshot>> {
+        let changed = self.nodes.lock().get(node).ok()?.changed;
         let kept = self.snapshots.0.lock().0.peek(&node).cloned();
-        if let Some(kept) = kept.filter(|kept| kept.began > changed && !self.ttl_since(kept.began).is_zero()) {
+        kept.filter(|kept| kept.began > changed && !self.ttl_since(kept.began).is_zero())
+    }
+
+    fn snapshot(&self, user: &User, node: NodeId) -> Result<Arc<Snapshot>> {
+        if let Some(kept) = self.kept_snapshot(node) {
             return Ok(kept);
         }
         let (began, mut names) = (monotonic_ns(), Vec::new());

@@ -70,10 +70,13 @@ impl Fs {
         // A directory can change without its parent, so only a stat of its own counts.
         let checked = entry.attrs.is_dir().then(|| self.listings.checked(&parent_path.join(entry.name())));
         let attrs = checked.flatten().unwrap_or(entry.attrs);
+        let is_vouched_for = !self.source.is_settled(&attrs, Duration::ZERO)
+            && self.listings.known(parent_path).is_some_and(|directory| directory.is_settled());
         let mut nodes = self.nodes.lock();
         let node = nodes.found(parent, entry.name(), &attrs, monotonic_ns());
         let is_unchecked = checked == Some(None);
         if let Ok(node) = nodes.get_mut(node) {
+            node.is_vouched_for = is_vouched_for;
             (node.is_expired, node.lacks_xattrs) =
                 (is_unchecked, !entry.may_have_xattrs && attrs.ctime == entry.attrs.ctime && !is_unchecked);
         }
@@ -141,7 +144,7 @@ impl Fs {
             None => (None, false),
         };
         if let Some(writer) = writer {
-            return writer.stat();
+            return self.or_as_last_seen(node, writer.stat());
         }
         match self.by_path(node, |path| Ok(((), self.source.stat(user, path)?))) {
             Ok(((), attrs)) => {
@@ -161,10 +164,20 @@ impl Fs {
                         Err(errno)
                     }
                 },
-                |file| file.stat(),
+                |file| self.or_as_last_seen(node, file.stat()),
             ),
             Err(errno) => Err(errno),
         }
+    }
+
+    /// For the stat of an open file. NFSv4 goes on reading one that another machine has removed, but refuses its stat.
+    pub(super) fn or_as_last_seen(&self, node: NodeId, stat: Result<Attrs>) -> Result<Attrs> {
+        if !matches!(stat, Err(Errno::STALE)) {
+            return stat;
+        }
+        let nodes = self.nodes.lock();
+        nodes.open.get(&node).filter(|open| open.dirty_handles == 0).ok_or(Errno::STALE)?;
+        Ok(nodes.get(node)?.attrs)
     }
 
     /// Sees to it that stale pages are gone by the time the kernel has the attributes we are about to send.

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{OFlags, RenameFlags};
 
@@ -10,7 +11,24 @@ use super::{Caller, Entry, Fs, NodeId, Opened, Result};
 use crate::clock::monotonic_ns;
 use crate::source::{Errno, Kind, NewEntry, SourceDir, User};
 
+/// How long a directory's removal waits for us to close files that were removed from it.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+
 impl Fs {
+    /// Runs a change that takes `name` from whatever has it. `close` returns before we hear of it, and until
+    /// we have closed the file too, NFS keeps it in its directory under a hidden name.
+    fn take_name(&self, dir: &SourceDir, name: &OsStr, change: impl Fn() -> Result<()>) -> Result<()> {
+        let mut deadline = None;
+        loop {
+            let result = self.moves.run(&change);
+            let is_patient = Instant::now() < *deadline.get_or_insert_with(|| Instant::now() + CLOSE_PATIENCE);
+            if result != Err(Errno::NOTEMPTY) || !is_patient || !dir.holds_only_leftovers(name) {
+                return result;
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
     /// Runs a change to `name` in a directory.
     fn change_name<T>(
         self: &Arc<Self>,
@@ -108,7 +126,7 @@ impl Fs {
         let user = self.writer(caller)?;
         let doomed = self.prepare_to_lose(caller, &user, parent, name);
         self.change_name(&user, (parent, name), |dir| {
-            self.moves.run(|| {
+            self.take_name(dir, name, || {
                 dir.remove(name, is_dir)?;
                 let mut nodes = self.nodes.lock();
                 nodes.detach(parent, name);
@@ -135,7 +153,7 @@ impl Fs {
         let doomed = (!exchange).then(|| self.prepare_to_lose(caller, &user, to.0, to.1)).flatten();
         let destination = self.open_dir(&user, to.0)?;
         self.change_name(&user, from, |dir| {
-            self.moves.run(|| {
+            self.take_name(&destination, to.1, || {
                 dir.rename(from.1, &destination, to.1, flags).inspect_err(|_| self.forget_if_missing(to))?;
                 let mut nodes = self.nodes.lock();
                 nodes.detach(from.0, from.1);

@@ -59,6 +59,8 @@ pub struct Node {
     pub is_gone: bool,
     /// On an immutable mount: its listing says that it has no extended attributes.
     pub lacks_xattrs: bool,
+    /// On an immutable mount: it looks young, but whoever built its listing saw it hold still.
+    pub is_vouched_for: bool,
     pub pages: Pages,
 }
 
@@ -75,6 +77,7 @@ impl Node {
             is_resized: false,
             is_gone: false,
             lacks_xattrs: false,
+            is_vouched_for: false,
             pages,
         }
     }

@@ -58,7 +58,7 @@ impl Fs {
     pub(super) fn is_settled(&self, nodes: &Nodes, id: NodeId, node: &Node) -> bool {
         !node.is_expired
             && self.config.keys.has_version(&node.attrs)
-            && self.source.is_settled(&node.attrs, clock::since(node.changed))
+            && (node.is_vouched_for || self.source.is_settled(&node.attrs, clock::since(node.changed)))
             && nodes.open.get(&id).is_none_or(|open| open.dirty_handles == 0)
     }
 
@@ -87,7 +87,7 @@ impl Fs {
     fn open_if_unchanged(&self, caller: Caller, user: &User, node: NodeId, flags: OFlags) -> Option<Opened> {
         let known = self.try_stat(node).filter(|_| !is_writing(flags))?.attrs;
         let (path, began) = (self.path_if_whole(node)?, monotonic_ns());
-        let found = self.source.stat(user, &path).ok()?;
+        let found = self.source.stat_like_open(user, &path).ok()?;
         if self.source.version(&found) != self.source.version(&known) {
             return None;
         }

@@ -51,7 +51,7 @@ impl Fs {
     }
 
     /// Whether we have taken the file's last name away.
-    fn is_removed(&self, id: NodeId) -> bool {
+    pub(super) fn is_removed(&self, id: NodeId) -> bool {
         self.nodes.lock().get(id).is_ok_and(|node| node.attrs.links == 0 && node.link.is_none())
     }
 

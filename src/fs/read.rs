@@ -168,7 +168,10 @@ impl Reader {
     }
 
     fn answer_directly(&self, known_size: u64, done: Done) {
-        let result = self.read_direct();
+        let result = match self.read_direct() {
+            Err(Errno::STALE) if self.fs.config.immutable => Err(self.fs.retire(&self.user(), self.node)),
+            result => result,
+        };
         let is_cut_short = |(_, size): &(Served, u64)| *size < known_size.min(self.offset + u64::from(self.length));
         if result.as_ref().is_ok_and(is_cut_short) {
             // Notified first, the kernel would pad the short reply with zeros instead of ending the file there.
@@ -182,20 +185,16 @@ impl Reader {
 
     fn read_direct(&self) -> Result<(Served, u64)> {
         let fs = &self.fs;
-        let file = match self.open() {
-            Err(Errno::STALE) if fs.config.immutable => return Err(fs.retire(&self.user(), self.node)),
-            opened => opened?,
-        };
+        let file = self.open()?;
         let data = file.read(self.offset, self.length as usize)?;
-        let found = file.stat_uncached()?;
+        let found = fs.or_as_last_seen(self.node, file.stat_uncached())?;
 
         let mut nodes = fs.nodes.lock();
         let is_ours = nodes.open.get(&self.node).is_some_and(|open| open.dirty_handles > 0);
         let node = nodes.get_mut(self.node)?;
         let is_changed = fs.source.version(&node.attrs) != fs.source.version(&found);
         if is_changed && fs.config.immutable {
-            drop(nodes);
-            return Err(fs.retire(&self.user(), self.node));
+            return Err(Errno::STALE);
         }
         if is_changed && !is_ours {
             // The reader is about to see new bytes, and must never see old ones after them.

@@ -9,13 +9,13 @@ use anyhow::Context;
 
 use super::{Fs, NodeId};
 use crate::clock::monotonic_ns;
-use crate::source::{Attrs, Errno, User};
+use crate::source::{Attrs, Errno, SourceDir, User};
 use crate::workers::map_blocking;
 
 impl Fs {
     /// Returns once the kernel has forgotten too. It goes on past a failure, and then returns the first.
     pub fn refresh(&self, path: &Path) -> anyhow::Result<()> {
-        let found = match self.source.stat(&User::default(), path) {
+        let found = match self.source.stat_uncached(&User::default(), path) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) => None,
             found => Some(found.with_context(|| format!("cannot look at {} in the source", path.display()))?),
         };
@@ -82,7 +82,7 @@ impl Fs {
         let Ok(path) = self.nodes.lock().path(directory) else { return Ok(()) };
         let mut vanished: HashSet<_> = known.into_iter().map(|(name, _)| name).collect();
         let mut failure = None;
-        let listed = self.children(&path.as_path().into(), |name, found| {
+        let listed = self.children(&path.as_path().into(), SourceDir::uncached, |name, found| {
             vanished.remove(name);
             match found {
                 Ok(attrs) => self.reconcile(directory, name, Some(&attrs)),
@@ -96,15 +96,25 @@ impl Fs {
                 vanished.iter().for_each(|name| self.reconcile(directory, name, None));
                 Ok(())
             }
+            // Its users may get in where the daemon, a squashed root, may not. They will ask for themselves.
+            Err(Errno::ACCESS) if !self.config.immutable => {
+                for name in &vanished {
+                    let child = self.nodes.lock().child(directory, name);
+                    child.into_iter().for_each(|child| self.forget_attrs_and_pages(child));
+                    self.tell_kernel(|kernel| kernel.forget_name(directory, name));
+                }
+                Ok(())
+            }
             // A failure is no absence: the files that a job has open must keep their names.
             Err(errno) => Err(errno).with_context(|| format!("cannot list {} in the source", path.display())),
         }
     }
 
-    /// Calls `each` for the names in a directory, with their attributes.
+    /// Calls `each` for the names in a directory, with their attributes. `prepare` is for a live mount's.
     pub(super) fn children(
         &self,
         path: &Arc<Path>,
+        prepare: fn(SourceDir) -> super::Result<SourceDir>,
         mut each: impl FnMut(&OsStr, super::Result<Attrs>),
     ) -> super::Result<()> {
         let user = User::default();
@@ -115,7 +125,7 @@ impl Fs {
             }
             return Ok(());
         }
-        let (dir, mut names) = (self.source.open_dir(&user, path)?, Vec::new());
+        let (dir, mut names) = (prepare(self.source.open_dir(&user, path)?)?, Vec::new());
         dir.list(|name, _| names.push(name.to_owned()))?;
         for batch in names.chunks(4096) {
             batch

@@ -412,7 +412,9 @@ impl Filesystem for Adapter {
         if self.fs.config.immutable {
             return reply.error(fuser::Errno::ENOSYS);
         }
-        self.shared.begin(Op::Opendir, request, (node, None), reply, |call| call.answer(Ok(self.fs.open_directory())));
+        self.shared.begin(Op::Opendir, request, (node, None), reply, |call| {
+            call.answer_or(self.fs.try_open_directory(id(node)), move |fs, caller| fs.open_directory(caller, id(node)));
+        });
     }
 
     fn readdirplus(

@@ -176,6 +176,10 @@ impl Answer<ReplyOpen> for HandleId {
     fn send(self, reply: ReplyOpen, _: &Shared) {
         reply.opened(FileHandle(self.0), FopenFlags::empty());
     }
+
+    fn abandon(self, shared: &Shared) {
+        shared.fs.release_directory(self);
+    }
 }
 
 impl Answer<ReplyCreate> for (Entry, Opened) {

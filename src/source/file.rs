@@ -61,7 +61,9 @@ impl SourceFile {
     }
 
     pub fn stat(&self) -> Result<Attrs> {
-        timed(Op::SourceStat, &self.path, || stat_at(&self.descriptor, Path::new(""), self.root_device))
+        timed(Op::SourceStat, &self.path, || {
+            stat_at(&self.descriptor, Path::new(""), AtFlags::empty(), self.root_device)
+        })
     }
 
     /// A stat for the version alone. It leaves out atime, which a read has just made the source's
@@ -75,8 +77,8 @@ impl SourceFile {
 
     /// A stat that the source's client may not answer from its cache.
     pub fn stat_uncached(&self) -> Result<Attrs> {
-        let (sync, wanted) = (AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS | StatxFlags::BTIME);
-        timed(Op::SourceStat, &self.path, || statx(&self.descriptor, Path::new(""), sync, wanted, self.root_device))
+        let stat = || stat_at(&self.descriptor, Path::new(""), AtFlags::STATX_FORCE_SYNC, self.root_device);
+        timed(Op::SourceStat, &self.path, stat)
     }
 
     /// Reads `length` bytes, or fewer at the end of the file.

@@ -118,9 +118,28 @@ impl Source {
     }
 
     pub fn stat(&self, user: &User, path: &Path) -> Result<Attrs> {
+        self.stat_with(user, path, AtFlags::empty())
+    }
+
+    /// A stat that the source's client may not answer from its cache, nor any step of the path to it.
+    pub fn stat_uncached(&self, user: &User, path: &Path) -> Result<Attrs> {
+        // A client keeps the names in a directory for as long as it sees no change of the directory.
+        for ancestor in path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
+            self.stat_with(user, ancestor, AtFlags::STATX_FORCE_SYNC)?;
+        }
+        self.stat_with(user, path, AtFlags::STATX_FORCE_SYNC)
+    }
+
+    /// A stat in place of an open. NFS asks its server at each open, and otherwise keeps attributes for up to a minute.
+    pub fn stat_like_open(&self, user: &User, path: &Path) -> Result<Attrs> {
+        let is_network = self.filesystem == Filesystem::Network;
+        self.stat_with(user, path, if is_network { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() })
+    }
+
+    fn stat_with(&self, user: &User, path: &Path, sync: AtFlags) -> Result<Attrs> {
         timed(Op::SourceStat, path, || {
             let _acting = user.act()?;
-            stat_at(self.resolve(path, OFlags::PATH)?, Path::new(""), self.device)
+            stat_at(self.resolve(path, OFlags::PATH)?, Path::new(""), sync, self.device)
         })
     }
 
@@ -167,9 +186,8 @@ impl Source {
     }
 }
 
-fn stat_at(dir: impl AsFd, name: &Path, root_device: u64) -> Result<Attrs> {
-    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME;
-    statx(dir, name, AtFlags::empty(), wanted, root_device)
+fn stat_at(dir: impl AsFd, name: &Path, sync: AtFlags, root_device: u64) -> Result<Attrs> {
+    statx(dir, name, sync, StatxFlags::BASIC_STATS | StatxFlags::BTIME, root_device)
 }
 
 fn statx(dir: impl AsFd, name: &Path, sync: AtFlags, wanted: StatxFlags, root_device: u64) -> Result<Attrs> {

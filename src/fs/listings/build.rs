@@ -33,8 +33,10 @@ struct Child {
     is_settled: bool,
 }
 
-pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>) -> Result<Built> {
-    let (began, dir) = (wall_ns(), source.open_dir(user, path)?);
+/// With `is_uncached`, nothing is taken from the cache of the source's client, at the cost of a call for each entry.
+pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>, is_uncached: bool) -> Result<Built> {
+    let open = |user: &User| source.open_dir(user, path).and_then(if is_uncached { SourceDir::uncached } else { Ok });
+    let (began, dir) = (wall_ns(), open(user)?);
     let attrs = dir.stat()?;
     let (mut is_settled, mut is_consistent) = (source.is_settled(&attrs, Duration::ZERO), keys.has_version(&attrs));
     let mut names: Vec<(Box<OsStr>, Kind)> = Vec::new();
@@ -45,9 +47,7 @@ pub fn build(source: &Source, keys: &Keys, user: &User, path: &Arc<Path>) -> Res
     let has_xattrs = dir.supports_xattrs();
     let look = |name: &OsStr| match look_at(source, &dir, name, has_xattrs) {
         // The caller may list the directory but not search it. The kernel keeps the attributes from them.
-        Err(Errno::ACCESS) if *user != User::default() => {
-            look_at(source, &source.open_dir(&User::default(), path)?, name, has_xattrs)
-        }
+        Err(Errno::ACCESS) if *user != User::default() => look_at(source, &open(&User::default())?, name, has_xattrs),
         looked => looked,
     };
     let mut listing = Listing::default();

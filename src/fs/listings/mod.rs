@@ -77,6 +77,11 @@ impl Directory {
         self.loaded.get().filter(|loaded| loaded.is_built_here).map(|loaded| loaded.built)
     }
 
+    /// Whether its listing is loaded, and any change of an entry since would show in its version.
+    pub fn is_settled(&self) -> bool {
+        self.loaded.get().is_some_and(|loaded| loaded.may_be_stored)
+    }
+
     /// Whether the mode bits let others get at what is in it.
     pub fn is_searchable(&self) -> bool {
         self.is_reachable && self.attrs.others_may_search()
@@ -123,7 +128,7 @@ impl Listings {
         if let Some(directory) = slot.directory.get() {
             return Ok(directory.clone());
         }
-        let attrs = Some(self.source.stat(user, &path)?).filter(Attrs::is_dir).ok_or(Errno::NOTDIR)?;
+        let attrs = Some(self.source.stat_like_open(user, &path)?).filter(Attrs::is_dir).ok_or(Errno::NOTDIR)?;
         Ok(slot.directory.get_or_init(|| Arc::new(unloaded(path, attrs, is_reachable))).clone())
     }
 
@@ -163,7 +168,7 @@ impl Listings {
         let _loading = directory.loading.lock();
         // A lookup may load it meanwhile, since that takes no turn.
         if directory.loaded.get().is_none() && !self.read_stored(directory) && directory.loaded.get().is_none() {
-            let built = build(&self.source, &self.keys, user, &directory.path)?;
+            let built = build(&self.source, &self.keys, user, &directory.path, false)?;
             let is_as_checked = self.source.version(&built.attrs) == self.source.version(&directory.attrs);
             let may_be_stored = is_as_checked && built.is_consistent && built.is_settled;
             directory.loaded.get_or_init(|| loaded(built, may_be_stored));
@@ -227,7 +232,7 @@ impl Listings {
     /// Builds the listing anew, and replaces it everywhere. The second result is that of the PUT.
     pub fn rebuild(&self, user: &User, path: &Path) -> Result<(Arc<Listing>, std::result::Result<(), Failure>)> {
         let (is_reachable, path) = (self.is_reachable(user, path)?, Arc::<Path>::from(path));
-        let built = build(&self.source, &self.keys, user, &path)?;
+        let built = build(&self.source, &self.keys, user, &path, true)?;
         // Seeing the same versions twice, far enough apart, settles them whatever the source's clock says.
         let earlier = self
             .known(&path)

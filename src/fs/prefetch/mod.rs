@@ -140,7 +140,7 @@ impl Prefetch {
     fn walk_directory(&self, resolver: &Resolver, directory: &Located, queue: &Sender<Work>) -> Vec<Located> {
         let (mut directories, mut unresolved) = (Vec::new(), Vec::new());
         let listed = resolver.enter(directory.clone()).and_then(|directory| {
-            self.fs.children(&directory.path, |name, attrs| match attrs {
+            self.fs.children(&directory.path, Ok, |name, attrs| match attrs {
                 Ok(attrs) if attrs.is_dir() => directories.push(directory.child(name, attrs)),
                 Ok(attrs) if attrs.kind() != Kind::Symlink => self.want(&directory.child(name, attrs), queue),
                 _ => unresolved.push(directory.path.join(name)),

@@ -70,7 +70,8 @@ impl SlowFilesystem {
 
 impl Backing {
     fn attributes(&self, metadata: &Metadata) -> io::Result<FileAttr> {
-        let attributes = FileAttr::try_from(metadata).map_err(|_| io::Error::from_raw_os_error(libc::EIO))?;
+        let mut attributes = FileAttr::try_from(metadata).map_err(|_| io::Error::from_raw_os_error(libc::EIO))?;
+        attributes.ctime += self.gate.state.lock().clock_lead;
         Ok(if metadata.ino() == self.root_inode { FileAttr { ino: INodeNo::ROOT, ..attributes } } else { attributes })
     }
 

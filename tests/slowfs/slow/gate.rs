@@ -22,6 +22,7 @@ pub struct Gate {
 #[derive(Default)]
 pub struct State {
     pub delay: Duration,
+    pub clock_lead: Duration,
     pub faults: Vec<(Call, PathBuf, Fault)>,
     pub hung: Vec<Job>,
     pub calls: HashMap<(Call, PathBuf), u64>,

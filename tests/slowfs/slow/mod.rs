@@ -94,6 +94,11 @@ impl SlowSource {
         self.gate.state.lock().delay = delay;
     }
 
+    /// Moves every ctime ahead, as on a server whose clock is fast.
+    pub fn set_clock_lead(&self, lead: Duration) {
+        self.gate.state.lock().clock_lead = lead;
+    }
+
     /// Makes each `call` at or below `path` meet `fault`.
     pub fn inject(&self, call: Call, path: impl AsRef<Path>, fault: Fault) {
         self.gate.state.lock().faults.push((call, path.as_ref().to_owned(), fault));

@@ -315,3 +315,17 @@ fn prefetch_on_an_older_mount_does_not_undo_a_refresh() {
     prefetch(&older.path).succeed();
     assert_eq!(mount("later").read("file"), b"and afterwards");
 }
+
+#[test]
+fn later_mount_uses_what_was_prefetched_from_a_server_whose_clock_is_ahead() {
+    let sandbox = Sandbox::new();
+    let data = Dataset::create(&sandbox.source, 1, 10, 1..=10 * KIB);
+    let slow = sandbox.slow_source(SlowOptions::default());
+    slow.set_clock_lead(10 * PATIENCE);
+    let first = node(&sandbox, slow.path(), "node", &[]);
+    warmfs().arg("prefetch").arg(&first.path).succeed();
+    first.unmount();
+    slow.reset_counts();
+    data.read_epoch(&node(&sandbox, slow.path(), "node", &[]).path, 1);
+    assert_eq!(slow.count(Call::Open), 0);
+}

@@ -181,3 +181,37 @@ fn refresh_that_the_source_fails_says_so_and_leaves_open_files_readable() {
     refresh(&mount.path).expect_error(1, "Input/output error");
     assert_eq!(std::io::read_to_string(open).unwrap(), "content");
 }
+
+#[test]
+fn refresh_sees_past_the_attribute_cache_of_the_sources_client() {
+    for flags in [&["--immutable"][..], &["--ttl", "1h"]] {
+        let sandbox = Sandbox::new();
+        let names = ["edited", "a/edited"];
+        names.iter().for_each(|name| drop(sandbox.write(name, "before")));
+        let slow = sandbox.slow_source(SlowOptions { attr_timeout: 5 * PATIENCE, ..SlowOptions::default() });
+        settle(&sandbox.source);
+        let mount = sandbox.mount_source(slow.path(), flags);
+        expect_current(&sandbox, &mount);
+        shell("for name; do echo more >>$name; chmod 600 $name; done")
+            .args(names)
+            .current_dir(&sandbox.source)
+            .succeed();
+        refresh(&mount.join("edited")).expect_code(0);
+        refresh(&mount.join("a")).expect_code(0);
+        expect_current(&sandbox, &mount);
+    }
+}
+
+#[test]
+fn live_directory_that_the_daemon_may_not_list_is_refreshed_all_the_same() {
+    let sandbox = Sandbox::new();
+    sandbox.write("private/file", "before");
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &["--ttl", "1h"]);
+    let size = || fs::metadata(mount.join("private/file")).unwrap().len();
+    assert_eq!(size(), 6);
+    sandbox.write("private/file", "afterwards");
+    slow.inject(Call::List, "private", Fault::Errno(libc::EACCES));
+    refresh(&mount.path).expect_code(0);
+    assert_eq!(size(), 10);
+}

@@ -280,6 +280,16 @@ fn write_within_the_ttl_goes_to_the_file_that_has_the_name_now() {
 }
 
 #[test]
+fn directory_made_anew_is_listed_even_within_the_ttl() {
+    let sandbox = Sandbox::new();
+    sandbox.write("directory/old", "");
+    let mount = sandbox.mount(&LONG_TTL);
+    assert!(mount.join("directory/old").exists());
+    shell("mv directory gone; mkdir directory; touch directory/new; rm -r gone").current_dir(&sandbox.source).succeed();
+    assert_eq!(names_in(&mount.join("directory")), ["new"]);
+}
+
+#[test]
 fn listing_loses_and_doubles_nothing_while_entries_come_and_go() {
     let sandbox = Sandbox::new();
     let source = sandbox.tmpfs("many", "size=64m");

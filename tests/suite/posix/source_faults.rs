@@ -1,7 +1,7 @@
 //! A source that fails or stalls: its errors reach the caller, and nothing else suffers.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 
 use procfs::process::{Process, all_processes};
 use rustix::process::Signal;
@@ -175,4 +175,36 @@ fn starting_daemon_stays_in_its_process_group_and_ends_with_it() {
     slow.heal();
     wait_until("the daemon has gone", || !daemon.is_alive());
     assert!(!is_mounted(&sandbox.mountpoint));
+}
+
+#[test]
+fn open_file_stays_readable_when_the_source_refuses_only_its_stat() {
+    let sandbox = Sandbox::new();
+    let content = seeded_bytes(1, 2 * MIB);
+    sandbox.write("file", &content);
+    let slow = sandbox.slow_source(SlowOptions { attr_timeout: 5 * PATIENCE, ..SlowOptions::default() });
+    let mount = sandbox.mount_source(slow.path(), &["--ttl", "0"]);
+    let (mut file, mut bytes) = (File::open(mount.join("file")).unwrap(), Vec::new());
+    // What NFSv4 does once another machine has removed it.
+    slow.inject(Call::Stat, "file", Fault::Errno(libc::ESTALE));
+    file.read_to_end(&mut bytes).unwrap();
+    assert!(bytes == content);
+}
+
+#[test]
+fn directory_is_removed_once_the_hidden_name_of_a_closed_file_has_gone() {
+    let sandbox = Sandbox::new();
+    let leftover = sandbox.write("closing/.nfs0000000000000001", "");
+    sandbox.write("full/file", "");
+    sandbox.write("still-open/.nfs0000000000000002", "");
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::List, "closing", Fault::Hang);
+    let removal = program("rmdir").arg(mount.join("closing")).start();
+    wait_until("the first attempt has failed", || slow.hung_calls() > 0);
+    fs::remove_file(leftover).unwrap();
+    slow.heal();
+    removal.finish().expect_code(0);
+    assert_eq!(["full", "still-open"].map(|name| errno(fs::remove_dir(mount.join(name)))), [libc::ENOTEMPTY; 2]);
+    assert_eq!(slow.count_under(Call::Change, "full"), 1);
 }
