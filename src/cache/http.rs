@@ -88,7 +88,8 @@ fn describe(error: &reqwest::Error) -> String {
         return "no answer within --remote-timeout".into();
     }
     let causes = std::iter::successors(Some(error as &dyn Error), |error| (*error).source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+    if error.is_connect() { format!("cannot connect to the server that --remote names: {cause}") } else { cause }
 }
 
 fn advice(status: StatusCode) -> &'static str {

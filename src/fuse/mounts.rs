@@ -83,9 +83,12 @@ impl Mount {
             Err(Errno::BUSY) => bail!(BUSY),
             Err(Errno::PERM) => {
                 let flag = if when_busy == WhenBusy::Fail { "-u" } else { "-uz" };
-                let output = Command::new("fusermount3").args([flag, "--"]).arg(&self.mountpoint).output();
+                let mut command = Command::new("fusermount3");
+                let output = command.args([flag, "--"]).arg(&self.mountpoint).env("LC_ALL", "C").output();
                 let output = output.context("cannot run fusermount3; install fuse3")?;
-                anyhow::ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+                let complaint = String::from_utf8_lossy(&output.stderr);
+                anyhow::ensure!(!complaint.trim().ends_with("busy"), BUSY);
+                anyhow::ensure!(output.status.success(), "{}", complaint.trim());
                 Ok(())
             }
             result => Ok(result?),

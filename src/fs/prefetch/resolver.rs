@@ -49,8 +49,10 @@ impl<'a> Resolver<'a> {
         self.directories.lock().keys().cloned().collect()
     }
 
-    /// EXDEV if the path leads out of the mount.
+    /// EXDEV if the path leads out of the mount. It may name the file in the source, as a job's list often does.
     pub fn resolve(&self, path: &Path) -> Result<Located> {
+        let roots = [&self.fs.config.mountpoint, self.fs.source.path()];
+        let path = roots.iter().find_map(|root| path.strip_prefix(root).ok()).unwrap_or(path);
         let (mut at, mut rest, mut links) = (self.root()?, path.to_owned(), 0);
         loop {
             if rest.has_root() {

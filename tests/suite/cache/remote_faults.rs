@@ -59,6 +59,7 @@ fn server_that_refuses_connections_is_used_once_it_is_up() {
     nginx.stop();
     assert!(epoch(&mount, &data, 0) > data.bytes() / 2);
     assert!(mount.stats().tier("http", "errors") < FILES as u64 / 2);
+    assert!(mount.log().contains("--remote"), "{}", mount.log());
     nginx.restart();
     wait_until_cached(&mount, &data);
     assert_short(&mount.unmount());

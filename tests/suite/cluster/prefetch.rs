@@ -92,15 +92,16 @@ fn list_is_read_as_people_save_it() {
 #[test]
 fn list_may_name_links_absolute_paths_and_bytes_that_are_not_text() {
     let sandbox = Sandbox::new();
-    let names = [OsStr::new("blobs/target"), OsStr::new("absolute "), OsStr::from_bytes(b"caf\xe9")];
+    let names = [OsStr::new("blobs/target"), OsStr::new("absolute "), OsStr::from_bytes(b"caf\xe9"), OsStr::new("own")];
     names.iter().for_each(|name| drop(sandbox.write(name, "12345")));
     symlink("blobs/target", sandbox.source.join("link")).unwrap();
     let slow = sandbox.slow_source(SlowOptions::default());
     settle(&sandbox.source);
     let mount = node(&sandbox, slow.path(), "first", &[]);
-    let list = [b"link\ncaf\xe9\n", mount.join("absolute ").as_os_str().as_bytes()].concat();
+    let absolute = format!("{}\n{}", mount.join("absolute ").display(), slow.path().join("own").display());
+    let list = [b"link\ncaf\xe9\n", absolute.as_bytes()].concat();
     prefetch(&mount.path).args(["--files-from", "-"]).start_with_input(&list).finish().expect_code(0);
-    assert_eq!(names.map(|name| slow.bytes_read_under(name)), [5; 3]);
+    assert_eq!(names.map(|name| slow.bytes_read_under(name)), [5; 4]);
 }
 
 #[test]

@@ -125,6 +125,7 @@ fn ordinary_user_mounts_through_fusermount() {
     let recovered = Mount::start(&mut as_user(mount), &sandbox.mountpoint);
     let work = "mkdir mount/d; echo x >mount/d/file; cat source/d/file mount/d/file; ./warmfs stats mount >/dev/null";
     assert_eq!(as_user(work).succeed(), "x\nx\n");
+    as_user("./warmfs unmount mount <mount/d/file").run().expect_error(1, "--lazy");
     as_user("./warmfs unmount mount").succeed();
     assert!(!recovered.is_running() && !is_mounted(&sandbox.mountpoint));
     drop(recovered);
