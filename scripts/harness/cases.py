@@ -60,13 +60,15 @@ def warm(rig: Rig, *, is_live: bool) -> Iterator[Comparison]:
         rig.expect_unread(source, "a warm mount")
 
 
+def cold_epoch(rig: Rig, dataset: Dataset, path: Path) -> float:
+    rig.drop_caches()
+    return rig.first_epoch(path, dataset)
+
+
 @contextlib.contextmanager
 def disk(rig: Rig) -> Iterator[Comparison]:
     dataset = rig.small_files()
-
-    def read(path: Path) -> float:
-        rig.drop_caches()
-        return rig.first_epoch(path, dataset)
+    read = partial(cold_epoch, rig, dataset)
 
     def warmfs() -> float:
         cache = rig.filled_cache(WARMFS, dataset)
@@ -248,10 +250,7 @@ def write(rig: Rig) -> Iterator[Comparison]:
 @contextlib.contextmanager
 def fast_source(rig: Rig) -> Iterator[Comparison]:
     dataset = rig.small_files()
-
-    def read(path: Path) -> float:
-        rig.drop_caches()
-        return rig.first_epoch(path, dataset)
+    read = partial(cold_epoch, rig, dataset)
 
     def warmfs() -> float:
         with rig.empty_directory() as cache, rig.warmfs(dataset.root, cache, "--immutable") as mount:

@@ -76,7 +76,7 @@ impl Args {
         }
         match outcome.ending {
             Ending::Finished => Ok(ExitCode::SUCCESS),
-            Ending::Interrupted => Ok(ExitCode::from(130)),
+            Ending::Interrupted => Ok(ExitCode::from(super::INTERRUPTED)),
             Ending::Failed(error) => {
                 error.downcast_ref().iter().flat_map(|traceback: &&Traceback| traceback.text.lines()).for_each(tell);
                 Err(error)

@@ -25,6 +25,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::text::printable;
 
+const INTERRUPTED: u8 = 130;
+
 /// Serve a slow directory at the speed of a local disk, and see why a job waits
 #[derive(Parser)]
 #[command(name = "warmfs", version, after_help = "Example:\n  warmfs mount /nfs/imagenet /mnt/imagenet --immutable")]
@@ -69,6 +71,12 @@ pub fn run() -> ExitCode {
         let _ = writeln!(io::stderr(), "warmfs: {}", printable(&format!("{error:#}")));
         ExitCode::FAILURE
     })
+}
+
+/// For a command that has nothing to finish when it gets Ctrl-C.
+fn exit_on_interrupt() -> io::Result<()> {
+    let always = std::sync::Arc::new(true.into());
+    signal_hook::flag::register_conditional_shutdown(signal_hook::consts::SIGINT, INTERRUPTED.into(), always).map(drop)
 }
 
 /// Writes a result to standard output. A reader that has gone, as `head` does, is no error.

@@ -51,11 +51,7 @@ impl Args {
             )
             .exit();
         }
-        signal_hook::flag::register_conditional_shutdown(
-            signal_hook::consts::SIGINT,
-            130,
-            std::sync::Arc::new(true.into()),
-        )?;
+        super::exit_on_interrupt()?;
         let mut by_mount: Vec<(Mount, Vec<PathBuf>)> = Vec::new();
         for path in &self.paths {
             let (mount, relative) = Connection::locate(path)?;

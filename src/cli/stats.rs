@@ -41,11 +41,7 @@ impl Args {
             super::print(&text)?;
             return Ok(ExitCode::SUCCESS);
         }
-        signal_hook::flag::register_conditional_shutdown(
-            signal_hook::consts::SIGINT,
-            130,
-            std::sync::Arc::new(true.into()),
-        )?;
+        super::exit_on_interrupt()?;
         let clear = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
         let (mut earlier, mut seconds) = (snapshot.clone(), 1.0);
         loop {

@@ -1,6 +1,4 @@
 //! The cache on real mounts: its limits, its sharing, its faults and its formats.
-//!
-//! With `WARMFS_FULL_SIZE=1`, which `scripts/test-full-size` sets, the large cases run at their full size.
 
 mod commands;
 mod damage;
@@ -25,14 +23,6 @@ const NO_MEMORY: [&str; 3] = ["--immutable", "--memory-size", "0"];
 
 fn no_memory_and<'a>(flags: &[&'a str]) -> Vec<&'a str> {
     [&NO_MEMORY, flags].concat()
-}
-
-fn is_full_size() -> bool {
-    std::env::var_os("WARMFS_FULL_SIZE").is_some_and(|value| value == "1")
-}
-
-fn sized(usual: usize, full: usize) -> usize {
-    if is_full_size() { full } else { usual }
 }
 
 /// Settled files of these sizes, named `d00/f00000` and so on.

@@ -292,8 +292,9 @@ fn directory_made_anew_is_listed_even_within_the_ttl() {
 #[test]
 fn listing_loses_and_doubles_nothing_while_entries_come_and_go() {
     let sandbox = Sandbox::new();
-    let source = sandbox.tmpfs("many", "size=64m");
-    let names: HashSet<_> = (0..20_000).map(|index| format!("entry-{index}")).collect();
+    let source = sandbox.tmpfs("many", "size=64m,nr_inodes=0");
+    let count = sized(20_000, 500_000);
+    let names: HashSet<_> = (0..count).map(|index| format!("entry-{index}")).collect();
     names.iter().for_each(|name| drop(File::create(source.join(name)).unwrap()));
     let mount = sandbox.mount_source(&source, &SHORT_TTL);
     let mut seen = HashSet::new();
@@ -302,9 +303,9 @@ fn listing_loses_and_doubles_nothing_while_entries_come_and_go() {
         if index % 20 == 0 {
             fs::remove_file(if index % 40 == 0 { mount.join(&name) } else { source.join(&name) }).unwrap();
         }
-        if index % 5000 == 0 {
+        if index % (count / 4) == 0 {
             fs::write(mount.join(format!("added-{index}")), "").unwrap();
-            assert!(names_in(&mount.path).len() > 18_000, "another listing meanwhile");
+            assert!(names_in(&mount.path).len() > count / 10 * 9, "another listing meanwhile");
         }
         assert!(seen.insert(name), "an entry came twice");
     }

@@ -12,6 +12,15 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
+/// `scripts/test-full-size` sets this, to run the large cases at their full size.
+pub fn is_full_size() -> bool {
+    std::env::var_os("WARMFS_FULL_SIZE").is_some_and(|value| value == "1")
+}
+
+pub fn sized(usual: usize, full: usize) -> usize {
+    if is_full_size() { full } else { usual }
+}
+
 pub fn seeded_bytes(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);

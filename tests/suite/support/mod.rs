@@ -12,7 +12,9 @@ mod trace;
 mod wait;
 
 pub use command::{Finished, Process, Run, User, WARMFS, program, shell, warmfs};
-pub use data::{Dataset, allocated_bytes, drop_pages, errno, files_under, names_in, seeded_bytes, settle};
+pub use data::{
+    Dataset, allocated_bytes, drop_pages, errno, files_under, is_full_size, names_in, seeded_bytes, settle, sized,
+};
 pub use mount::{Mount, Stats};
 pub use sandbox::{Sandbox, is_mounted};
 pub use scripted::{Answer, HttpRequest, ScriptedServer};
