@@ -62,7 +62,8 @@ impl Fetcher {
     }
 
     pub fn fill(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, filling: &Filling) -> Result<Filled, FetchError> {
-        let (address, path, began) = (file.address(index), &file.path, filling.began);
+        let (address, path) = (file.address(index), &file.path);
+        let admission = Admission::Displace { before: filling.began };
         let Stores { disk, http } = self.stores_for(file.version.size);
         let (bytes, uploads_to) = (address.length() as u64, http.as_ref().filter(|http| http.accepts(file.is_public)));
         let not_uploaded =
@@ -72,7 +73,7 @@ impl Fetcher {
             return Ok(Filled { bytes, from: None, is_on_disk: false, remote: not_uploaded });
         }
         self.flights.begin_when_free(address);
-        let mut job = Job::new(self.clone(), file.clone(), address, began, None);
+        let mut job = Job::new(self.clone(), file.clone(), address, admission, None);
         let on_disk = job.read_disk().or_else(|| {
             if !job.try_claim() {
                 job.wait_for_claim();
@@ -94,7 +95,7 @@ impl Fetcher {
             return Err(FetchError::Changed);
         }
         let store = |disk: &Arc<Disk>| {
-            let is_stored = disk.put(&address, &block, Admission::Displace { before: began }, path);
+            let is_stored = disk.put(&address, &block, admission, path);
             filling.refusals.update(Relaxed, Relaxed, |count| if is_stored { 0 } else { count + 1 });
             is_stored
         };

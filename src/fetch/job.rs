@@ -23,7 +23,7 @@ pub struct Job {
     pub fetcher: Arc<Fetcher>,
     pub file: Arc<CachedFile>,
     pub address: Address,
-    pass: u64,
+    admission: Admission,
     /// Without one, the block may not wait in memory for its turn to be written.
     reservation: Option<Reservation>,
     pub claim: Option<Claim>,
@@ -36,10 +36,10 @@ impl Job {
         fetcher: Arc<Fetcher>,
         file: Arc<CachedFile>,
         address: Address,
-        pass: u64,
+        admission: Admission,
         reservation: Option<Reservation>,
     ) -> Self {
-        Self { fetcher, file, address, pass, reservation, claim: None, error: Errno::IO.into() }
+        Self { fetcher, file, address, admission, reservation, claim: None, error: Errno::IO.into() }
     }
 
     pub fn stores(&self) -> &Stores {
@@ -170,7 +170,7 @@ impl Job {
             return finish(&self, false);
         }
         self.fetcher.disk_writers.clone().run(move || {
-            let is_stored = disk.put(&self.address, &block, Admission::Policy { pass: self.pass }, &self.file.path);
+            let is_stored = disk.put(&self.address, &block, self.admission, &self.file.path);
             finish(&self, is_stored);
         });
     }

@@ -24,9 +24,9 @@ use job::Job;
 use streams::Streams;
 use uploads::Uploads;
 
+use crate::cache::disk::Admission;
 use crate::cache::memory::{Memory, Purpose};
 use crate::cache::{Address, BLOCK_SIZE, Block, Key, Stores};
-use crate::clock;
 use crate::source::{self, Errno, Source, SourceFile, Version};
 use crate::stats::Tier;
 use crate::workers::Pool;
@@ -137,8 +137,9 @@ impl Fetcher {
         let end = offset.saturating_add(length).min(file.version.size);
         let plan = self.streams.note_read(&file, offset, end);
         let served = Served { parts: Vec::with_capacity(2), tier: Tier::Memory };
+        let admission = Admission::Policy { pass: plan.pass };
         // Begun first: another thread could read one of these blocks whole meanwhile, and we would fetch it again.
-        let ahead: Vec<Job> = plan.read_ahead.filter_map(|index| self.begin_ahead(&file, index, plan.pass)).collect();
+        let ahead: Vec<Job> = plan.read_ahead.filter_map(|index| self.begin_ahead(&file, index, admission)).collect();
         self.gather(file, offset..end, plan.pass, served, done);
         ahead.into_iter().for_each(|job| self.disk_readers.run(move || job.run()));
     }
@@ -183,7 +184,7 @@ impl Fetcher {
         let (file, pass) = (waiter.file.clone(), waiter.pass);
         if self.flights.join(address, waiter, &self.memory) {
             // Fetch.
-            Job::new(self.clone(), file, address, pass, None).run();
+            Job::new(self.clone(), file, address, Admission::Policy { pass }, None).run();
         }
     }
 
@@ -200,10 +201,11 @@ impl Fetcher {
                 let size = file.version.size;
                 let Some(disk) = &fetcher.stores_for(size).disk else { continue };
                 // The blocks on their way have not reserved their room yet.
-                if !fetcher.has_whole(file.key, size)
+                if fetcher.has_time_for_guesses()
+                    && !fetcher.has_whole(file.key, size)
                     && disk.has_room(size * MAX_FLIGHTS_BESIDE_GUESSES as u64)
                     && allows(size)
-                    && let Some(job) = fetcher.begin_ahead(&file, 0, clock::wall_ns())
+                    && let Some(job) = fetcher.begin_ahead(&file, 0, Admission::Displace { before: 0 })
                 {
                     job.run();
                 }
@@ -211,10 +213,10 @@ impl Fetcher {
         });
     }
 
-    fn begin_ahead(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, pass: u64) -> Option<Job> {
+    fn begin_ahead(self: &Arc<Self>, file: &Arc<CachedFile>, index: u64, admission: Admission) -> Option<Job> {
         let address = Some(file.address(index)).filter(|address| !self.memory.contains(address))?;
         let reservation = self.memory.reserve(Purpose::Fill, address.length(), None)?;
-        self.flights.begin(address).then(|| Job::new(self.clone(), file.clone(), address, pass, Some(reservation)))
+        self.flights.begin(address).then(|| Job::new(self.clone(), file.clone(), address, admission, Some(reservation)))
     }
 
     /// Waits for the blocks that are on their way to the disk and the remote. False if time ran out.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
+use super::reach::Intent;
 use super::{Caller, Fs, HandleId, NodeId, Result, Stat};
 use crate::clock::monotonic_ns;
 use crate::source::{AttrChanges, Errno, SourceFile, User};
@@ -49,7 +50,7 @@ impl Fs {
     }
 
     pub(super) fn metadata_of(&self, caller: Caller, user: &User, node: NodeId) -> Result<SourceFile> {
-        Ok(self.open_node(caller, user, node, OFlags::PATH)?.0)
+        Ok(self.open_node(caller, user, node, OFlags::PATH, Intent::Change)?.0)
     }
 
     /// Whether the file's listing says that it has no extended attributes.

@@ -204,7 +204,14 @@ impl Fs {
             (batch.end <= snapshot.checked.load(Relaxed)).then(|| self.known_entries(parent, names, snapshot.began));
         let results = match known.flatten() {
             Some(entries) => entries.into_iter().map(Ok).collect(),
-            None => self.look_up_all(user, parent, names)?,
+            None => match self.look_up_all(user, parent, names) {
+                // The directory has gone since it was read. Its names stand for this listing, but for no later one.
+                Err(Errno::STALE) => {
+                    self.nodes.lock().expire(parent);
+                    vec![Err(Errno::STALE); names.len()]
+                }
+                results => results?,
+            },
         };
         let _ = snapshot
             .checked

@@ -10,6 +10,7 @@ use rustix::fs::{OFlags, StatVfs};
 
 use super::node::Pages;
 use super::nodes::Nodes;
+use super::reach::Intent;
 use super::{Caller, Entry, FOREVER, Fs, NodeId, Result, Stat};
 use crate::cache::listing;
 use crate::clock::monotonic_ns;
@@ -37,7 +38,7 @@ impl Fs {
         let began = monotonic_ns();
         let dir = self.open_dir(&user, parent)?;
         match dir.stat_child(name) {
-            Ok(attrs) if !self.config.immutable && self.retries.of(caller).is_some() => {
+            Ok(attrs) if !self.config.immutable && self.retries.is_retrying(caller) => {
                 // It may be replaced faster than the kernel can look it up and use it, so the lookup opens it.
                 let held = dir.open_child(name, attrs.kind()).and_then(|file| Ok((file.stat()?, file))).ok();
                 let entry = self.enter(parent, name, held.as_ref().map_or(&attrs, |(attrs, _)| attrs), began);
@@ -176,8 +177,9 @@ impl Fs {
             return stat;
         }
         let nodes = self.nodes.lock();
-        nodes.open.get(&node).filter(|open| open.dirty_handles == 0).ok_or(Errno::STALE)?;
-        Ok(nodes.get(node)?.attrs)
+        let known = nodes.get(node)?;
+        let has_changed_since = known.is_expired && known.changed >= known.checked;
+        if nodes.is_open(node) && !has_changed_since { Ok(known.attrs) } else { stat }
     }
 
     /// Sees to it that stale pages are gone by the time the kernel has the attributes we are about to send.
@@ -228,7 +230,7 @@ impl Fs {
     }
 
     pub fn read_link(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
-        let (link, _) = self.open_node(caller, &self.user(caller), node, OFlags::PATH)?;
+        let (link, _) = self.open_node(caller, &self.user(caller), node, OFlags::PATH, Intent::Look)?;
         link.read_link().map(OsString::into_vec)
     }
 

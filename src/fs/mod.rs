@@ -17,10 +17,10 @@ mod node;
 mod nodes;
 mod open;
 pub mod prefetch;
-mod races;
 mod reach;
 mod read;
 mod refresh;
+mod retries;
 mod siblings;
 mod walks;
 mod write;
@@ -30,7 +30,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 pub use directories::DirEntry;
 pub use handles::HandleId;
@@ -122,6 +122,8 @@ pub struct Fs {
     fetcher: Arc<Fetcher>,
     /// Never held across I/O. Only the lock in `descriptors` may be taken under it.
     nodes: Mutex<nodes::Nodes>,
+    /// Goes with `nodes`.
+    move_ended: Condvar,
     handles: handles::Handles,
     descriptors: Descriptors<NodeId>,
     listings: Arc<listings::Listings>,
@@ -129,8 +131,7 @@ pub struct Fs {
     walks: walks::Walks,
     siblings: siblings::Siblings,
     locks: locks::Locks,
-    moves: races::Moves,
-    retries: races::Retries,
+    retries: retries::Retries,
     kernel: OnceLock<Box<dyn Kernel>>,
     /// For notifications that a handler must not wait for.
     notifier: Pool,
@@ -146,6 +147,7 @@ impl Fs {
             config,
             source,
             fetcher,
+            move_ended: Condvar::new(),
             handles: handles::Handles::default(),
             descriptors: Descriptors::new(),
             listings,
@@ -153,8 +155,7 @@ impl Fs {
             walks: walks::Walks::default(),
             siblings: siblings::Siblings::default(),
             locks: locks::Locks::default(),
-            moves: races::Moves::default(),
-            retries: races::Retries::default(),
+            retries: retries::Retries::default(),
             kernel: OnceLock::new(),
             notifier: Pool::new("notify", 4),
         });
@@ -216,7 +217,7 @@ impl Fs {
 
     fn keep_house(&self) {
         self.descriptors.idle_for(HOUSEKEEPING_INTERVAL).into_iter().for_each(|node| self.close_unless_open(node));
-        self.retries.expire();
+        self.retries.end_older_than(2 * retries::RETRY_WINDOW);
         self.snapshots.expire(self.config.ttl);
         self.listings.trim(|path| self.nodes.lock().find(path).is_some());
     }

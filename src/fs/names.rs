@@ -17,14 +17,21 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
 impl Fs {
     /// Runs a change that takes `name` from whatever has it. `close` returns before we hear of it, and until
     /// we have closed the file too, NFS keeps it in its directory under a hidden name.
-    fn take_name(&self, dir: &SourceDir, name: &OsStr, change: impl Fn() -> Result<()>) -> Result<()> {
+    fn take_name(
+        &self,
+        dir: &SourceDir,
+        name: &OsStr,
+        moved: &[NodeId],
+        change: impl Fn() -> Result<()>,
+    ) -> Result<()> {
         let mut deadline = None;
         loop {
-            let result = self.moves.run(&change);
+            let result = self.while_moving(moved, &change);
             let is_patient = Instant::now() < *deadline.get_or_insert_with(|| Instant::now() + CLOSE_PATIENCE);
             if result != Err(Errno::NOTEMPTY) || !is_patient || !dir.holds_only_leftovers(name) {
                 return result;
             }
+            self.retries.end_older_than(CLOSE_PATIENCE / 4);
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -48,7 +55,7 @@ impl Fs {
     /// A name that the kernel has just found missing has been created outside. On ESTALE it looks again,
     /// and so has the name by the time its caller gets EEXIST. Forgetting it from here would come too late.
     fn taken_meanwhile(&self, caller: Caller, parent: NodeId, errno: Errno) -> Errno {
-        if errno != Errno::EXIST || self.retries.of(caller).is_some() {
+        if errno != Errno::EXIST || self.retries.is_retrying(caller) {
             return errno;
         }
         self.retries.expect(caller, parent);
@@ -126,7 +133,7 @@ impl Fs {
         let user = self.writer(caller)?;
         let doomed = self.prepare_to_lose(caller, &user, parent, name);
         self.change_name(&user, (parent, name), |dir| {
-            self.take_name(dir, name, || {
+            self.take_name(dir, name, doomed.as_slice(), || {
                 dir.remove(name, is_dir)?;
                 let mut nodes = self.nodes.lock();
                 nodes.detach(parent, name);
@@ -153,7 +160,7 @@ impl Fs {
         let doomed = (!exchange).then(|| self.prepare_to_lose(caller, &user, to.0, to.1)).flatten();
         let destination = self.open_dir(&user, to.0)?;
         self.change_name(&user, from, |dir| {
-            self.take_name(&destination, to.1, || {
+            self.take_name(&destination, to.1, &Vec::from_iter(moved.into_iter().chain(other)), || {
                 dir.rename(from.1, &destination, to.1, flags).inspect_err(|_| self.forget_if_missing(to))?;
                 let mut nodes = self.nodes.lock();
                 nodes.detach(from.0, from.1);
@@ -178,7 +185,7 @@ impl Fs {
     }
 
     fn prepare_to_lose(&self, caller: Caller, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
-        self.retries.let_go(caller);
+        self.retries.end(caller);
         let node = self.nodes.lock().child(parent, name)?;
         self.pin_if_open(user, node);
         // On NFS, a descriptor that we merely pooled would leave a hidden file in the directory.

@@ -61,6 +61,8 @@ pub struct Node {
     pub lacks_xattrs: bool,
     /// On an immutable mount: it looks young, but whoever built its listing saw it hold still.
     pub is_vouched_for: bool,
+    /// On an immutable mount: it has counted towards reading its directory ahead.
+    pub was_fetched: bool,
     pub pages: Pages,
 }
 
@@ -78,6 +80,7 @@ impl Node {
             is_gone: false,
             lacks_xattrs: false,
             is_vouched_for: false,
+            was_fetched: false,
             pages,
         }
     }

@@ -24,14 +24,16 @@ pub struct Nodes {
     /// The names of hard-linked nodes besides `Node::link`, oldest first.
     more_links: HashMap<NodeId, Vec<Link>>,
     pub open: HashMap<NodeId, OpenState>,
+    /// What we are renaming or removing, while the table and the source may disagree about it.
+    pub moving: Vec<NodeId>,
     last_id: u64,
 }
 
 impl Nodes {
     pub fn new(source: Arc<Source>, immutable: bool, root: Attrs, began: u64) -> Self {
         let nodes = HashMap::from([(NodeId::ROOT, Box::new(Node::new(root, began)))]);
-        let (by_name, by_inode, hasher, more_links, open) = Default::default();
-        Self { source, immutable, nodes, by_name, by_inode, hasher, more_links, open, last_id: NodeId::ROOT.0 }
+        let (by_name, by_inode, hasher, more_links, open, moving) = Default::default();
+        Self { source, immutable, nodes, by_name, by_inode, hasher, more_links, open, moving, last_id: NodeId::ROOT.0 }
     }
 
     pub fn get(&self, id: NodeId) -> Result<&Node> {
@@ -83,6 +85,21 @@ impl Nodes {
     pub fn paths(&self, id: NodeId) -> Vec<Arc<Path>> {
         let older = self.links(id).skip(1).filter_map(|link| Some(self.path(link.parent).ok()?.join(&*link.name)));
         self.path(id).into_iter().chain(older).map(Arc::from).collect()
+    }
+
+    /// The node, then the directories above each of its names.
+    fn lineage(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        let above = self.links(id).flat_map(|link| self.ancestry(link.parent)).map(|(ancestor, _)| ancestor);
+        std::iter::once(id).chain(above)
+    }
+
+    pub fn is_path_moving(&self, id: NodeId) -> bool {
+        self.lineage(id).any(|each| self.moving.contains(&each))
+    }
+
+    /// Whether we have changed a path of the node, even if we have changed it back.
+    pub fn has_path_moved(&self, id: NodeId, since: u64) -> bool {
+        self.lineage(id).flat_map(|each| self.links(each)).any(|link| link.given > since)
     }
 
     /// Whether the mode bits, from the root down, let others read the file.

@@ -15,6 +15,7 @@ use rustix::fs::OFlags;
 use super::handles::FileHandle;
 use super::node::{Node, Pages};
 use super::nodes::Nodes;
+use super::reach::Intent;
 use super::{Caller, Fs, HandleId, NodeId, Result, Stat};
 use crate::cache::{BLOCK_SIZE, Key};
 use crate::clock::{self, monotonic_ns};
@@ -123,8 +124,10 @@ impl Fs {
             return Ok(opened);
         }
         let began = monotonic_ns();
-        let (file, attrs) = open_as(&user, flags, |user| self.open_node(caller, user, node, flags & SOURCE_FLAGS))?;
-        self.retries.let_go(caller);
+        let intent = if is_writing(flags) { Intent::Change } else { Intent::Look };
+        let (file, attrs) =
+            open_as(&user, flags, |user| self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent))?;
+        self.retries.end(caller);
         let mut nodes = self.nodes.lock();
         let is_changed = self.source.version(&nodes.get(node)?.attrs) != self.source.version(&attrs);
         nodes.observe(node, &attrs, began);

@@ -5,20 +5,45 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::fs::OFlags;
 
+use super::nodes::Nodes;
 use super::{Caller, Fs, NodeId, Result};
+use crate::clock::monotonic_ns;
 use crate::source::{Attrs, Errno, SourceDir, SourceFile, User};
 
+/// How long an operation whose path fails waits for a move of ours that may be the reason.
+const MOVE_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Intent {
+    Look,
+    Change,
+}
+
 impl Fs {
+    /// Runs a rename or removal of these nodes: the call to the source, and what the table makes of it.
+    pub(super) fn while_moving<T>(&self, moved: &[NodeId], change: impl FnOnce() -> T) -> T {
+        self.nodes.lock().moving.extend(moved);
+        let result = change();
+        let moving = &mut self.nodes.lock().moving;
+        for node in moved {
+            moving.iter().position(|each| each == node).map(|index| moving.swap_remove(index));
+        }
+        self.move_ended.notify_all();
+        result
+    }
+
     /// Calls `attempt` with each path of the node until one leads to it.
     pub(super) fn by_path<T>(
         &self,
         node: NodeId,
         attempt: impl Fn(&Arc<Path>) -> Result<(T, Attrs)>,
     ) -> Result<(T, Attrs)> {
-        self.moves.despite(|| {
+        loop {
+            let began = monotonic_ns();
             let (known, paths) = {
                 let nodes = self.nodes.lock();
                 (nodes.get(node)?.attrs, nodes.paths(node))
@@ -35,8 +60,16 @@ impl Fs {
                     Err(errno) => return Err(errno),
                 }
             }
-            Err(if is_refused { Errno::ACCESS } else { Errno::STALE })
-        })
+            if is_refused {
+                return Err(Errno::ACCESS);
+            }
+            let mut nodes = self.nodes.lock();
+            let is_undecided = |nodes: &mut Nodes| nodes.is_path_moving(node) && !nodes.has_path_moved(node, began);
+            self.move_ended.wait_while_for(&mut nodes, is_undecided, MOVE_PATIENCE);
+            if !nodes.has_path_moved(node, began) {
+                return Err(Errno::STALE);
+            }
+        }
     }
 
     pub(super) fn open_dir(&self, user: &User, node: NodeId) -> Result<SourceDir> {
@@ -66,13 +99,18 @@ impl Fs {
         user: &User,
         node: NodeId,
         flags: OFlags,
+        intent: Intent,
     ) -> Result<(SourceFile, Attrs)> {
         let opened = self.open_by_path(user, node, flags);
         if !matches!(opened, Err(Errno::STALE)) {
             return opened;
         }
+        // The kernel knows as much as we do of a lost name, so such a call began before it was lost.
         let is_nameless = self.nodes.lock().path(node).is_err();
-        match self.held(node).filter(|_| is_nameless || self.retries.of(caller) == Some(node)) {
+        let is_meant = is_nameless
+            || self.retries.insists_on(caller, node)
+            || (intent == Intent::Look && self.retries.has_found(caller, node));
+        match self.held(node).filter(|_| is_meant) {
             Some(held) => with_attrs(held.reopen(user, flags)?),
             None => opened.inspect_err(|_| self.retries.expect(caller, node)),
         }

@@ -132,9 +132,9 @@ impl Reader {
         let small_file = (self.fs.config.immutable && offset == 0 && file.blocks() == 1).then(|| file.clone());
         let then = move |result: std::result::Result<Served, _>| match result {
             Ok(served) => {
-                let fetched = small_file.filter(|_| served.tier == Tier::Source);
+                let fetched = small_file.filter(|_| served.tier == Tier::Source).map(|file| (file, self.user()));
                 done(Ok((served, size)));
-                fetched.and_then(|file| self.fs.read_siblings_ahead(|| self.user(), self.node, &file));
+                fetched.and_then(|(file, user)| self.fs.read_siblings_ahead(&user, self.node, &file));
             }
             // The direct read finds out what became of the file.
             Err(FetchError::Changed | FetchError::Source(Errno::STALE | Errno::NOENT | Errno::NOTDIR)) => {

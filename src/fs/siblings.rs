@@ -69,22 +69,21 @@ impl Siblings {
 
 impl Fs {
     /// Notes that a reader's small file came from the source. Never waits for it.
-    pub(super) fn read_siblings_ahead(
-        self: &Arc<Self>,
-        user: impl FnOnce() -> User,
-        node: NodeId,
-        fetched: &CachedFile,
-    ) -> Option<()> {
-        let (parent, path) = (self.nodes.lock().links(node).next()?.parent, fetched.path.parent()?);
+    pub(super) fn read_siblings_ahead(self: &Arc<Self>, user: &User, id: NodeId, fetched: &CachedFile) -> Option<()> {
+        let mut nodes = self.nodes.lock();
+        let node = nodes.get_mut(id).ok().filter(|node| !node.was_fetched)?;
+        node.was_fetched = true;
+        let (parent, path) = (node.link.as_ref()?.parent, fetched.path.parent()?);
+        drop(nodes);
         let fetched_files = self.siblings.note_fetch(parent, fetched.version.size);
         let listing = self.listings.loaded(path)?;
         if fetched_files < MIN_FETCHED || fetched_files <= listing.len() / 2 || !self.fetcher.has_time_for_guesses() {
             return None;
         }
         let stride = self.siblings.next_stride(parent, listing.len())?;
-        let (user, is_searchable) = (user(), self.listings.known(path)?.is_searchable());
+        let is_searchable = self.listings.known(path)?.is_searchable();
         let entries = listing.entries_from(stride.start).take(stride.len());
-        let files = entries.filter_map(|entry| self.small_file(&user, path, is_searchable, &entry)).collect();
+        let files = entries.filter_map(|entry| self.small_file(user, path, is_searchable, &entry)).collect();
         let fs = self.clone();
         self.fetcher.guess(files, move |bytes| fs.siblings.spend(parent, bytes));
         Some(())

@@ -1,5 +1,7 @@
 //! How much is fetched for a read, and that the page cache holds it once.
 
+use std::os::unix::fs::OpenOptionsExt;
+
 use rand::prelude::*;
 
 use super::*;
@@ -71,6 +73,14 @@ fn opens_after_reading(sandbox: &Sandbox, slow: &SlowSource, files: &[(PathBuf, 
     slow.count(Call::Open)
 }
 
+/// With a pause after half, since nothing is read ahead while the disk lags behind.
+fn read_most_of(mount: &Mount, data: &Dataset) {
+    let [half, more] = [0..50, 50..70].map(|part| Dataset { files: data.files[part].to_vec() });
+    half.read_epoch(&mount.path, 1);
+    wait_until_written(mount, "disk", half.bytes());
+    more.read_epoch(&mount.path, 1);
+}
+
 #[test]
 fn rest_of_a_directory_is_read_ahead_once_most_of_it_has_been() {
     let sandbox = Sandbox::new();
@@ -78,7 +88,7 @@ fn rest_of_a_directory_is_read_ahead_once_most_of_it_has_been() {
     let slow = sandbox.slow_source(SlowOptions::default());
     let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
     names_in(&mount.join("d00"));
-    Dataset { files: data.files[..70].to_vec() }.read_epoch(&mount.path, 1);
+    read_most_of(&mount, &data);
     wait_until_written(&mount, "disk", data.bytes());
     wait_until("the rest is fetched", || slow.bytes_read() >= data.bytes());
     data.read_epoch(&mount.path, 2);
@@ -98,6 +108,17 @@ fn files_are_not_read_ahead_for_half_a_directory_nor_beyond_the_bytes_read_nor_w
 }
 
 #[test]
+fn one_file_read_again_and_again_brings_in_no_other() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[400 * KIB; 40]);
+    let mount = sandbox.mount(&["--immutable"]);
+    names_in(&mount.join("d00"));
+    let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join(&data.files[0].0)).unwrap();
+    (0..90).for_each(|_| file.read_exact_at(&mut [0; 512], 0).unwrap());
+    assert_eq!(source_bytes(&mount), 400 * KIB as u64);
+}
+
+#[test]
 fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[10 * KIB; 100]);
@@ -107,7 +128,7 @@ fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth()
     let [(failing, content), (edited, _)] = data.files.last_chunk().unwrap();
     slow.inject(Call::Read, failing, Fault::Errno(libc::EIO));
     sandbox.write(edited, [7; 10 * KIB]);
-    Dataset { files: data.files[..70].to_vec() }.read_epoch(&mount.path, 1);
+    read_most_of(&mount, &data);
     wait_until("both were tried", || [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0));
     assert_eq!(errno(fs::read(mount.join(failing))), libc::EIO);
     slow.heal();

@@ -1,9 +1,9 @@
 //! Changes made to the source behind the mount's back.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::Read;
-use std::os::unix::fs::{FileExt, MetadataExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
@@ -287,6 +287,32 @@ fn directory_made_anew_is_listed_even_within_the_ttl() {
     assert!(mount.join("directory/old").exists());
     shell("mv directory gone; mkdir directory; touch directory/new; rm -r gone").current_dir(&sandbox.source).succeed();
     assert_eq!(names_in(&mount.join("directory")), ["new"]);
+
+    // Its listing is within the TTL, but the attributes of a written file are not known.
+    fs::write(mount.join("directory/new"), "written").unwrap();
+    shell("mv directory gone; mkdir directory; touch directory/newer").current_dir(&sandbox.source).succeed();
+    assert_eq!(names_in(&mount.join("directory")).len(), 1);
+    assert_eq!(names_in(&mount.join("directory")), ["newer"]);
+}
+
+#[test]
+fn change_misses_a_rotated_file_that_was_looked_up_just_after_an_estale() {
+    let sandbox = Sandbox::new();
+    let mount = sandbox.mount(&LONG_TTL);
+    let changes: [fn(&Path); 2] = [|path| fs::write(path, "").unwrap(), |path| nix::unistd::truncate(path, 0).unwrap()];
+    for (index, change) in changes.into_iter().enumerate() {
+        let [replaced, log, rotated] = ["replaced", "log", "rotated"].map(|name| format!("{name}{index}"));
+        sandbox.write(&replaced, "old");
+        sandbox.write(&log, "kept");
+        assert!(mount.join(&replaced).exists());
+        fs::rename(sandbox.write("next", "new"), sandbox.source.join(&replaced)).unwrap();
+        fs::set_permissions(mount.join(&replaced), Permissions::from_mode(0o600)).unwrap();
+        assert!(mount.join(&log).exists());
+        fs::rename(sandbox.source.join(&log), sandbox.source.join(&rotated)).unwrap();
+        sandbox.write(&log, "fresh");
+        change(&mount.join(&log));
+        assert_eq!([rotated, log].map(|name| fs::read_to_string(sandbox.source.join(name)).unwrap()), ["kept", ""]);
+    }
 }
 
 #[test]

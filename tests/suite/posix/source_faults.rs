@@ -192,6 +192,39 @@ fn open_file_stays_readable_when_the_source_refuses_only_its_stat() {
 }
 
 #[test]
+fn refused_stat_does_not_bring_back_the_bytes_from_before_a_write() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "old");
+    let slow = sandbox.slow_source(SlowOptions { attr_timeout: 5 * PATIENCE, ..SlowOptions::default() });
+    settle(&sandbox.source);
+    let mount = sandbox.mount_source(slow.path(), &LONG_TTL);
+    let reader = File::open(mount.join("file")).unwrap();
+    assert_eq!(mount.read("file"), b"old");
+    let releases = mount.stats().count("fs:release");
+    File::options().write(true).open(mount.join("file")).unwrap().write_all(b"newer").unwrap();
+    wait_until("the writer has closed", || mount.stats().count("fs:release") > releases);
+    slow.inject(Call::Stat, "file", Fault::Errno(libc::ESTALE));
+    let read = std::io::read_to_string(reader).map_err(|error| error.raw_os_error());
+    assert!(matches!(read.as_deref(), Ok("newer") | Err(Some(libc::ESTALE))), "{read:?}");
+}
+
+#[test]
+fn stalled_removal_delays_nothing_elsewhere() {
+    let sandbox = Sandbox::new();
+    sandbox.write("stalled/file", "");
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &["--ttl", "0"]);
+    slow.inject(Call::Change, "stalled", Fault::Hang);
+    let removal = program("rm").arg(mount.join("stalled/file")).start();
+    wait_until("the removal hangs", || slow.hung_calls() > 0);
+    // If each of these waited for it even a second, they would outlast the test's patience.
+    let others = "echo text >other; exec 3<other; rm other; for _ in {1..70}; do stat - <&3; done";
+    shell(others).current_dir(&mount.path).succeed();
+    slow.heal();
+    removal.finish().expect_code(0);
+}
+
+#[test]
 fn directory_is_removed_once_the_hidden_name_of_a_closed_file_has_gone() {
     let sandbox = Sandbox::new();
     let leftover = sandbox.write("closing/.nfs0000000000000001", "");
