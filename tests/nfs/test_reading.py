@@ -124,7 +124,7 @@ class OutsideChanges(Case):
             seen += reader.readall()
         self.assertTrue(seen == data[: 6 * MIB + 5], f"read {len(seen)} bytes")
 
-    def test_reader_of_a_replaced_file_gets_its_own_bytes_or_estale(self):
+    def test_reader_of_a_replaced_file_keeps_it_if_the_server_does(self):
         old = self.put("file", 16 * MIB)
         mounts = self.mount(), self.mount("--immutable", source=self.client(self.server), cache="other")
         settle(*(mount / "file" for mount in mounts))
@@ -139,6 +139,8 @@ class OutsideChanges(Case):
                 self.assertEqual(os.pread(reader.fileno(), 16, 16 * MIB - 16), old[-16:])
             except OSError as error:
                 self.assertEqual(error.errno, errno.ESTALE)
+                # Only an NFSv4 server keeps an open file, and only a live mount keeps it open there.
+                self.assertTrue(self.version == "3" or reader is readers[1])
 
 
 @also_over_v3
