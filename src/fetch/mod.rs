@@ -228,7 +228,10 @@ impl Fetcher {
     fn read_source(&self, file: &CachedFile, address: &Address) -> Result<(Block, Arc<SourceFile>), FetchError> {
         let opened = (file.open)()?;
         let data = opened.read(address.offset(), address.length());
-        let is_unchanged = self.source.version(&opened.stat_version()?) == file.version;
+        // An NFS client that has not heard of a truncation pads the file with zeros.
+        let may_be_padded = self.source.is_network() && data.as_ref().is_ok_and(|data| data.ends_with(&[0]));
+        let found = if may_be_padded { opened.stat_uncached() } else { opened.stat_version() }?;
+        let is_unchanged = self.source.version(&found) == file.version;
         match data {
             Ok(data) if is_unchanged && data.len() == address.length() => {
                 Ok((Block::from_source(address, data), opened))

@@ -186,7 +186,7 @@ impl Reader {
     fn read_direct(&self) -> Result<(Served, u64)> {
         let fs = &self.fs;
         let file = self.open()?;
-        let data = file.read(self.offset, self.length as usize)?;
+        let mut data = file.read(self.offset, self.length as usize)?;
         let found = fs.or_as_last_seen(self.node, file.stat_uncached())?;
 
         let mut nodes = fs.nodes.lock();
@@ -200,6 +200,8 @@ impl Reader {
             // The reader is about to see new bytes, and must never see old ones after them.
             node.pages = Pages::Stale;
             nodes.expire(self.node);
+            // A client that had not heard of a truncation has padded the file to its old size.
+            data.truncate(found.size.saturating_sub(self.offset) as usize);
         } else if node.pages != Pages::Stale && !fs.config.immutable {
             node.pages = Pages::Young;
         }

@@ -95,6 +95,10 @@ impl Source {
         self.filesystem != Filesystem::Fuse
     }
 
+    pub fn is_network(&self) -> bool {
+        self.filesystem == Filesystem::Network
+    }
+
     pub fn version(&self, attrs: &Attrs) -> Version {
         let inode = if self.has_stable_inodes() { attrs.inode } else { 0 };
         Version { size: attrs.size, mtime: attrs.mtime, ctime: attrs.ctime, inode }
@@ -113,7 +117,7 @@ impl Source {
 
     /// Whether any further change must show in the version. `seen_for` is how long ago we first saw it.
     pub fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool {
-        let needed = if self.filesystem == Filesystem::Network { REMOTE_SETTLE_TIME } else { SETTLE_TIME };
+        let needed = if self.is_network() { REMOTE_SETTLE_TIME } else { SETTLE_TIME };
         seen_for > SETTLE_TIME || attrs.ctime.age() > needed
     }
 
@@ -132,8 +136,7 @@ impl Source {
 
     /// A stat in place of an open. NFS asks its server at each open, and otherwise keeps attributes for up to a minute.
     pub fn stat_like_open(&self, user: &User, path: &Path) -> Result<Attrs> {
-        let is_network = self.filesystem == Filesystem::Network;
-        self.stat_with(user, path, if is_network { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() })
+        self.stat_with(user, path, if self.is_network() { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() })
     }
 
     fn stat_with(&self, user: &User, path: &Path, sync: AtFlags) -> Result<Attrs> {

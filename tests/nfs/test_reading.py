@@ -113,16 +113,15 @@ class OutsideChanges(Case):
             self.assertTrue((mount / "file").read_bytes() == data)
 
     def test_truncation_under_a_reader_gives_no_wrong_byte(self):
-        data = self.put("file", 8 * MIB)
-        mount = self.mount()
-        settle(mount / "file")
-        with open(mount / "file", "rb", buffering=0) as reader:
-            seen = reader.read(4096)
-            os.truncate(self.server / "file", 6 * MIB + 5)
-            # Until then the NFSv4 client itself pads the file with zeros.
-            time.sleep(PAUSE)
-            seen += reader.readall()
-        self.assertTrue(seen == data[: 6 * MIB + 5], f"read {len(seen)} bytes")
+        # Until its attribute cache ends, the NFSv4 client itself pads a truncated file with zeros.
+        mount = self.mount("--ttl", "1h", source=self.client(self.server, "actimeo=600"))
+        for name in ("young", "settled"):
+            data = self.put(name, 4 * MIB)
+            with open(mount / name, "rb", buffering=0) as reader:
+                time.sleep(PAUSE if name == "settled" else 0)
+                os.truncate(self.server / name, 3 * MIB + 5)
+                seen = os.pread(reader.fileno(), MIB, 3 * MIB)
+            self.assertTrue(seen == data[3 * MIB : 3 * MIB + 5], f"read {len(seen)} bytes of the {name} file")
 
     def test_reader_of_a_replaced_file_keeps_it_if_the_server_does(self):
         old = self.put("file", 16 * MIB)
