@@ -29,6 +29,9 @@ fn outlast_short_ttl() {
 /// For mappings and `fcntl` locks, which need a process of their own.
 fn python(script: &str) -> Command {
     let mut command = program("/usr/bin/python3");
-    command.args(["-u", "-c", &format!("import errno, fcntl, mmap, os, signal, sys, time\n{script}")]);
+    // Tests that a shell runs in the background inherit an ignored SIGINT.
+    let prelude =
+        "import errno, fcntl, mmap, os, signal, sys, time; signal.signal(signal.SIGINT, signal.default_int_handler)";
+    command.args(["-u", "-c", &format!("{prelude}\n{script}")]);
     command
 }
