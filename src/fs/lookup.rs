@@ -60,6 +60,11 @@ impl Fs {
     pub(super) fn enter(&self, parent: NodeId, name: &OsStr, attrs: &Attrs, began: u64) -> Entry {
         let node = self.nodes.lock().found(parent, name, attrs, began);
         self.prepare_for_attrs(node);
+        self.entry_after(node, attrs, began)
+    }
+
+    /// Like [`Self::stat_after`], for a reply that also gives the node its name.
+    pub(super) fn entry_after(&self, node: NodeId, attrs: &Attrs, began: u64) -> Entry {
         Entry { stat: Some(self.stat_after(node, attrs)), ttl: self.ttl_since(began) }
     }
 

@@ -93,7 +93,7 @@ impl Fs {
         };
         drop(nodes);
         let opened = self.open_with(node, user, file, flags)?;
-        Ok((Entry { stat: Some(self.stat_after(node, &attrs)), ttl: self.ttl_since(began) }, opened))
+        Ok((self.entry_after(node, &attrs, began), opened))
     }
 
     pub fn make(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, entry: &NewEntry) -> Result<Entry> {
@@ -111,7 +111,7 @@ impl Fs {
         nodes.detach(parent, name);
         let node = nodes.made(parent, name, &attrs, began);
         drop(nodes);
-        Ok(Entry { stat: Some(self.stat_after(node, &attrs)), ttl: self.ttl_since(began) })
+        Ok(self.entry_after(node, &attrs, began))
     }
 
     pub fn link(self: &Arc<Self>, caller: Caller, node: NodeId, parent: NodeId, name: &OsStr) -> Result<Entry> {
@@ -126,7 +126,7 @@ impl Fs {
         nodes.observe(node, &attrs, began);
         drop(nodes);
         self.drop_stale_pages_soon(node);
-        Ok(Entry { stat: Some(self.stat_after(node, &attrs)), ttl: self.ttl_since(began) })
+        Ok(self.entry_after(node, &attrs, began))
     }
 
     pub fn remove(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
