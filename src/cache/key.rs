@@ -8,7 +8,7 @@ use crate::source::Version;
 
 /// The first 128 bits of a BLAKE3 hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key(pub(super) [u8; 16]);
+pub struct Key(pub(crate) [u8; 16]);
 
 /// Mounts with one namespace share entries.
 #[derive(Clone)]
@@ -32,6 +32,11 @@ impl Namespace {
         self.key(b'l', path, version)
     }
 
+    /// For the record of which entries have an ACL, in the listing with this hash.
+    pub fn acls(&self, listing: &[u8; 32]) -> Key {
+        Key::from_hash(blake3::Hasher::new_keyed(&self.0).update(b"a").update(listing).finalize().as_bytes())
+    }
+
     fn key(&self, purpose: u8, path: &Path, version: &Version) -> Key {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         hasher.update(&[purpose]).update(&version.size.to_le_bytes()).update(&version.inode.to_le_bytes());
@@ -43,7 +48,7 @@ impl Namespace {
 }
 
 impl Key {
-    pub(super) fn from_hash(hash: &[u8; 32]) -> Self {
+    pub fn from_hash(hash: &[u8; 32]) -> Self {
         Self(std::array::from_fn(|index| hash[index]))
     }
 

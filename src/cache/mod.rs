@@ -9,9 +9,8 @@ pub mod disk;
 pub mod http;
 mod key;
 pub mod listing;
-pub mod listing_store;
-pub mod memory;
 pub mod policy;
+pub mod store;
 pub mod token;
 
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 //! `warmfs mount`.
 
 use std::ffi::OsString;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use crate::cache::disk::{Limits, MinFree};
 use crate::cache::policy::Eviction;
 use crate::daemon::{self, Settings};
 use crate::fuse::KernelOption;
+use crate::readahead::ReadAheadMode;
 
 /// Show a slow directory at a mount point, through the caches
 ///
@@ -41,6 +43,15 @@ pub struct Args {
     /// How long an immutable mount trusts a stored listing
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = values::duration)]
     listing_max_age: Duration,
+    /// Use stored listings even where directory times say nothing, as on a bucket mount
+    #[arg(long)]
+    trust_listings: bool,
+    /// What is fetched before it is asked for
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    read_ahead: ReadAheadMode,
+    /// Bytes a second that read-ahead across files and prefetch may take from the source [default: no cap]
+    #[arg(long, value_name = "SIZE", value_parser = rate)]
+    background_rate: Option<NonZeroU64>,
     /// Let other users in, under the source's permissions
     #[arg(long)]
     allow_other: bool,
@@ -88,6 +99,9 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Shared cache")]
     token_file: Option<PathBuf>,
 
+    /// Seal what goes to the remote with this secret, and believe nothing else [default: $WARMFS_SECRET_FILE]
+    #[arg(long, value_name = "FILE", help_heading = "Shared cache")]
+    secret_file: Option<PathBuf>,
     /// Record a Chrome trace
     #[arg(long, value_name = "FILE", help_heading = "Tracing and logs")]
     trace: Option<PathBuf>,
@@ -103,6 +117,11 @@ fn timeout(text: &str) -> Result<Duration, String> {
     Some(values::duration(text)?)
         .filter(|timeout| !timeout.is_zero())
         .ok_or_else(|| "no request can finish in no time".into())
+}
+
+fn rate(text: &str) -> Result<NonZeroU64, String> {
+    NonZeroU64::new(values::size(text.trim().trim_end_matches("/s"))?)
+        .ok_or_else(|| "expected more than 0; --read-ahead turns read-ahead off".into())
 }
 
 fn url(text: &str) -> Result<reqwest::Url, String> {
@@ -123,6 +142,7 @@ impl Args {
         let variables =
             ["WARMFS_TOKEN_FILE", "PFIO_HTTP_BEARER_TOKEN_PATH"].into_iter().filter(|_| self.remote.is_some());
         let default_token = variables.filter_map(std::env::var_os).find(|path| !path.is_empty()).map(PathBuf::from);
+        let default_secret = std::env::var_os("WARMFS_SECRET_FILE").filter(|path| !path.is_empty()).map(PathBuf::from);
         daemon::run(Settings {
             source: self.source,
             mountpoint: self.mountpoint,
@@ -133,6 +153,9 @@ impl Args {
             passthrough: self.passthrough,
             ttl: self.ttl,
             listing_max_age: self.listing_max_age,
+            trust_listings: self.trust_listings,
+            read_ahead: self.read_ahead,
+            background_rate: self.background_rate,
             namespace: self.namespace,
             kernel_options: self.options,
             memory_size: self.memory_size,
@@ -145,6 +168,7 @@ impl Args {
             remote_read_only: self.remote_read_only,
             remote_private: self.remote_private,
             token_file: self.token_file.or(default_token),
+            secret_file: self.secret_file.or(default_secret),
             trace: self.trace,
             trace_max_size: self.trace_max_size,
             log_file: self.log_file,

@@ -13,8 +13,8 @@ use clap::error::ErrorKind;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::control::{Connection, Reply, Request};
-use crate::fs::prefetch::Progress;
 use crate::fuse::mounts::Mount;
+use crate::readahead::Progress;
 use crate::text::{printable, size};
 
 const MAX_LINE: usize = 64 << 10;

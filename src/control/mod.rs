@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use client::{Connection, stats_at};
 pub use server::Server;
 
-use crate::fs::prefetch::Progress;
+use crate::readahead::Progress;
 use crate::stats::Snapshot;
 use crate::trace;
 

@@ -16,8 +16,8 @@ use rustix::net::sockopt::socket_peercred;
 
 use super::{Reply, Request, receive, send, socket_prefix};
 use crate::fs::Fs;
-use crate::fs::prefetch::Prefetch;
 use crate::fuse::mounts::{self, Mount};
+use crate::readahead::PrefetchHandle;
 use crate::stats::Snapshot;
 use crate::trace;
 use crate::workers::Pool;
@@ -39,7 +39,7 @@ impl Server {
         let name = format!("{}{:016x}", socket_prefix(&mount.device), rand::random::<u64>());
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
         let server = Self(listener.try_clone()?);
-        let handler = Arc::new(Handler { shows_opens: crate::fuse::gets_opens(&fs), fs, mount, trace_settings });
+        let handler = Arc::new(Handler { shows_opens: crate::fuse::gets_opens(&*fs), fs, mount, trace_settings });
         let connections = Pool::new("control", 64);
         thread::Builder::new().name("control".into()).spawn(move || {
             for stream in listener.incoming() {
@@ -105,10 +105,10 @@ impl Handler {
     fn prefetch(
         &self,
         stream: &UnixStream,
-        paths: impl Iterator<Item = PathBuf>,
+        mut paths: impl Iterator<Item = PathBuf>,
         jobs: usize,
     ) -> anyhow::Result<Reply> {
-        let prefetch = &Prefetch::new(self.fs.clone());
+        let prefetch = &PrefetchHandle::default();
         let progress = || prefetch.progress.lock().clone();
         thread::scope(|scope| {
             let (_running, ended) = crossbeam_channel::bounded::<()>(0);
@@ -119,7 +119,7 @@ impl Handler {
                     }
                 }
             })?;
-            prefetch.run(paths, jobs.max(1))
+            self.fs.prefetch(&mut paths, jobs.max(1), prefetch)
         })?;
         Ok(Reply::Prefetched(progress()))
     }

@@ -1,6 +1,8 @@
 //! The life of a mount: checking its settings, starting it, and ending it without losing anything.
 
+mod assemble;
 mod detach;
+mod remote;
 mod settings;
 
 use std::fs::{File, OpenOptions};
@@ -17,11 +19,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use detach::Side;
 pub use settings::Settings;
 
-use crate::cache::Stores;
-use crate::cache::disk::Disk;
-use crate::cache::http::Http;
-use crate::fetch::Fetcher;
-use crate::fs::Fs;
+use crate::fs::{Fs, Handover};
 use crate::fuse::Session;
 use crate::fuse::mounts::{Mount, WhenBusy};
 use crate::service::{notify_systemd, raise_descriptor_limit};
@@ -71,7 +69,7 @@ pub fn run(mut settings: Settings) -> anyhow::Result<ExitCode> {
     drop(server);
     let (result, patience) = match ending {
         Ending::Unmounted(result) => (result.context("the connection to the kernel failed"), DRAIN_AFTER_UNMOUNT),
-        Ending::Signal => (unmount_now(&mount, &fs), DRAIN_AFTER_SIGNAL),
+        Ending::Signal => (unmount_now(&mount, &*fs), DRAIN_AFTER_SIGNAL),
     };
     if !fs.drain(Instant::now() + patience) {
         log::warn!("some blocks had not reached the disk or the remote after {patience:?}, and are dropped");
@@ -86,15 +84,7 @@ fn build(settings: &mut Settings, source: &Arc<Source>) -> anyhow::Result<Arc<Fs
         let file = OpenOptions::new().append(true).create(true).mode(0o600).custom_flags(libc::O_NONBLOCK).open(path);
         logging::to_file(file.with_context(|| format!("cannot use the log file {}", path.display()))?);
     }
-    let disk = settings
-        .cache_dir
-        .as_ref()
-        .map(|directory| Disk::open(directory, settings.limits, settings.eviction))
-        .transpose()?;
-    let http = settings.remote_options()?.map(Http::new).transpose()?;
-    let fetcher = Fetcher::new(source.clone(), settings.memory_size, Stores { disk, http }, settings.max_file_size);
-    let fs = Fs::new(settings.fs_config(source), source.clone(), fetcher)
-        .with_context(|| format!("cannot use the source {}", source.path().display()))?;
+    let fs = assemble::filesystem(settings, source, Handover::without_keeper()?)?;
     if let Some(path) = &settings.trace {
         trace::start(path, settings.trace_max_size, settings.for_trace(source))
             .with_context(|| format!("cannot write the trace {}", path.display()))?;
@@ -130,7 +120,7 @@ fn announce(mount: &Mount, source: &Source, waiting_parent: Option<detach::Paren
 fn unmount_now(mount: &Mount, fs: &Fs) -> anyhow::Result<()> {
     let Some(on_top) = Mount::at(&mount.mountpoint)? else { return Ok(()) };
     ensure!(on_top == *mount, "another mount covers {}", mount.mountpoint.display());
-    if !fs.config.read_only {
+    if !fs.config().read_only {
         let (done, synced) = crossbeam_channel::bounded(1);
         let (mountpoint, written) = (mount.mountpoint.clone(), fs.paths_open_for_writing());
         thread::Builder::new().spawn(move || {

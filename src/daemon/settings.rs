@@ -1,20 +1,18 @@
 //! What a mount is asked to be, and the checks that need the filesystem.
 
 use std::ffi::OsString;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use serde_json::json;
 
-use crate::cache::Namespace;
 use crate::cache::disk::Limits;
-use crate::cache::http::HttpOptions;
 use crate::cache::policy::Eviction;
-use crate::cache::token::TokenFile;
-use crate::fs::{Config, Keys};
 use crate::fuse::KernelOption;
 use crate::fuse::mounts::{Mount, WhenBusy, resolve};
+use crate::readahead::ReadAheadMode;
 use crate::source::Source;
 
 pub struct Settings {
@@ -27,6 +25,9 @@ pub struct Settings {
     pub passthrough: bool,
     pub ttl: Duration,
     pub listing_max_age: Duration,
+    pub trust_listings: bool,
+    pub read_ahead: ReadAheadMode,
+    pub background_rate: Option<NonZeroU64>,
     pub namespace: Option<OsString>,
     pub kernel_options: Vec<KernelOption>,
 
@@ -43,6 +44,7 @@ pub struct Settings {
     pub remote_private: bool,
     pub token_file: Option<PathBuf>,
 
+    pub secret_file: Option<PathBuf>,
     pub trace: Option<PathBuf>,
     pub trace_max_size: u64,
     pub log_file: Option<PathBuf>,
@@ -84,26 +86,6 @@ impl Settings {
         Ok(source)
     }
 
-    pub(super) fn remote_options(&self) -> anyhow::Result<Option<HttpOptions>> {
-        let token = self.token_file.as_deref().map(TokenFile::open).transpose()?;
-        let (timeout, read_only, private) = (self.remote_timeout, self.remote_read_only, self.remote_private);
-        Ok(self.remote.clone().map(|url| HttpOptions { url, timeout, token, read_only, private }))
-    }
-
-    pub(super) fn fs_config(&self, source: &Source) -> Config {
-        let name = self.namespace.as_deref().unwrap_or(source.path().as_os_str());
-        Config {
-            mountpoint: self.mountpoint.clone(),
-            immutable: self.immutable,
-            read_only: self.read_only || self.immutable,
-            allow_other: self.allow_other,
-            passthrough: self.passthrough,
-            ttl: self.ttl,
-            listing_max_age: self.listing_max_age,
-            keys: Keys { namespace: Namespace::new(name.as_encoded_bytes()), is_explicit: self.namespace.is_some() },
-        }
-    }
-
     /// What `warmfs report` needs to know of the mount.
     pub(super) fn for_trace(&self, source: &Source) -> serde_json::Value {
         json!({
@@ -115,6 +97,7 @@ impl Settings {
             "disk_size": self.limits.size,
             "eviction": self.eviction,
             "remote": self.remote.is_some(),
+            "read_ahead": self.read_ahead,
         })
     }
 }

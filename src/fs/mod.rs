@@ -1,52 +1,26 @@
-//! What a mount means: nodes, open files, listings and writes, in plain `Result`s.
+//! What a mount means, in plain `Result`s: one trait, and the two filesystems that implement it.
 //!
-//! A method named `try_…` answers from memory or the cache, or returns `None`; it is fit for a FUSE
-//! thread. Every other method may wait for the source.
-//!
-//! A live mount trusts what it has seen for the TTL. An immutable one trusts its listings until a
-//! refresh, or until a file that it opens turns out to differ from them.
+//! A live mount trusts what it has seen for the TTL, and writes through. A dataset trusts its listings
+//! until a refresh, or until a file that it opens turns out to differ from them.
 
-mod attributes;
-mod directories;
-mod handles;
-mod listings;
-mod locks;
-mod lookup;
-mod names;
-mod node;
-mod nodes;
-mod open;
-pub mod prefetch;
-mod reach;
-mod read;
-mod refresh;
-mod retries;
-mod siblings;
-mod walks;
-mod write;
+mod filesystem;
+mod handover;
+pub mod live;
+pub mod table;
+mod types;
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
-pub use directories::DirEntry;
-pub use handles::HandleId;
-pub use locks::{Lock, LockRequest};
-pub use node::NodeId;
-pub use open::Opened;
+pub use filesystem::{Filesystem, Kernel, Needs, ReadDone};
+pub use handover::{Handover, Keeper};
+pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Opened, Stat};
 
 use crate::cache::{Key, Namespace};
-use crate::fetch::Fetcher;
 pub use crate::source::Result;
-use crate::source::{Attrs, Descriptors, Errno, Source, Timestamp, User};
-use crate::workers::Pool;
+use crate::source::{Attrs, Source, Timestamp};
 
-/// What an immutable mount tells the kernel.
-const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
-const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
+pub type Fs = dyn Filesystem;
 
 #[derive(Clone)]
 pub struct Config {
@@ -58,6 +32,13 @@ pub struct Config {
     pub ttl: Duration,
     pub listing_max_age: Duration,
     pub keys: Keys,
+}
+
+impl Config {
+    /// Whether the kernel must be told of ACLs. Root alone gets past them anyway.
+    pub fn checks_acls(&self) -> bool {
+        self.allow_other || !rustix::process::geteuid().is_root()
+    }
 }
 
 /// Decides what may be cached, and under which key.
@@ -78,147 +59,5 @@ impl Keys {
         let by_inode = attrs.is_hard_linked() && attrs.device == 0 && source.has_stable_inodes();
         let version = source.version(attrs);
         if by_inode { self.namespace.inode(&version) } else { self.namespace.file(path, &version) }
-    }
-}
-
-/// Who sent a request.
-#[derive(Clone, Copy)]
-pub struct Caller {
-    pub uid: u32,
-    pub gid: u32,
-    pub tid: u32,
-}
-
-/// Attributes for the kernel, and how long it may keep them.
-#[derive(Clone, Copy)]
-pub struct Stat {
-    pub node: NodeId,
-    pub attrs: Attrs,
-    pub ttl: Duration,
-}
-
-/// What a name stands for, and how long the kernel may keep that. A node in it counts as looked up.
-#[derive(Clone, Copy)]
-pub struct Entry {
-    pub stat: Option<Stat>,
-    pub ttl: Duration,
-}
-
-/// The kernel's caches of this mount. None of these may be called under one of our locks.
-///
-/// After any of them, the kernel ignores the size in the replies that it is waiting for.
-pub trait Kernel: Send + Sync {
-    /// Never waits.
-    fn expire_attrs(&self, node: NodeId);
-    /// Waits for reads and writes of the file, so no handler of those may call it.
-    fn drop_pages(&self, node: NodeId);
-    /// Waits for every request in the directory, so no handler may call it.
-    fn forget_name(&self, parent: NodeId, name: &OsStr);
-}
-
-pub struct Fs {
-    pub config: Config,
-    source: Arc<Source>,
-    fetcher: Arc<Fetcher>,
-    /// Never held across I/O. Only the lock in `descriptors` may be taken under it.
-    nodes: Mutex<nodes::Nodes>,
-    /// Goes with `nodes`.
-    move_ended: Condvar,
-    handles: handles::Handles,
-    descriptors: Descriptors<NodeId>,
-    listings: Arc<listings::Listings>,
-    snapshots: directories::Snapshots,
-    walks: walks::Walks,
-    siblings: siblings::Siblings,
-    locks: locks::Locks,
-    retries: retries::Retries,
-    kernel: OnceLock<Box<dyn Kernel>>,
-    /// For notifications that a handler must not wait for.
-    notifier: Pool,
-}
-
-impl Fs {
-    pub fn new(config: Config, source: Arc<Source>, fetcher: Arc<Fetcher>) -> anyhow::Result<Arc<Self>> {
-        let listings = listings::Listings::new(&config, source.clone(), fetcher.stores.clone());
-        let (began, root, user) = (crate::clock::monotonic_ns(), Path::new(""), User::default());
-        let attrs = if config.immutable { listings.directory(&user, root)?.attrs } else { source.stat(&user, root)? };
-        let fs = Arc::new(Self {
-            nodes: Mutex::new(nodes::Nodes::new(source.clone(), config.immutable, attrs, began)),
-            config,
-            source,
-            fetcher,
-            move_ended: Condvar::new(),
-            handles: handles::Handles::default(),
-            descriptors: Descriptors::new(),
-            listings,
-            snapshots: directories::Snapshots::default(),
-            walks: walks::Walks::default(),
-            siblings: siblings::Siblings::default(),
-            locks: locks::Locks::default(),
-            retries: retries::Retries::default(),
-            kernel: OnceLock::new(),
-            notifier: Pool::new("notify", 4),
-        });
-        let weak = Arc::downgrade(&fs);
-        std::thread::Builder::new().name("housekeeping".into()).spawn(move || {
-            while weak.upgrade().map(|fs| fs.keep_house()).is_some() {
-                std::thread::sleep(HOUSEKEEPING_INTERVAL);
-            }
-        })?;
-        Ok(fs)
-    }
-
-    pub fn attach(&self, kernel: Box<dyn Kernel>) {
-        self.kernel.get_or_init(|| kernel);
-    }
-
-    /// Waits for what is on its way to the disk and the remote. False if time ran out.
-    pub fn drain(&self, deadline: Instant) -> bool {
-        self.listings.drain(deadline) & self.fetcher.drain(deadline)
-    }
-
-    /// The path of a node, or of a name in it, for the trace.
-    pub fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>> {
-        let mut path = self.nodes.lock().path(node).ok()?;
-        path.extend(name);
-        Some(path.into())
-    }
-
-    fn user(&self, caller: Caller) -> User {
-        if self.config.allow_other { User::of(caller.uid, caller.gid, caller.tid) } else { User::default() }
-    }
-
-    /// The user to change the source as.
-    fn writer(&self, caller: Caller) -> Result<User> {
-        if self.config.read_only {
-            Err(Errno::ROFS)
-        } else if self.config.allow_other && !User::can_stand_for(caller.uid) {
-            Err(Errno::ACCESS)
-        } else {
-            Ok(self.user(caller))
-        }
-    }
-
-    /// What is left of the TTL of something that the source said after `began`.
-    fn ttl_since(&self, began: u64) -> Duration {
-        if self.config.immutable { FOREVER } else { self.config.ttl.saturating_sub(crate::clock::since(began)) }
-    }
-
-    fn tell_kernel(&self, tell: impl FnOnce(&dyn Kernel)) {
-        if let Some(kernel) = self.kernel.get() {
-            tell(kernel.as_ref());
-        }
-    }
-
-    fn forget_name_soon(self: &Arc<Self>, parent: NodeId, name: &OsStr) {
-        let (fs, name) = (self.clone(), name.to_owned());
-        self.notifier.run(move || fs.tell_kernel(|kernel| kernel.forget_name(parent, &name)));
-    }
-
-    fn keep_house(&self) {
-        self.descriptors.idle_for(HOUSEKEEPING_INTERVAL).into_iter().for_each(|node| self.close_unless_open(node));
-        self.retries.end_older_than(2 * retries::RETRY_WINDOW);
-        self.snapshots.expire(self.config.ttl);
-        self.listings.trim(|path| self.nodes.lock().find(path).is_some());
     }
 }

@@ -47,7 +47,7 @@ fn timespec(time: Option<TimeOrNow>) -> Timespec {
 
 impl Adapter {
     pub fn new(fs: Arc<Fs>) -> Self {
-        let refuses_opens = !super::gets_opens(&fs);
+        let refuses_opens = !super::gets_opens(&*fs);
         Self { shared: Shared::new(fs.clone()), fs, refuses_opens }
     }
 
@@ -100,18 +100,18 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
-        let config = &self.fs.config;
+        let config = &self.fs.config();
         let mut wanted = InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_ASYNC_DIO;
-        if !config.immutable {
+        if self.fs.needs().sees_changes {
             wanted |= InitFlags::FUSE_AUTO_INVAL_DATA | InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS;
             // We act as the caller, so the source itself applies the umask and clears set-id bits.
             wanted |= InitFlags::FUSE_DONT_MASK | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         }
         // Without it the kernel would take an ACL's mask for the group's bits.
-        wanted.set(InitFlags::FUSE_POSIX_ACL, config.allow_other);
+        wanted.set(InitFlags::FUSE_POSIX_ACL, config.checks_acls());
         wanted.set(InitFlags::FUSE_PASSTHROUGH, config.passthrough);
         // What this kernel lacks, we do without, and the values are within fuser's ranges.
         let _ = kernel.add_capabilities(wanted & kernel.capabilities());
@@ -133,7 +133,7 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         self.shared.begin(Op::Lookup, request, (parent, Some(name)), reply, |call| {
-            let (known, name) = (self.fs.try_lookup(id(parent), name), name.to_owned());
+            let (known, name) = (self.fs.try_lookup(call.caller, id(parent), name), name.to_owned());
             call.answer_or(known, move |fs, caller| fs.lookup(caller, id(parent), &name));
         });
     }
@@ -144,7 +144,8 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         self.shared.begin(Op::Stat, request, (node, None), reply, |call| {
-            call.answer_or(self.fs.try_stat(id(node)), move |fs, caller| fs.stat(caller, id(node)));
+            let known = self.fs.try_stat(call.caller, id(node));
+            call.answer_or(known, move |fs, caller| fs.stat(caller, id(node)));
         });
     }
 
@@ -335,7 +336,7 @@ impl Filesystem for Adapter {
     }
 
     fn flush(&self, request: &Request, node: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
-        if self.fs.config.immutable {
+        if !self.fs.needs().sees_changes {
             return reply.error(fuser::Errno::ENOSYS);
         }
         self.offload(Op::Flush, request, node, reply, move |fs, _| fs.flush(HandleId(handle.0), owner.0));
@@ -409,7 +410,7 @@ impl Filesystem for Adapter {
     }
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        if self.fs.config.immutable {
+        if !self.fs.needs().sees_changes {
             return reply.error(fuser::Errno::ENOSYS);
         }
         self.shared.begin(Op::Opendir, request, (node, None), reply, |call| {
@@ -445,8 +446,8 @@ impl Filesystem for Adapter {
 
     fn getxattr(&self, request: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         self.shared.begin(Op::Getxattr, request, (node, None), reply, |call| {
-            if self.fs.lacks_xattrs(id(node)) {
-                return call.answer::<(Vec<u8>, u32)>(Err(Errno::NODATA));
+            if let Some(known) = self.fs.try_xattr(id(node), name) {
+                return call.answer(known.map(|value| (value, room)));
             }
             let name = name.to_owned();
             call.offload(move |fs, caller| Ok((fs.xattr(caller, id(node), &name)?, room)));
@@ -455,7 +456,7 @@ impl Filesystem for Adapter {
 
     fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
         self.shared.begin(Op::Listxattr, request, (node, None), reply, |call| {
-            let known = self.fs.lacks_xattrs(id(node)).then(|| (Vec::new(), room));
+            let known = self.fs.try_xattr_names(id(node)).map(|names| (names, room));
             call.answer_or(known, move |fs, caller| Ok((fs.xattr_names(caller, id(node))?, room)));
         });
     }

@@ -77,7 +77,7 @@ fn file_attr(node: NodeId, attrs: &Attrs, shared: &Shared) -> FileAttr {
         gid: attrs.gid,
         rdev: attrs.rdev,
         // Programs size their buffers by it, and each write is a request.
-        blksize: if shared.fs.config.read_only { 4096 } else { 128 << 10 },
+        blksize: if shared.fs.config().read_only { 4096 } else { 128 << 10 },
         flags: 0,
     }
 }

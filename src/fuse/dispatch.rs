@@ -64,7 +64,7 @@ trait Interruptible: Send + Sync {
 impl Shared {
     pub fn new(fs: Arc<Fs>) -> Arc<Self> {
         Arc::new(Self {
-            passthrough: fs.config.passthrough.then(Passthrough::default),
+            passthrough: fs.config().passthrough.then(Passthrough::default),
             fs,
             metadata: Pool::new("metadata", 256),
             writes: Pool::new("write", 64),

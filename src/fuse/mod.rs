@@ -39,7 +39,7 @@ pub enum KernelOption {
 
 /// Whether a mount made now hears of opens. One that does not costs no request for a warm file.
 pub fn gets_opens(fs: &Fs) -> bool {
-    !fs.config.immutable || fs.config.passthrough || crate::trace::enabled()
+    fs.needs().sees_changes || fs.config().passthrough || crate::trace::enabled()
 }
 
 /// A mount whose requests are not being read yet.
@@ -50,10 +50,10 @@ pub struct Session {
 
 impl Session {
     pub fn mount(fs: &Arc<Fs>, source: &Path, options: &[KernelOption]) -> anyhow::Result<Self> {
-        let mountpoint = &fs.config.mountpoint;
+        let mountpoint = &fs.config().mountpoint;
         let mut config = fuser::Config::default();
-        config.mount_options = mount_options(source, fs.config.read_only, options);
-        config.acl = if fs.config.allow_other { SessionACL::All } else { SessionACL::Owner };
+        config.mount_options = mount_options(source, fs.config().read_only, options);
+        config.acl = if fs.config().allow_other { SessionACL::All } else { SessionACL::Owner };
         // More than the cores, since a disk hit waits for the disk on its thread.
         config.n_threads = Some(std::thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 32)));
         let session = fuser::Session::new(adapter::Adapter::new(fs.clone()), mountpoint, &config)

@@ -12,6 +12,7 @@ use rustix::fs::fstatvfs;
 use super::directory::{Directory, Usage};
 use crate::cache::Key;
 use crate::cache::policy::{Eviction, Policy};
+pub use crate::cache::store::Admission;
 use crate::clock::wall_ns;
 use crate::stats::Tier;
 
@@ -43,15 +44,6 @@ impl MinFree {
             Self::Default => (capacity / 20).min(10 << 30),
         }
     }
-}
-
-/// What a block may displace when the cache is full. Times are wall-clock nanoseconds.
-#[derive(Clone, Copy, Debug)]
-pub enum Admission {
-    /// What the eviction policy grants to a pass over the file that began then.
-    Policy { pass: u64 },
-    /// Anything last used before then.
-    Displace { before: u64 },
 }
 
 pub struct Space {

@@ -1,9 +1,11 @@
 //! One machine reads, and the whole cluster has it: shared listings, refresh, prefetch and the cache servers.
 
+mod leases;
 mod listings;
 mod prefetch;
 mod recipes;
 mod refresh;
+mod sealed;
 
 use std::collections::BTreeMap;
 use std::fs;

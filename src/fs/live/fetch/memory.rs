@@ -15,7 +15,7 @@ use std::time::Instant;
 use lru::LruCache;
 use parking_lot::{Condvar, Mutex};
 
-use super::{Address, Block};
+use crate::cache::{Address, Block};
 use crate::stats::{Op, Tier};
 use crate::trace::Span;
 

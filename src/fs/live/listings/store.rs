@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::Admission;
-use super::http::Failure;
-use super::listing::{self, Listing};
-use super::{Address, BLOCK_SIZE, Block, Key, Stores};
+use crate::cache::disk::Admission;
+use crate::cache::http::Failure;
+use crate::cache::listing::{self, Listing};
+use crate::cache::{Address, BLOCK_SIZE, Block, Key, Stores};
 use crate::clock::wall_ns;
 use crate::workers::map_blocking;
 
@@ -174,7 +174,7 @@ impl StoredListing<'_> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::*;
+    use crate::cache::*;
 
     proptest! {
         #![proptest_config(crate::seeded_cases())]

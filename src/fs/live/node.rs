@@ -4,15 +4,8 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use crate::fs::NodeId;
 use crate::source::{Attrs, SourceFile};
-
-/// Also the file's `st_ino`. Never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct NodeId(pub u64);
-
-impl NodeId {
-    pub const ROOT: Self = Self(1);
-}
 
 #[derive(Clone)]
 pub struct Link {

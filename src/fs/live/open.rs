@@ -16,7 +16,7 @@ use super::handles::FileHandle;
 use super::node::{Node, Pages};
 use super::nodes::Nodes;
 use super::reach::Intent;
-use super::{Caller, Fs, HandleId, NodeId, Result, Stat};
+use super::{Caller, Fs, HandleId, NodeId, Opened, Result, Stat};
 use crate::cache::{BLOCK_SIZE, Key};
 use crate::clock::{self, monotonic_ns};
 use crate::source::{Attrs, Errno, SourceFile, User};
@@ -27,20 +27,6 @@ const TIME_TO_READ: Duration = Duration::from_secs(3);
 const FOR_EXEC: OFlags = OFlags::from_bits_retain(0x20);
 /// The flags that mean something to the source. `O_APPEND` comes again with each write.
 pub(super) const SOURCE_FLAGS: OFlags = OFlags::ACCMODE.union(OFlags::SYNC).union(OFlags::DSYNC);
-
-pub struct Opened {
-    pub node: NodeId,
-    pub handle: HandleId,
-    pub size: u64,
-    /// Whether the pages that the kernel holds are still right.
-    pub keep_pages: bool,
-    /// Whether `close` has anything to tell us.
-    pub needs_flush: bool,
-    /// Nobody can read or map through this handle, so its writes need no copy in the page cache.
-    pub is_write_only: bool,
-    /// A verified copy that the kernel may read by itself.
-    pub backing: Option<File>,
-}
 
 pub(super) fn is_writing(flags: OFlags) -> bool {
     flags.intersects(OFlags::WRONLY | OFlags::RDWR)

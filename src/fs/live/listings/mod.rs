@@ -2,6 +2,7 @@
 //! listing then comes from the remote or the disk, or is built and stored there.
 
 mod build;
+mod store;
 
 use std::ffi::OsStr;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -19,10 +20,10 @@ use super::{Config, Keys, Result};
 use crate::cache::Stores;
 use crate::cache::http::Failure;
 use crate::cache::listing::Listing;
-use crate::cache::listing_store::{Found, StoredListing};
 use crate::clock::wall_ns;
 use crate::source::{Attrs, Errno, SETTLE_TIME, Source, User};
 use crate::workers::Pool;
+use store::{Found, StoredListing};
 
 /// How much is kept of directories that the kernel has forgotten.
 const IDLE_BYTES: usize = 32 << 20;

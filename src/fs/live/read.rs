@@ -9,7 +9,7 @@ use super::handles::FileHandle;
 use super::node::Pages;
 use super::open::open_as;
 use super::{Caller, Fs, HandleId, NodeId, Result};
-use crate::fetch::{CachedFile, FetchError, Served};
+use crate::fs::live::fetch::{CachedFile, FetchError, Served};
 use crate::source::{Attrs, Errno, SourceFile, User};
 use crate::stats::{Op, Tier};
 use crate::trace::Task;

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
-use crate::fs::{Fs, Result};
+use crate::fs::Result;
+use crate::fs::live::Fs;
 use crate::source::{Attrs, Errno, Kind, User};
 
 /// The kernel's own limit.

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use tokio::sync::Semaphore;
 
-use crate::cache::memory::{Memory, Purpose};
+use super::memory::{Memory, Purpose};
 use crate::cache::{Address, Block, Stores};
 use crate::stats::Tier;
 use crate::workers::Pool;

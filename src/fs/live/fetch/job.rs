@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::memory::{Purpose, Reservation};
 use super::{CachedFile, FetchError, Fetcher};
 use crate::cache::disk::{Admission, Claim, Disk};
-use crate::cache::memory::{Purpose, Reservation};
 use crate::cache::{Address, Block, Stores};
 use crate::clock;
 use crate::source::Errno;

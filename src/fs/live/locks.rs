@@ -11,26 +11,12 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustix::fs::OFlags;
 
-use super::{Fs, HandleId, NodeId, Result};
+use super::{Fs, HandleId, Lock, LockRequest, NodeId, Result};
 use crate::source::{Errno, LockKind, RangeLock, SourceFile};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// `close` returns before we hear of the release, so a lock of ours may be on its way out.
 const RELEASE_GRACE: Duration = Duration::from_millis(20);
-
-#[derive(Clone, Copy)]
-pub enum Lock {
-    Whole(LockKind),
-    Range(RangeLock),
-}
-
-#[derive(Clone, Copy)]
-pub struct LockRequest {
-    pub handle: HandleId,
-    /// The kernel's name for the process, or for the open file.
-    pub owner: u64,
-    pub lock: Lock,
-}
 
 #[derive(Default)]
 pub struct Locks {

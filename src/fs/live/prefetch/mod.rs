@@ -16,13 +16,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
-use serde::{Deserialize, Serialize};
 
 use resolver::{Located, Resolver};
 
 use super::Fs;
 use crate::cache::Key;
-use crate::fetch::{CachedFile, FetchError, Filling, Remote};
+use crate::fs::live::fetch::{CachedFile, FetchError, Filling, Remote};
+use crate::readahead::{PrefetchHandle, Progress};
 use crate::source::{Attrs, Errno, Kind, SETTLE_TIME, SourceFile, User};
 use crate::stats::Tier;
 use crate::workers::map_blocking;
@@ -32,32 +32,11 @@ const QUEUE_CAPACITY: usize = 250_000;
 const WORKERS_BESIDE_READERS: usize = 4;
 const MAX_MESSAGES: usize = 20;
 
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Progress {
-    pub files_found: u64,
-    pub bytes_found: u64,
-    pub files_done: u64,
-    pub bytes_done: u64,
-    pub bytes_from_source: u64,
-    pub bytes_from_remote: u64,
-    pub bytes_from_disk: u64,
-    /// Refused by the disk tier, or with no disk tier to take them.
-    pub bytes_not_on_disk: u64,
-    pub bytes_in_no_tier: u64,
-    pub bytes_kept_private: u64,
-    pub failed_paths: u64,
-    pub failed_puts: u64,
-    pub has_disk: bool,
-    /// The first few failures.
-    pub messages: Vec<String>,
-}
-
-pub struct Prefetch {
+pub struct Prefetch<'a> {
     fs: Arc<Fs>,
     filling: Filling,
-    pub progress: Mutex<Progress>,
-    pub is_cancelled: AtomicBool,
+    progress: &'a Mutex<Progress>,
+    is_cancelled: &'a AtomicBool,
     seen: Mutex<HashSet<Key>>,
 }
 
@@ -71,10 +50,11 @@ struct Wanted {
 
 type Work = (Arc<Wanted>, u64);
 
-impl Prefetch {
-    pub fn new(fs: Arc<Fs>) -> Self {
-        let progress = Mutex::new(Progress { has_disk: fs.fetcher.stores.disk.is_some(), ..Progress::default() });
-        Self { fs, filling: Filling::begin(), progress, is_cancelled: AtomicBool::new(false), seen: Mutex::default() }
+impl<'a> Prefetch<'a> {
+    pub fn new(fs: Arc<Fs>, handle: &'a PrefetchHandle) -> Self {
+        let PrefetchHandle { progress, is_cancelled } = handle;
+        progress.lock().has_disk = fs.fetcher.stores.disk.is_some();
+        Self { fs, filling: Filling::begin(), progress, is_cancelled, seen: Mutex::default() }
     }
 
     /// Returns when everything that `paths` names is stored or has failed.

@@ -3,7 +3,7 @@
 //! An offset is an index into a list of names that does not change: an immutable mount's listing, or
 //! the snapshot that a live handle took when it began. So no entry is lost or doubled.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use std::time::Duration;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{Caller, Entry, Fs, HandleId, NodeId, Result};
+use super::{Caller, DirEntry, Entry, Fs, HandleId, NodeId, Result};
 use crate::cache::listing::Listing;
 use crate::clock::{self, monotonic_ns};
 use crate::source::{Errno, Kind, User};
@@ -21,16 +21,6 @@ use crate::workers::map_blocking;
 const DOTS: u64 = 2;
 /// The most names that are kept for directories that nobody has open.
 const MAX_KEPT_NAMES: usize = 200_000;
-
-pub struct DirEntry {
-    pub name: OsString,
-    pub kind: Kind,
-    pub next_offset: u64,
-    /// For `.` and `..`, which count as no lookup.
-    pub dot: Option<NodeId>,
-    /// Absent for the dots, and for a name that could not be looked at.
-    pub entry: Option<Entry>,
-}
 
 /// The names of a directory at one time.
 pub struct Snapshot {

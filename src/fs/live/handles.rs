@@ -7,15 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::directories::Snapshot;
-use super::{NodeId, Result};
+use super::{HandleId, NodeId, Result};
 use crate::source::{Errno, SourceFile, User};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct HandleId(pub u64);
-
-impl HandleId {
-    pub const NONE: Self = Self(0);
-}
 
 pub struct FileHandle {
     pub node: NodeId,

@@ -17,7 +17,7 @@ use rustix::fs::OFlags;
 use super::{Fs, NodeId};
 use crate::cache::BLOCK_SIZE;
 use crate::cache::listing::Entry;
-use crate::fetch::CachedFile;
+use crate::fs::live::fetch::CachedFile;
 use crate::source::{Kind, User};
 
 /// Fewer files than this are no dataset, whatever their share of the directory.

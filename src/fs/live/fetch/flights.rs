@@ -10,8 +10,8 @@ use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::memory::Memory;
 use super::{CachedFile, Loaded};
-use crate::cache::memory::Memory;
 use crate::cache::{Address, Block};
 use crate::stats::{Op, Tier};
 use crate::trace::Task;

@@ -1,0 +1,1 @@
+//! Machines that start together read the source once.

@@ -1,0 +1,1 @@
+//! Signals, limits, namespaces and racing mounts.

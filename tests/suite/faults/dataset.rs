@@ -1,0 +1,1 @@
+//! What must hold on an immutable mount, whatever its source does.

@@ -1,0 +1,1 @@
+//! A cache disk that hangs.

@@ -1,0 +1,1 @@
+//! What must hold on a live mount, whoever else changes or locks its files.

@@ -1,0 +1,1 @@
+//! A full or flooded server, and side files that hang.

@@ -1,0 +1,1 @@
+//! What real sources do: other filesystems below them, remounts, leases.

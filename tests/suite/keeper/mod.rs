@@ -1,0 +1,1 @@
+//! A job outlives the process that serves its mount.
