@@ -174,7 +174,7 @@ impl StoredListing<'_> {
 mod tests {
     use proptest::prelude::*;
 
-    use crate::cache::*;
+    use super::*;
 
     proptest! {
         #![proptest_config(crate::seeded_cases())]
