@@ -1,8 +1,9 @@
 //! A circuit breaker: a tier that keeps failing is bypassed, probed now and then, and used again once well.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 /// A success cancels only a part of a failure, so that a tier that fails often trips it too.
 const FAILURE_WEIGHT: u32 = 4;
@@ -18,8 +19,13 @@ pub enum Verdict {
     Bypass,
 }
 
+/// While the tier is healthy, every call is one load of a value that nobody writes.
 #[derive(Default)]
-pub struct Breaker(Mutex<State>);
+pub struct Breaker {
+    /// False while `state` is the default. Written under its lock.
+    has_failed: AtomicBool,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -30,7 +36,7 @@ struct State {
 
 impl Breaker {
     pub fn verdict(&self) -> Verdict {
-        match &mut self.0.lock().tripped {
+        match self.after_failure().as_mut().and_then(|state| state.tripped.as_mut()) {
             None => Verdict::Use,
             Some((next_probe, _)) if Instant::now() < *next_probe => Verdict::Bypass,
             Some((next_probe, pause)) => {
@@ -42,18 +48,25 @@ impl Breaker {
     }
 
     pub fn is_tripped(&self) -> bool {
-        self.0.lock().tripped.is_some()
+        self.after_failure().is_some_and(|state| state.tripped.is_some())
+    }
+
+    /// Whether [`Self::verdict`] would say to bypass. Unlike it, this does not use up a probe.
+    pub fn is_paused(&self) -> bool {
+        self.after_failure().and_then(|state| state.tripped).is_some_and(|(next_probe, _)| Instant::now() < next_probe)
     }
 
     /// True if this ended a bypass.
     pub fn succeeded(&self) -> bool {
-        let mut state = self.0.lock();
+        let Some(mut state) = self.after_failure() else { return false };
         state.score = state.score.saturating_sub(1);
+        self.has_failed.store(state.score > 0, Relaxed);
         state.tripped.take().is_some()
     }
 
     pub fn failed(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
+        self.has_failed.store(true, Relaxed);
         state.score = (state.score + FAILURE_WEIGHT).min(TRIP_SCORE);
         if state.score == TRIP_SCORE {
             state.tripped.get_or_insert((Instant::now() + FIRST_PAUSE, FIRST_PAUSE));
@@ -61,7 +74,13 @@ impl Breaker {
     }
 
     pub fn reset(&self) {
-        *self.0.lock() = State::default();
+        let mut state = self.state.lock();
+        *state = State::default();
+        self.has_failed.store(false, Relaxed);
+    }
+
+    fn after_failure(&self) -> Option<MutexGuard<'_, State>> {
+        self.has_failed.load(Relaxed).then(|| self.state.lock())
     }
 }
 
@@ -76,7 +95,8 @@ mod tests {
             assert_eq!(breaker.verdict(), Verdict::Use);
             breaker.failed();
         }
-        breaker.0.lock().tripped.as_mut().expect("tripped").0 = Instant::now();
+        breaker.state.lock().tripped.as_mut().expect("tripped").0 = Instant::now();
+        assert!(breaker.is_tripped() && !breaker.is_paused());
         assert_eq!([breaker.verdict(), breaker.verdict()], [Verdict::Probe, Verdict::Bypass]);
         assert!(breaker.succeeded());
         assert_eq!(breaker.verdict(), Verdict::Use);

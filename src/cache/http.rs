@@ -2,23 +2,25 @@
 
 use std::error::Error;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-use reqwest::{Client, Method, Response, StatusCode, Url};
+pub use reqwest::Url;
+use reqwest::{Client, Method, Response, StatusCode};
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 
 use super::block::{Unchecked, entry_size};
 use super::breaker::{Breaker, Verdict};
+use super::store::{Item, Leasing, Lookup, PutError, PutErrorKind, Store};
 use super::token::TokenFile;
 use super::{Address, Block};
 use crate::stats::{Op, Tier};
 use crate::trace::Task;
 
-const MAX_GETS_AT_ONCE: usize = 64;
+const MAX_GETS_AT_ONCE: usize = 128;
 /// The most that we read of an error page, to keep its connection.
 const MAX_IGNORED_BODY: usize = 16 << 10;
 
@@ -32,6 +34,7 @@ pub struct HttpOptions {
 }
 
 pub struct Http {
+    this: Weak<Self>,
     options: HttpOptions,
     client: Client,
     runtime: Runtime,
@@ -81,6 +84,38 @@ impl Failure {
     fn is_timeout(&self) -> bool {
         matches!(self, Self::Request(error) if error.is_timeout())
     }
+
+    pub fn kind(&self) -> PutErrorKind {
+        match self {
+            Self::Bypassed => PutErrorKind::Bypassed,
+            _ if self.is_timeout() => PutErrorKind::TimedOut,
+            Self::Status(status) if !matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => PutErrorKind::Refused,
+            _ => PutErrorKind::Transient,
+        }
+    }
+}
+
+impl Store for Http {
+    fn tier(&self) -> Tier {
+        Tier::Http
+    }
+
+    fn get(&self, item: &Item, _: Leasing) -> Lookup {
+        let block = self.this.upgrade().and_then(|this| Http::get(&this, &item.address, &item.path));
+        block.map_or(Lookup::Miss(None), Lookup::Hit)
+    }
+
+    fn put(&self, item: &Item, block: &Block) -> Result<(), PutError> {
+        if !self.accepts(item.is_public) {
+            return Err(PutError { kind: PutErrorKind::Refused, message: "this mount may not send it".into() });
+        }
+        Http::put(self, &item.address, block, &item.path)
+            .map_err(|failure| PutError { kind: failure.kind(), message: failure.to_string() })
+    }
+
+    fn would_keep(&self, item: &Item) -> bool {
+        self.accepts(item.is_public) && !self.writes.is_paused()
+    }
 }
 
 fn describe(error: &reqwest::Error) -> String {
@@ -122,9 +157,12 @@ impl Http {
         }
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4));
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        Ok(Arc::new(Self {
-            client: client.build().context("cannot set up the HTTP client")?,
-            runtime: runtime.worker_threads(threads).thread_name("http").enable_all().build()?,
+        let client = client.build().context("cannot set up the HTTP client")?;
+        let runtime = runtime.worker_threads(threads).thread_name("http").enable_all().build()?;
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            client,
+            runtime,
             options,
             get_slots: Semaphore::new(MAX_GETS_AT_ONCE),
             reads: Breaker::default(),

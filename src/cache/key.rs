@@ -37,6 +37,11 @@ impl Namespace {
         Key::from_hash(blake3::Hasher::new_keyed(&self.0).update(b"a").update(listing).finalize().as_bytes())
     }
 
+    /// For the blocks of the long listing with this hash.
+    pub fn content(&self, listing: &[u8; 32]) -> Key {
+        Key::from_hash(listing)
+    }
+
     fn key(&self, purpose: u8, path: &Path, version: &Version) -> Key {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         hasher.update(&[purpose]).update(&version.size.to_le_bytes()).update(&version.inode.to_le_bytes());
