@@ -13,6 +13,7 @@ mod locks;
 pub mod maintenance;
 mod small;
 mod space;
+mod store;
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -177,6 +178,21 @@ impl Disk {
     pub fn has_room(&self, bytes: u64) -> bool {
         let directory = self.working_directory().filter(|_| !self.writes.is_tripped());
         directory.is_some_and(|directory| self.space.has_room(&directory, bytes))
+    }
+
+    /// Whether the index lists the file. Other processes' recent entries may be missing from it. No I/O.
+    pub fn may_have(&self, key: Key) -> bool {
+        self.space.contains(key)
+    }
+
+    /// What could be stored without evicting anything. No I/O.
+    pub fn free_bytes(&self) -> u64 {
+        if self.reads.is_tripped() || self.writes.is_tripped() { 0 } else { self.space.free_bytes() }
+    }
+
+    /// Makes a replaced version the first to be evicted. No I/O.
+    pub fn demote(&self, key: Key) {
+        self.space.demote(key);
     }
 
     /// Records a use that a faster tier served.

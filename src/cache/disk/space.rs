@@ -53,6 +53,7 @@ pub struct Space {
     /// Held while making room, so that two writers do not both evict for the same shortfall. Taken before `policy`.
     admitting: Mutex<()>,
     reserved: AtomicU64,
+    free: AtomicU64,
     is_shared: AtomicBool,
     /// Whether the ledger can be believed, which an absent or damaged one cannot until a scan.
     is_counted: Mutex<bool>,
@@ -77,12 +78,42 @@ impl Space {
             policy: Mutex::new(Policy::new(eviction)),
             admitting: Mutex::new(()),
             reserved: AtomicU64::new(0),
+            free: AtomicU64::new(limits.size.unwrap_or(u64::MAX)),
             is_shared: AtomicBool::new(directory.is_some_and(|directory| directory.ledger.is_shared())),
             is_counted: Mutex::new(directory.is_some_and(|directory| directory.ledger.is_credible())),
             counted: Condvar::new(),
             was_full: AtomicBool::new(false),
             in_doubt: AtomicBool::new(true),
         }
+    }
+
+    pub fn contains(&self, key: Key) -> bool {
+        self.policy.lock().last_used(key).is_some()
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.free.load(Relaxed)
+    }
+
+    pub fn demote(&self, key: Key) {
+        let mut policy = self.policy.lock();
+        if policy.last_used(key).is_some() {
+            policy.remove(key);
+            policy.insert(key, 0, 0);
+        }
+    }
+
+    pub fn would_admit(&self, key: Key, bytes: u64, admission: Admission) -> bool {
+        if bytes + 8192 <= self.free_bytes() {
+            return true;
+        }
+        self.was_full.store(true, Relaxed);
+        let mut policy = self.policy.lock();
+        let cutoff = match admission {
+            Admission::Policy { pass } => policy.claim(key, pass),
+            Admission::Displace { before } => before,
+        };
+        policy.victim(cutoff, Some(key)).is_some()
     }
 
     pub fn touch(&self, key: Key) {
@@ -235,6 +266,9 @@ impl Space {
             .limits
             .size
             .map_or(0, |cap| (directory.ledger.total().bytes() + write.unwrap_or(0)).saturating_sub(cap));
+        let on_disk = if capacity == 0 { u64::MAX } else { (disk.f_bavail * disk.f_frsize).saturating_sub(min_free) };
+        let under_cap = self.limits.size.map_or(u64::MAX, |cap| cap.saturating_sub(directory.ledger.total().bytes()));
+        self.free.store(if short_files > 0 { 0 } else { on_disk.min(under_cap) }, Relaxed);
         Ok((short_bytes.max(over_cap), short_files))
     }
 
