@@ -35,7 +35,7 @@ impl Args {
         if !self.watch {
             let text = match (self.json, self.prometheus) {
                 (true, _) => serde_json::to_string_pretty(&snapshot)? + "\n",
-                (_, true) => snapshot.prometheus(),
+                (_, true) => snapshot.prometheus_of_mount(),
                 _ => tables(&snapshot, None),
             };
             super::print(&text)?;
@@ -77,5 +77,18 @@ fn tables(now: &Snapshot, earlier: Option<(&Snapshot, f64)>) -> String {
                 .collect(),
         );
     }
-    format!("{}\n{}", text::table(&rows), latency_table(&now.operations))
+    format!("{}\n{}{}", text::table(&rows), notes(now), latency_table(&now.operations))
+}
+
+/// What has no column. A mount of the first release knows none of it.
+fn notes(snapshot: &Snapshot) -> String {
+    let Some((pid, version)) = snapshot.pid.zip(snapshot.version.as_ref()) else { return String::new() };
+    let mut lines = vec![format!("read-ahead: {}", snapshot.read_ahead)];
+    for tier in Tier::ALL {
+        let (name, totals) = (tier.name(), snapshot.tier(tier));
+        lines.extend(totals.bypassed.then(|| format!("{name}: bypassed for now")));
+        lines.extend(totals.last_error.map(|error| format!("{name}: last error: {error}")));
+    }
+    lines.push(format!("daemon: version {version}, pid {pid}, restarts {}", snapshot.restarts));
+    lines.iter().map(|line| text::printable(line) + "\n").collect::<String>() + "\n"
 }

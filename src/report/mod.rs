@@ -4,6 +4,7 @@
 //! words it as the tables that both the terminal and `html` show.
 
 mod analysis;
+mod closing;
 mod event;
 mod files;
 mod html;
@@ -26,6 +27,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use analysis::analyse;
+pub use closing::closing_lines;
 pub use files::files_read;
 pub use merge::merge;
 pub use output::Output;

@@ -44,6 +44,14 @@ impl Latencies {
         self.total_ns += u128::from(nanoseconds);
     }
 
+    pub fn add(&mut self, other: &Self) {
+        // It fails only for a histogram that cannot grow.
+        let _ = self.histogram.add(&other.histogram);
+        self.min_ns = self.min_ns.min(other.min_ns);
+        self.max_ns = self.max_ns.max(other.max_ns);
+        self.total_ns += other.total_ns;
+    }
+
     /// `None` until something is recorded.
     pub fn summary(&self) -> Option<LatencySummary> {
         let count = self.histogram.len();

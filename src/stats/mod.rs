@@ -1,45 +1,83 @@
 //! Counters and latency histograms. They are always on, and global: a process serves one mount.
+//!
+//! Each CPU records into a part of its own, and a snapshot adds the parts up.
 
 mod latency;
 mod op;
+mod per_cpu;
 mod prometheus;
+pub mod read_ahead;
 mod tier;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use latency::{Latencies, LatencySummary, latency_table};
 pub use op::Op;
+pub use per_cpu::PerCpu;
 pub use tier::{Tier, TierTotals};
 
-static LATENCIES: LazyLock<Vec<Mutex<Latencies>>> =
-    LazyLock::new(|| Op::ALL.iter().map(|_| Mutex::default()).collect());
+/// One CPU's histograms, each made when its operation is first timed there.
+struct Histograms([Mutex<Option<Box<Latencies>>>; Op::ALL.len()]);
+
+impl Default for Histograms {
+    fn default() -> Self {
+        Self([const { Mutex::new(None) }; _])
+    }
+}
+
+static HISTOGRAMS: LazyLock<PerCpu<Histograms>> = LazyLock::new(PerCpu::default);
+static RESTARTS: AtomicU64 = AtomicU64::new(0);
 
 pub fn record(op: Op, nanoseconds: u64) {
-    LATENCIES[op as usize].lock().record(nanoseconds);
+    HISTOGRAMS.local().0[op as usize].lock().get_or_insert_default().record(nanoseconds);
+}
+
+/// How many processes served this mount before this one.
+pub fn set_restarts(restarts: u64) {
+    RESTARTS.store(restarts, Relaxed);
+}
+
+fn summary(op: Op) -> Option<LatencySummary> {
+    let mut all = Latencies::default();
+    for histograms in HISTOGRAMS.iter() {
+        // Copied, so that nobody waits for the addition.
+        let part = histograms.0[op as usize].lock().clone();
+        part.inspect(|part| all.add(part));
+    }
+    all.summary()
 }
 
 /// Everything counted since the process began. This is the JSON of `warmfs stats`.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Snapshot {
+    /// The process that answers requests. The first release sends neither this nor its version.
+    pub pid: Option<u32>,
+    pub version: Option<String>,
+    pub restarts: u64,
     pub tiers: BTreeMap<String, TierTotals>,
+    pub read_ahead: read_ahead::Totals,
     pub operations: BTreeMap<String, LatencySummary>,
 }
 
 impl Snapshot {
     pub fn take() -> Self {
-        let summary = |op: &Op| Some((op.name().to_owned(), LATENCIES[*op as usize].lock().summary()?));
         Self {
+            pid: Some(std::process::id()),
+            version: Some(env!("CARGO_PKG_VERSION").into()),
+            restarts: RESTARTS.load(Relaxed),
             tiers: Tier::ALL.iter().map(|tier| (tier.name().to_owned(), tier.totals())).collect(),
-            operations: Op::ALL.iter().filter_map(summary).collect(),
+            read_ahead: read_ahead::totals(),
+            operations: Op::ALL.iter().filter_map(|&op| Some((op.name().to_owned(), summary(op)?))).collect(),
         }
     }
 
     pub fn tier(&self, tier: Tier) -> TierTotals {
-        self.tiers.get(tier.name()).copied().unwrap_or_default()
+        self.tiers.get(tier.name()).cloned().unwrap_or_default()
     }
 }

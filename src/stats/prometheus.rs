@@ -4,7 +4,7 @@ use super::{Snapshot, TierTotals};
 
 type Metric = (&'static str, &'static str, &'static str, fn(&TierTotals) -> u64);
 
-const TIER_METRICS: [Metric; 7] = [
+const TIER_METRICS: [Metric; 8] = [
     ("hits_total", "counter", "Reads that the tier answered.", |tier| tier.hits),
     ("misses_total", "counter", "Reads that the tier could not answer.", |tier| tier.misses),
     ("errors_total", "counter", "Failed calls and damaged entries.", |tier| tier.errors),
@@ -12,9 +12,25 @@ const TIER_METRICS: [Metric; 7] = [
     ("written_bytes_total", "counter", "Bytes written to the tier.", |tier| tier.bytes_written),
     ("dropped_total", "counter", "Blocks offered to the tier and not stored.", |tier| tier.dropped),
     ("used_bytes", "gauge", "Bytes that the tier holds.", |tier| tier.used_bytes),
+    ("bypassed", "gauge", "1 while reads go past the tier.", |tier| tier.bypassed.into()),
 ];
 
 impl Snapshot {
+    /// All of a mount's metrics.
+    pub fn prometheus_of_mount(&self) -> String {
+        let ahead = self.read_ahead;
+        let mut text = self.prometheus();
+        for (name, help, value) in [
+            ("read_ahead_fetched_bytes_total", "Bytes fetched before anyone asked for them.", ahead.bytes_fetched),
+            ("read_ahead_used_bytes_total", "Bytes read ahead that were then asked for.", ahead.bytes_used),
+            ("restarts_total", "Times that the process which answers requests was replaced.", self.restarts),
+        ] {
+            text += &format!("# HELP warmfs_{name} {help}\n# TYPE warmfs_{name} counter\nwarmfs_{name} {value}\n");
+        }
+        text
+    }
+
+    /// The tiers and the latencies, which a server has too.
     pub fn prometheus(&self) -> String {
         let mut text = String::new();
         for (name, kind, help, value) in TIER_METRICS {

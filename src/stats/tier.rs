@@ -1,8 +1,14 @@
 //! The places that bytes come from, and what is counted for each.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+
+use super::PerCpu;
+
+const MAX_ERROR_LENGTH: usize = 1024;
 
 /// Ordered from fastest to slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,7 +19,7 @@ pub enum Tier {
     Source,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct TierTotals {
     pub hits: u64,
@@ -25,8 +31,13 @@ pub struct TierTotals {
     /// Blocks that were offered to the tier and not stored.
     pub dropped: u64,
     pub used_bytes: u64,
+    /// It stays after the tier has recovered.
+    pub last_error: Option<String>,
+    /// Whether reads go past the tier for now.
+    pub bypassed: bool,
 }
 
+#[derive(Default)]
 struct Counters {
     hits: AtomicU64,
     misses: AtomicU64,
@@ -34,20 +45,17 @@ struct Counters {
     bytes_read: AtomicU64,
     bytes_written: AtomicU64,
     dropped: AtomicU64,
-    used_bytes: AtomicU64,
 }
 
-static COUNTERS: [Counters; 4] = [const {
-    Counters {
-        hits: AtomicU64::new(0),
-        misses: AtomicU64::new(0),
-        errors: AtomicU64::new(0),
-        bytes_read: AtomicU64::new(0),
-        bytes_written: AtomicU64::new(0),
-        dropped: AtomicU64::new(0),
-        used_bytes: AtomicU64::new(0),
-    }
-}; 4];
+#[derive(Default)]
+struct State {
+    counters: PerCpu<Counters>,
+    used_bytes: AtomicU64,
+    last_error: Mutex<Option<String>>,
+    bypassed: AtomicBool,
+}
+
+static STATES: LazyLock<[State; 4]> = LazyLock::new(Default::default);
 
 impl Tier {
     pub const ALL: [Tier; 4] = [Tier::Memory, Tier::Disk, Tier::Http, Tier::Source];
@@ -61,13 +69,18 @@ impl Tier {
         }
     }
 
+    fn state(self) -> &'static State {
+        &STATES[self as usize]
+    }
+
     fn counters(self) -> &'static Counters {
-        &COUNTERS[self as usize]
+        self.state().counters.local()
     }
 
     pub fn count_hit(self, bytes: usize) {
-        self.counters().hits.fetch_add(1, Relaxed);
-        self.counters().bytes_read.fetch_add(bytes as u64, Relaxed);
+        let counters = self.counters();
+        counters.hits.fetch_add(1, Relaxed);
+        counters.bytes_read.fetch_add(bytes as u64, Relaxed);
     }
 
     pub fn count_miss(self) {
@@ -87,19 +100,33 @@ impl Tier {
     }
 
     pub fn set_used(self, bytes: u64) {
-        self.counters().used_bytes.store(bytes, Relaxed);
+        self.state().used_bytes.store(bytes, Relaxed);
+    }
+
+    /// Keeps the message for `stats`, which other users may run. It counts nothing: see [`Tier::count_error`].
+    pub fn note_error(self, message: &str) {
+        let message = message[..message.floor_char_boundary(MAX_ERROR_LENGTH)].to_owned();
+        *self.state().last_error.lock() = Some(message);
+    }
+
+    pub fn set_bypassed(self, bypassed: bool) {
+        self.state().bypassed.store(bypassed, Relaxed);
     }
 
     pub fn totals(self) -> TierTotals {
-        let counters = self.counters();
+        let state = self.state();
+        let sum =
+            |counter: fn(&Counters) -> &AtomicU64| state.counters.iter().map(|part| counter(part).load(Relaxed)).sum();
         TierTotals {
-            hits: counters.hits.load(Relaxed),
-            misses: counters.misses.load(Relaxed),
-            errors: counters.errors.load(Relaxed),
-            bytes_read: counters.bytes_read.load(Relaxed),
-            bytes_written: counters.bytes_written.load(Relaxed),
-            dropped: counters.dropped.load(Relaxed),
-            used_bytes: counters.used_bytes.load(Relaxed),
+            hits: sum(|part| &part.hits),
+            misses: sum(|part| &part.misses),
+            errors: sum(|part| &part.errors),
+            bytes_read: sum(|part| &part.bytes_read),
+            bytes_written: sum(|part| &part.bytes_written),
+            dropped: sum(|part| &part.dropped),
+            used_bytes: state.used_bytes.load(Relaxed),
+            last_error: state.last_error.lock().clone(),
+            bypassed: state.bypassed.load(Relaxed),
         }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 const CLOSER: &[u8] = b"\n]\n";
 /// Given back on a full disk, for the lines that say why the trace ends.
-const LAST_WORDS: u64 = 1024;
+const LAST_WORDS: u64 = 2048;
 
 pub struct ArrayFile {
     file: File,
@@ -17,20 +17,37 @@ pub struct ArrayFile {
 
 impl ArrayFile {
     pub fn create(path: &Path) -> io::Result<Self> {
-        // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
-        let mut options = OpenOptions::new();
-        let file =
-            options.write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NONBLOCK).open(path)?;
-        if !file.metadata()?.is_file() {
-            return Err(io::Error::other("not a regular file"));
-        }
-        // Where locks do not work, the trace still should.
-        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Err(io::Error::other("another process is tracing to it; choose another name"));
-        }
+        let file = open_alone(path, OpenOptions::new().create(true).truncate(false).mode(0o600))?;
         file.set_permissions(Permissions::from_mode(0o600))?;
         file.set_len(0)?;
         Ok(Self { file, end: 0 })
+    }
+
+    /// Opens an array whose last append may be torn. `find_end` is shown up to `window` bytes of its
+    /// end, and says how many of them to keep.
+    pub fn reopen<T>(
+        path: &Path,
+        inode: u64,
+        window: u64,
+        find_end: impl FnOnce(&[u8]) -> Option<(T, usize)>,
+    ) -> io::Result<(Self, T)> {
+        let changed = || io::Error::other("it is no longer the trace that was being written");
+        let file = open_alone(path, OpenOptions::new().read(true))?;
+        let metadata = file.metadata()?;
+        if metadata.ino() != inode {
+            return Err(changed());
+        }
+        let start = metadata.len().saturating_sub(window);
+        let mut tail = vec![0; (metadata.len() - start) as usize];
+        file.read_exact_at(&mut tail, start)?;
+        let (found, kept) = find_end(&tail).ok_or_else(changed)?;
+        let array = Self { file, end: start + kept as u64 };
+        array.close()?;
+        Ok((array, found))
+    }
+
+    pub fn inode(&self) -> io::Result<u64> {
+        Ok(self.file.metadata()?.ino())
     }
 
     pub fn len(&self) -> u64 {
@@ -48,10 +65,14 @@ impl ArrayFile {
         text.drain(..kept);
         self.end += kept as u64;
         if written.is_err() {
-            self.file.set_len(self.len())?;
-            self.file.write_all_at(CLOSER, self.end)?;
+            self.close()?;
         }
         written
+    }
+
+    fn close(&self) -> io::Result<()> {
+        self.file.set_len(self.len())?;
+        self.file.write_all_at(CLOSER, self.end)
     }
 
     fn whole_lines_written(&self, text: &[u8]) -> usize {
@@ -59,4 +80,17 @@ impl ArrayFile {
         let usable = (size.saturating_sub(self.end + LAST_WORDS) as usize).min(text.len());
         text[..usable].windows(2).rposition(|pair| pair == b",\n").unwrap_or(0)
     }
+}
+
+fn open_alone(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
+    let file = options.write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    // Where locks do not work, the trace still should.
+    if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+        return Err(io::Error::other("another process is tracing to it; choose another name"));
+    }
+    Ok(file)
 }

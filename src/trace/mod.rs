@@ -1,36 +1,51 @@
 //! Spans, and the thread that writes them as a Chrome trace.
 //!
-//! Every span feeds the latency histograms. While a trace is being recorded it also goes over a
-//! bounded channel to the writer; a full channel drops it, and never blocks.
+//! Every span feeds the latency histograms. While a trace is being recorded it is also queued for
+//! the writer; a full queue drops it, and never blocks.
 
+mod checkpoint;
 mod file;
+mod queue;
 mod span;
 mod tracks;
 mod writer;
 
+use std::ffi::OsString;
 use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::path::Path;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::Sender;
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use queue::Queue;
 pub use span::{Args, Span, Task};
 pub use writer::MIN_SIZE;
+use writer::Writer;
 
 pub const DEFAULT_MAX_SIZE: &str = "2GiB";
-const CHANNEL_CAPACITY: usize = 65_536;
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
-static DROPPED: AtomicU64 = AtomicU64::new(0);
-static RECORDING: RwLock<Option<Recording>> = RwLock::new(None);
+static QUEUE: LazyLock<Queue> = LazyLock::new(Queue::default);
+static RECORDING: Mutex<Option<Recording>> = Mutex::new(None);
 
 struct Recording {
-    path: PathBuf,
-    events: Sender<span::Event>,
+    handover: Handover,
+    /// Dropping it stops the writer.
+    running: Sender<()>,
     writer: JoinHandle<Summary>,
+}
+
+/// What another process needs to [`resume`] a trace. It stays the same while the trace lasts.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Handover {
+    path: OsString,
+    max_size: u64,
+    /// So that a file that has since taken the name is left alone.
+    inode: u64,
 }
 
 /// What a finished trace holds.
@@ -49,38 +64,55 @@ pub fn enabled() -> bool {
 
 /// Begins a trace of at most `max_size` bytes. `settings` is stored in it for `warmfs report`.
 pub fn start(path: &Path, max_size: u64, settings: serde_json::Value) -> io::Result<()> {
-    let mut recording = RECORDING.write();
+    record(|| Writer::create(&std::path::absolute(path)?, max_size, settings))
+}
+
+/// The trace that has been started or resumed and not stopped, if there is one.
+pub fn handover() -> Option<Handover> {
+    RECORDING.lock().as_ref().map(|recording| recording.handover.clone())
+}
+
+/// Goes on with the trace of a process that has died or has called [`stop`], from its last whole flush.
+/// One that had ended early stays ended, and `stop` says why.
+pub fn resume(handover: &Handover) -> io::Result<()> {
+    record(|| Writer::resume(handover))
+}
+
+fn record(open: impl FnOnce() -> io::Result<Writer>) -> io::Result<()> {
+    let mut recording = RECORDING.lock();
     if let Some(running) = recording.as_ref().filter(|running| !running.writer.is_finished()) {
-        let message = format!("already tracing to {}; run `warmfs trace stop` first", running.path.display());
-        return Err(io::Error::other(message));
+        let path = running.handover.path.display();
+        return Err(io::Error::other(format!("already tracing to {path}; run `warmfs trace stop` first")));
     }
-    let writer = writer::Writer::create(path, max_size, settings)?;
-    let (events, received) = crossbeam_channel::bounded(CHANNEL_CAPACITY);
-    DROPPED.store(0, Relaxed);
-    let writer = thread::Builder::new().name("trace".into()).spawn(move || writer.run(&received))?;
-    *recording = Some(Recording { path: path.to_owned(), events, writer });
+    let writer = open()?;
+    let handover = writer.handover().clone();
+    // What came too late for the last trace.
+    QUEUE.take(u64::MAX);
+    QUEUE.take_dropped();
+    let (running, stopped) = crossbeam_channel::bounded(0);
     ENABLED.store(true, Relaxed);
+    let spawned = thread::Builder::new().name("trace".into()).spawn(move || {
+        let summary = writer.run(&QUEUE, &stopped);
+        ENABLED.store(false, Relaxed);
+        summary
+    });
+    let writer = spawned.inspect_err(|_| ENABLED.store(false, Relaxed))?;
+    *recording = Some(Recording { handover, running, writer });
     Ok(())
 }
 
 /// Ends the trace and waits until it is written. `None` if there was none.
 pub fn stop() -> Option<Summary> {
-    let Recording { events, writer, .. } = {
-        let mut recording = RECORDING.write();
-        ENABLED.store(false, Relaxed);
-        recording.take()?
-    };
-    drop(events);
-    writer.thread().unpark();
+    // Held to the end, since there is one queue: the next writer must not start before this one is done.
+    let mut recording = RECORDING.lock();
+    let Recording { running, writer, .. } = recording.take()?;
+    ENABLED.store(false, Relaxed);
+    drop(running);
     writer.join().ok()
 }
 
 fn send(event: span::Event) {
-    // Only `start` and `stop` hold the lock for writing, and a read must not wait for their I/O.
-    if let Some(guard) = RECORDING.try_read()
-        && let Some(recording) = &*guard
-        && recording.events.try_send(event).is_err()
-    {
-        DROPPED.fetch_add(1, Relaxed);
+    if enabled() {
+        QUEUE.push(event);
     }
 }

@@ -13,13 +13,21 @@ struct Track {
     busy_until_ns: u64,
 }
 
-#[derive(Default)]
 pub struct Tracks {
     families: HashMap<&'static str, Vec<Track>>,
     count: u32,
 }
 
 impl Tracks {
+    /// `count` ids have been given out already.
+    pub fn after(count: u32) -> Self {
+        Self { families: HashMap::new(), count }
+    }
+
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
     /// The id of the track for this task, and its name if the track is new.
     pub fn place(&mut self, op: Op, start_ns: u64, end_ns: u64) -> (u32, Option<String>) {
         let family = op.name().split(':').next().unwrap_or_default();

@@ -4,18 +4,19 @@ use std::collections::HashSet;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, TryRecvError};
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use serde_json::{Map, Value, json};
 
+use super::checkpoint::{self, Checkpoint};
 use super::file::ArrayFile;
+use super::queue::Queue;
 use super::span::{Args, Event};
 use super::tracks::Tracks;
-use super::{DROPPED, ENABLED, Summary};
+use super::{Handover, Summary};
 use crate::clock;
-use crate::stats::{Op, Tier};
+use crate::stats::{Op, Tier, read_ahead};
 
 /// The writer polls, since waking it for each event would cost every read a system call.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -27,15 +28,15 @@ pub const MIN_SIZE: u64 = 64 << 10;
 
 pub struct Writer {
     file: ArrayFile,
-    max_size: u64,
+    handover: Handover,
     pending: Vec<u8>,
-    pid: u32,
+    state: Checkpoint,
     tracks: Tracks,
     named_threads: HashSet<u32>,
     sampled_ns: u64,
     sampled_bytes: [u64; 4],
+    sampled_read_ahead: read_ahead::Totals,
     sampled_idle: bool,
-    summary: Summary,
 }
 
 impl Writer {
@@ -43,82 +44,121 @@ impl Writer {
         if max_size < MIN_SIZE {
             return Err(io::Error::other("the size cap of a trace must be at least 64KiB"));
         }
-        let pid = std::process::id();
+        let (file, pid) = (ArrayFile::create(path)?, std::process::id());
+        let handover = Handover { path: path.into(), max_size, inode: file.inode()? };
+        let mut writer = Self::new(file, handover, Checkpoint { pid, ..Checkpoint::default() });
         let first = json!({"name": "process_name", "ph": "M", "pid": pid, "tid": 0, "args": {"name": "warmfs"}});
-        let mut writer = Self {
-            file: ArrayFile::create(path)?,
-            max_size,
-            pending: format!("[\n{first}").into_bytes(),
-            pid,
-            tracks: Tracks::default(),
-            named_threads: HashSet::new(),
-            sampled_ns: clock::monotonic_ns(),
-            sampled_bytes: Tier::ALL.map(|tier| tier.totals().bytes_read),
-            sampled_idle: false,
-            summary: Summary { path: path.display().to_string(), ..Summary::default() },
-        };
+        writer.text(&format!("[\n{first}"));
         writer.metadata("warmfs_clock", 0, json!({"monotonic_ns": clock::monotonic_ns(), "wall_ns": clock::wall_ns()}));
         writer.metadata("warmfs_settings", 0, settings);
-        writer.file.append(&mut writer.pending)?;
+        writer.append()?;
         Ok(writer)
     }
 
-    pub fn run(mut self, events: &Receiver<Event>) -> Summary {
-        if let Err(error) = self.record(events) {
-            ENABLED.store(false, Relaxed);
-            log::warn!("the trace {} ends here: {error}", self.summary.path);
-            self.metadata("warmfs_ended_early", 0, json!({"reason": error.to_string()}));
-            self.summary.ended_early = Some(error.to_string());
-        }
-        if let Err(error) = self.flush() {
-            self.summary.ended_early.get_or_insert(error.to_string());
-        }
-        self.summary
+    pub fn resume(handover: &Handover) -> io::Result<Self> {
+        // A flush passes its size by one event at most.
+        let window = 2 * FLUSH_SIZE as u64;
+        let (file, state) = ArrayFile::reopen(Path::new(&handover.path), handover.inode, window, Checkpoint::last_in)?;
+        let mut writer = Self::new(file, handover.clone(), state);
+        writer.metadata("warmfs_resumed", 0, json!({"pid": std::process::id()}));
+        Ok(writer)
     }
 
-    fn record(&mut self, events: &Receiver<Event>) -> io::Result<()> {
+    fn new(file: ArrayFile, handover: Handover, state: Checkpoint) -> Self {
+        Self {
+            file,
+            handover,
+            pending: Vec::new(),
+            tracks: Tracks::after(state.tracks),
+            state,
+            named_threads: HashSet::new(),
+            sampled_ns: clock::monotonic_ns(),
+            sampled_bytes: Tier::ALL.map(|tier| tier.totals().bytes_read),
+            sampled_read_ahead: read_ahead::totals(),
+            sampled_idle: false,
+        }
+    }
+
+    pub fn handover(&self) -> &Handover {
+        &self.handover
+    }
+
+    /// Writes what is queued until the sender of `stopped` is dropped, or the trace can take no more.
+    pub fn run(mut self, queue: &Queue, stopped: &Receiver<()>) -> Summary {
+        let path = self.handover.path.display().to_string();
+        if self.state.ended_early.is_none() {
+            if let Err(error) = self.record(queue, stopped) {
+                log::warn!("the trace {path} ends here: {error}");
+                self.metadata("warmfs_ended_early", 0, json!({"reason": error.to_string()}));
+                self.state.ended_early = Some(error.to_string());
+            }
+            if let Err(error) = self.flush(queue) {
+                self.state.ended_early.get_or_insert(error.to_string());
+            }
+        }
+        let Checkpoint { spans, dropped, ended_early, .. } = self.state;
+        Summary { path, events: spans, dropped_events: dropped, ended_early }
+    }
+
+    fn record(&mut self, queue: &Queue, stopped: &Receiver<()>) -> io::Result<()> {
+        let mut pause = POLL_INTERVAL;
         loop {
-            let fitting = self.pending.len();
-            match events.try_recv() {
-                Ok(event) => self.event(&event),
-                Err(TryRecvError::Empty) => std::thread::park_timeout(POLL_INTERVAL),
-                Err(TryRecvError::Disconnected) => return Ok(()),
+            self.keep_under_cap(self.pending.len())?;
+            let is_last = stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
+            let began_ns = clock::monotonic_ns();
+            for event in queue.take(began_ns) {
+                let fitting = self.pending.len();
+                self.event(&event);
+                self.keep_under_cap(fitting)?;
+                if self.pending.len() >= FLUSH_SIZE {
+                    self.flush(queue)?;
+                }
             }
-            if self.file.len() + self.pending.len() as u64 + RESERVE > self.max_size {
-                self.discard_from(fitting);
-                return Err(io::Error::other("it reached its size cap"));
+            if is_last {
+                return Ok(());
             }
-            if self.pending.len() >= FLUSH_SIZE
-                || (events.is_empty() && clock::since(self.sampled_ns) >= FLUSH_INTERVAL)
-            {
-                self.flush()?;
+            if clock::since(self.sampled_ns) >= FLUSH_INTERVAL {
+                self.flush(queue)?;
             }
+            pause = POLL_INTERVAL.saturating_sub(clock::since(began_ns));
         }
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    /// Fails if the pending lines pass the cap, and then keeps only their first `fitting` bytes.
+    fn keep_under_cap(&mut self, fitting: usize) -> io::Result<()> {
+        if self.file.len() + self.pending.len() as u64 + RESERVE > self.handover.max_size {
+            self.discard_from(fitting);
+            return Err(io::Error::other("it reached its size cap"));
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self, queue: &Queue) -> io::Result<()> {
         self.sample_counters();
-        let dropped = DROPPED.load(Relaxed);
-        if dropped > self.summary.dropped_events {
-            self.summary.dropped_events = dropped;
-            self.metadata("warmfs_dropped", 0, json!({"dropped_events": dropped}));
+        let dropped = queue.take_dropped();
+        if dropped > 0 {
+            self.state.dropped += dropped;
+            self.metadata("warmfs_dropped", 0, json!({"dropped_events": self.state.dropped}));
         }
-        if self.pending.is_empty() {
-            return Ok(());
-        }
+        if self.pending.is_empty() { Ok(()) } else { self.append() }
+    }
+
+    fn append(&mut self) -> io::Result<()> {
+        self.state.tracks = self.tracks.count();
+        self.metadata(checkpoint::NAME, 0, json!(self.state));
         self.file.append(&mut self.pending).inspect_err(|_| self.discard_from(0))
     }
 
     /// Gives up the pending lines from this byte on.
     fn discard_from(&mut self, start: usize) {
         const SPAN: &[u8] = br#""ph":"X""#;
-        self.summary.events -= self.pending[start..].windows(SPAN.len()).filter(|&text| text == SPAN).count() as u64;
+        self.state.spans -= self.pending[start..].windows(SPAN.len()).filter(|&text| text == SPAN).count() as u64;
         self.pending.truncate(start);
     }
 
     fn sample_counters(&mut self) {
         let (now, totals) = (clock::monotonic_ns(), Tier::ALL.map(Tier::totals));
-        let bytes = totals.map(|tier| tier.bytes_read);
+        let bytes = totals.each_ref().map(|tier| tier.bytes_read);
         let idle = bytes == self.sampled_bytes;
         if !(idle && self.sampled_idle) {
             let megabytes = |tier: Tier| (bytes[tier as usize] - self.sampled_bytes[tier as usize]) as f64 / 1e6;
@@ -132,14 +172,27 @@ impl Writer {
             self.counter("cache fill bytes", now, Map::from_iter(fill));
         }
         (self.sampled_ns, self.sampled_bytes, self.sampled_idle) = (now, bytes, idle);
+        self.sample_read_ahead(now);
+    }
+
+    fn sample_read_ahead(&mut self, now_ns: u64) {
+        let now = read_ahead::totals();
+        let before = std::mem::replace(&mut self.sampled_read_ahead, now);
+        if now != before {
+            let total = &mut self.state.read_ahead;
+            total.bytes_fetched += now.bytes_fetched - before.bytes_fetched;
+            total.bytes_used += now.bytes_used - before.bytes_used;
+            let values = [("fetched".into(), total.bytes_fetched.into()), ("used".into(), total.bytes_used.into())];
+            self.counter("read-ahead bytes", now_ns, Map::from_iter(values));
+        }
     }
 
     fn counter(&mut self, name: &str, at_ns: u64, args: Map<String, Value>) {
-        self.line(&json!({"name": name, "ph": "C", "ts": at_ns / 1000, "pid": self.pid, "tid": 0, "args": args}));
+        self.line(&json!({"name": name, "ph": "C", "ts": at_ns / 1000, "pid": self.state.pid, "tid": 0, "args": args}));
     }
 
     fn metadata(&mut self, name: &str, tid: u32, args: Value) {
-        self.line(&json!({"name": name, "ph": "M", "pid": self.pid, "tid": tid, "args": args}));
+        self.line(&json!({"name": name, "ph": "M", "pid": self.state.pid, "tid": tid, "args": args}));
     }
 
     fn line(&mut self, event: &Value) {
@@ -163,11 +216,11 @@ impl Writer {
 
     /// Spans are nearly all of a trace, so they are written field by field, without a `Value`.
     fn span(&mut self, op: Op, start_ns: u64, end_ns: u64, tid: u32, args: &Args) {
-        self.summary.events += 1;
+        self.state.spans += 1;
         self.field(",\n{\"name\":", op.name());
         self.microseconds(",\"ph\":\"X\",\"ts\":", start_ns);
         self.microseconds(",\"dur\":", end_ns - start_ns);
-        self.field(",\"pid\":", self.pid);
+        self.field(",\"pid\":", self.state.pid);
         self.field(",\"tid\":", tid);
         self.text(",\"args\":{");
         if let Some(path) = &args.path {
