@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rustix::fs::{Statx, StatxFlags, StatxTimestamp, makedev};
+use rustix::fs::{Statx, StatxFlags, StatxTimestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
@@ -60,22 +60,32 @@ pub struct Version {
     pub inode: u64,
 }
 
+/// The kernel's 32-bit encoding.
+pub(super) fn encode_device(major: u32, minor: u32) -> u32 {
+    (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12)
+}
+
+/// From `MAJOR:MINOR`.
+pub(super) fn parse_device(text: &str) -> Option<u32> {
+    let (major, minor) = text.split_once(':')?;
+    Some(encode_device(major.parse().ok()?, minor.parse().ok()?))
+}
+
 impl Attrs {
-    pub(super) fn from_statx(stat: &Statx, root_device: u64) -> Self {
-        let encode = |major: u32, minor: u32| (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12);
-        let on_root_device = makedev(stat.stx_dev_major, stat.stx_dev_minor) == root_device;
+    pub(super) fn from_statx(stat: &Statx, root_device: u32) -> Self {
+        let device = encode_device(stat.stx_dev_major, stat.stx_dev_minor);
         let has_birth = stat.stx_mask & StatxFlags::BTIME.bits() != 0;
         Self {
             mode: stat.stx_mode.into(),
             size: stat.stx_size,
             blocks: stat.stx_blocks,
             inode: stat.stx_ino,
-            device: if on_root_device { 0 } else { encode(stat.stx_dev_major, stat.stx_dev_minor) },
+            device: if device == root_device { 0 } else { device },
             birth: if has_birth { (stat.stx_btime.tv_sec as u32).rotate_left(20) ^ stat.stx_btime.tv_nsec } else { 0 },
             links: stat.stx_nlink,
             uid: stat.stx_uid,
             gid: stat.stx_gid,
-            rdev: encode(stat.stx_rdev_major, stat.stx_rdev_minor),
+            rdev: encode_device(stat.stx_rdev_major, stat.stx_rdev_minor),
             atime: stat.stx_atime.into(),
             mtime: stat.stx_mtime.into(),
             ctime: stat.stx_ctime.into(),

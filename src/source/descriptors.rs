@@ -25,6 +25,12 @@ impl<K: Hash + Eq + Copy> Descriptors<K> {
     pub fn get(&self, key: K) -> Option<Arc<SourceFile>> {
         let mut pool = self.0.lock();
         let (file, used) = pool.get_mut(&key)?;
+        if file.is_disconnected() {
+            let dead = pool.pop(&key);
+            drop(pool);
+            drop(dead);
+            return None;
+        }
         *used = Instant::now();
         Some(file.clone())
     }

@@ -1,15 +1,17 @@
 //! An open directory of the source: the calls that take a name in it.
 
 use std::ffi::{OsStr, OsString};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
+use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, RawDir, RenameFlags};
 
+use super::file::XATTR_MAX;
 use super::user::with_umask;
-use super::{Attrs, Errno, Kind, Result, SourceFile, stat_at};
+use super::{ALL_ATTRS, Attrs, Errno, Kind, Result, SourceFile, open};
 use crate::stats::Op;
-use crate::trace::Span;
 
 pub struct SourceDir {
     directory: SourceFile,
@@ -24,6 +26,27 @@ pub enum NewEntry {
     Symlink { target: OsString },
 }
 
+/// Which extended attributes a file has, of those that a FUSE mount would show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Xattrs {
+    None,
+    /// Some, and surely no POSIX ACL.
+    Other,
+    /// It has a POSIX ACL, or the source would not say.
+    Acl,
+}
+
+impl Xattrs {
+    fn among(names: &[u8]) -> Self {
+        let is_acl = |name: &[u8]| matches!(name, b"system.posix_acl_access" | b"system.posix_acl_default");
+        match names {
+            b"" | b"security.selinux\0" => Self::None,
+            _ if names.split(|byte| *byte == 0).any(is_acl) => Self::Acl,
+            _ => Self::Other,
+        }
+    }
+}
+
 impl SourceDir {
     pub(super) fn new(directory: SourceFile) -> Self {
         Self { directory, sync: AtFlags::empty() }
@@ -36,15 +59,15 @@ impl SourceDir {
     }
 
     fn call<T>(&self, op: Op, name: &OsStr, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut span = Span::start(op);
-        span.describe(|args| args.path = Some(self.directory.path.join(name).into()));
-        let _acting = self.directory.user.act()?;
-        call().inspect_err(|errno| super::failed(&mut span, *errno))
+        self.directory.root.timed(op, &self.directory.path, Some(name), |_| {
+            let _acting = self.directory.user.act()?;
+            call()
+        })
     }
 
     /// Which directory this is. Costs no call to a server, and so its times may be old.
     pub fn identity(&self) -> Result<Attrs> {
-        stat_at(&self.directory.descriptor, Path::new(""), AtFlags::STATX_DONT_SYNC, self.directory.root_device)
+        self.directory.root.stat(self.directory.descriptor(), OsStr::new(""), AtFlags::STATX_DONT_SYNC, ALL_ATTRS)
     }
 
     pub fn stat(&self) -> Result<Attrs> {
@@ -53,26 +76,26 @@ impl SourceDir {
 
     pub fn stat_child(&self, name: &OsStr) -> Result<Attrs> {
         self.call(Op::SourceStat, name, || {
-            stat_at(&self.directory.descriptor, Path::new(name), self.sync, self.directory.root_device)
+            self.directory.root.stat(self.directory.descriptor(), name, self.sync, ALL_ATTRS)
         })
     }
 
     /// Opens a regular file for reading, and any other kind for its metadata alone.
     pub fn open_child(&self, name: &OsStr, kind: Kind) -> Result<SourceFile> {
-        let access = if kind == Kind::RegularFile { OFlags::RDONLY } else { OFlags::PATH };
-        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let descriptor =
-            self.call(Op::SourceOpen, name, || fs::openat(&self.directory.descriptor, name, flags, Mode::empty()))?;
-        Ok(self.child(descriptor, name))
+        let flags = if kind == Kind::RegularFile { OFlags::RDONLY } else { OFlags::PATH };
+        let descriptor = self.call(Op::SourceOpen, name, || self.open(name, flags, Mode::empty()))?;
+        Ok(self.child(descriptor, flags, name))
     }
 
-    fn child(&self, descriptor: std::os::fd::OwnedFd, name: &OsStr) -> SourceFile {
-        SourceFile::new(
-            descriptor,
-            self.directory.path.join(name).into(),
-            self.directory.user.clone(),
-            self.directory.root_device,
-        )
+    fn open(&self, name: &OsStr, flags: OFlags, mode: Mode) -> Result<OwnedFd> {
+        open::guarded(flags, |flags| {
+            fs::openat(&self.directory.descriptor, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, mode)
+        })
+    }
+
+    fn child(&self, descriptor: OwnedFd, flags: OFlags, name: &OsStr) -> SourceFile {
+        let SourceFile { path, user, root, .. } = &self.directory;
+        SourceFile::new(descriptor, flags, path.join(name).into(), user.clone(), root.clone())
     }
 
     pub fn read_link(&self, name: &OsStr) -> Result<OsString> {
@@ -91,11 +114,21 @@ impl SourceDir {
 
     /// False only if the child surely has no extended attribute that a FUSE mount would show.
     pub fn may_have_xattrs(&self, name: &OsStr) -> bool {
-        let mut names = [0; 64];
+        self.xattr_presence(name) != Xattrs::None
+    }
+
+    pub fn xattr_presence(&self, name: &OsStr) -> Xattrs {
         let path = Path::new(&self.directory.magic_link()).join(name);
-        match self.call(Op::SourceXattr, name, || fs::llistxattr(&path, &mut names[..])) {
-            Ok(length) => !matches!(&names[..length], b"" | b"security.selinux\0"),
-            Err(errno) => errno != Errno::NOTSUP,
+        let list = |room| {
+            let mut names = Vec::with_capacity(room);
+            self.call(Op::SourceXattr, name, || fs::llistxattr(&path, spare_capacity(&mut names)))?;
+            Ok(Xattrs::among(&names))
+        };
+        // The kernel allocates as much as we offer, so the first offer is small.
+        match list(1024).or_else(|errno| if errno == Errno::RANGE { list(XATTR_MAX) } else { Err(errno) }) {
+            Ok(found) => found,
+            Err(Errno::NOTSUP) => Xattrs::None,
+            Err(_) => Xattrs::Acl,
         }
     }
 
@@ -103,8 +136,7 @@ impl SourceDir {
     pub fn list(&self, mut each: impl FnMut(&OsStr, Kind)) -> Result<()> {
         self.directory.call(Op::SourceList, &self.directory.user, || {
             // Through the link and not ".", which would need the right to search as well as to read.
-            let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-            let directory = fs::open(self.directory.magic_link(), flags, Mode::empty())?;
+            let directory = open::again(self.directory.descriptor(), OFlags::RDONLY | OFlags::DIRECTORY)?;
             let mut buffer = Vec::with_capacity(128 << 10);
             let mut entries = RawDir::new(directory, buffer.spare_capacity_mut());
             while let Some(entry) = entries.next().transpose()? {
@@ -138,10 +170,14 @@ impl SourceDir {
     /// Opens `name` with `O_CREAT`, or, given no name, a file that has none yet.
     pub fn create_file(&self, name: Option<&OsStr>, flags: OFlags, mode: u32, umask: u32) -> Result<SourceFile> {
         let (name, how) = name.map_or((OsStr::new("."), OFlags::TMPFILE), |name| (name, OFlags::CREATE));
-        let flags = flags | how | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let open = || fs::openat(&self.directory.descriptor, name, flags, Mode::from_raw_mode(mode));
+        let mut flags = flags | how;
+        // A read-only file cannot be opened for writing again, so this descriptor must be able to write in place.
+        if mode & !umask & libc::S_IWUSR == 0 && flags.contains(OFlags::RDWR) {
+            flags -= OFlags::APPEND;
+        }
+        let open = || self.open(name, flags, Mode::from_raw_mode(mode));
         let descriptor = self.call(Op::SourceOpen, name, || with_umask(umask, open))?;
-        Ok(self.child(descriptor, name))
+        Ok(self.child(descriptor, flags, name))
     }
 
     pub fn create(&self, name: &OsStr, entry: &NewEntry) -> Result<()> {

@@ -1,22 +1,24 @@
 //! An open file of the source: its data, attributes and extended attributes.
 
 use std::ffi::{OsStr, OsString};
-use std::io::IoSlice;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, CWD, FallocateFlags, Gid, Mode, OFlags, SeekFrom, StatxFlags, Uid, XattrFlags};
-use rustix::io::{ReadWriteFlags, retry_on_intr};
+use rustix::io::retry_on_intr;
 
-use super::{Attrs, Errno, Result, User, failed, stat_at, statx, timed};
+use super::append::WriteModes;
+use super::root::{Root, is_disconnection};
+use super::{ALL_ATTRS, Attrs, Errno, Result, User, open};
 use crate::stats::{Op, Tier};
 use crate::trace::Span;
 
 /// The kernel's limit for a value, and for a list of names.
-const XATTR_MAX: usize = 64 << 10;
+pub(super) const XATTR_MAX: usize = 64 << 10;
 
 pub struct SourceFile {
     pub(super) descriptor: OwnedFd,
@@ -24,7 +26,9 @@ pub struct SourceFile {
     pub(super) path: Arc<Path>,
     /// Who opened it. Writes act as them, since those of a shared mapping come from no caller.
     pub(super) user: User,
-    pub(super) root_device: u64,
+    pub(super) root: Arc<Root>,
+    write_modes: WriteModes,
+    is_disconnected: AtomicBool,
 }
 
 #[derive(Default)]
@@ -37,79 +41,107 @@ pub struct AttrChanges {
 }
 
 impl SourceFile {
-    pub(super) fn new(descriptor: OwnedFd, path: Arc<Path>, user: User, root_device: u64) -> Self {
-        Self { descriptor, path, user, root_device }
+    pub(super) fn new(descriptor: OwnedFd, flags: OFlags, path: Arc<Path>, user: User, root: Arc<Root>) -> Self {
+        let write_modes = WriteModes::new(descriptor.as_fd(), flags, &user);
+        Self { descriptor, path, user, root, write_modes, is_disconnected: AtomicBool::new(false) }
     }
 
-    /// A path to the file itself, for the calls that refuse an `O_PATH` descriptor.
+    /// The descriptor that carries its locks, for `Source::adopt`.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+
+    /// Whether a call has found its mount dead or its handle stale. Opening it again by path may work.
+    pub fn is_disconnected(&self) -> bool {
+        self.is_disconnected.load(Relaxed)
+    }
+
     pub(super) fn magic_link(&self) -> String {
-        format!("/proc/self/fd/{}", self.descriptor.as_raw_fd())
+        open::magic_link(self.descriptor())
+    }
+
+    fn timed_with_span<T>(&self, op: Op, call: impl FnOnce(&mut Span) -> Result<T>) -> Result<T> {
+        self.root.timed(op, &self.path, None, call).inspect_err(|errno| {
+            self.is_disconnected.fetch_or(is_disconnection(*errno), Relaxed);
+        })
+    }
+
+    pub(super) fn timed<T>(&self, op: Op, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.timed_with_span(op, |_| call())
     }
 
     pub(super) fn call<T>(&self, op: Op, user: &User, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        timed(op, &self.path, || {
+        self.timed(op, || {
             let _acting = user.act()?;
             call()
         })
     }
 
+    fn open_again(&self, flags: OFlags) -> Result<OwnedFd> {
+        open::guarded(flags, |flags| open::again(self.descriptor(), flags))
+    }
+
     /// Opens the same file again, with a lock state of its own. Works after an unlink too.
     pub fn reopen(&self, user: &User, flags: OFlags) -> Result<Self> {
-        let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-        let descriptor = self.call(Op::SourceOpen, user, || fs::open(self.magic_link(), flags, Mode::empty()))?;
-        Ok(Self::new(descriptor, self.path.clone(), user.clone(), self.root_device))
+        let descriptor = self.call(Op::SourceOpen, user, || self.open_again(flags))?;
+        Ok(Self::new(descriptor, flags, self.path.clone(), user.clone(), self.root.clone()))
     }
 
     pub fn stat(&self) -> Result<Attrs> {
-        timed(Op::SourceStat, &self.path, || {
-            stat_at(&self.descriptor, Path::new(""), AtFlags::empty(), self.root_device)
-        })
+        self.stat_with(AtFlags::empty(), ALL_ATTRS)
     }
 
     /// A stat for the version alone. It leaves out atime, which a read has just made the source's
     /// client forget, so that the client can answer from its own cache.
     pub fn stat_version(&self) -> Result<Attrs> {
-        let wanted = (StatxFlags::BASIC_STATS | StatxFlags::BTIME) - StatxFlags::ATIME;
-        timed(Op::SourceStat, &self.path, || {
-            statx(&self.descriptor, Path::new(""), AtFlags::empty(), wanted, self.root_device)
-        })
+        self.stat_with(AtFlags::empty(), ALL_ATTRS - StatxFlags::ATIME)
     }
 
     /// A stat that the source's client may not answer from its cache.
     pub fn stat_uncached(&self) -> Result<Attrs> {
-        let stat = || stat_at(&self.descriptor, Path::new(""), AtFlags::STATX_FORCE_SYNC, self.root_device);
-        timed(Op::SourceStat, &self.path, stat)
+        self.stat_with(AtFlags::STATX_FORCE_SYNC, ALL_ATTRS)
     }
 
-    /// Reads `length` bytes, or fewer at the end of the file.
+    fn stat_with(&self, sync: AtFlags, wanted: StatxFlags) -> Result<Attrs> {
+        self.timed(Op::SourceStat, || self.root.stat(self.descriptor(), OsStr::new(""), sync, wanted))
+    }
+
+    /// Reads `length` bytes, or fewer at the end of the file. Finding the end costs one more system call.
     pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
-        let mut span = Span::on(Op::SourceRead, &self.path);
-        let mut data = Vec::with_capacity(length);
-        while data.len() < length {
-            let position = offset + data.len() as u64;
-            let read = retry_on_intr(|| rustix::io::pread(&self.descriptor, spare_capacity(&mut data), position));
-            if read.inspect_err(|errno| failed(&mut span, *errno))? == 0 {
-                break;
+        self.timed_with_span(Op::SourceRead, |span| {
+            let mut data = Vec::with_capacity(length);
+            while data.len() < length {
+                let position = offset + data.len() as u64;
+                if retry_on_intr(|| rustix::io::pread(&self.descriptor, spare_capacity(&mut data), position))? == 0 {
+                    break;
+                }
             }
-        }
-        data.truncate(length);
-        span.describe(|args| (args.offset, args.size) = (Some(offset), Some(data.len() as u64)));
-        Tier::Source.count_hit(data.len());
-        Ok(data)
+            data.truncate(length);
+            span.describe(|args| (args.offset, args.size) = (Some(offset), Some(data.len() as u64)));
+            Tier::Source.count_hit(data.len());
+            Ok(data)
+        })
     }
 
     /// With `append`, writes at the source's own end of the file, wherever the kernel thinks it is.
     pub fn write(&self, offset: u64, data: &[u8], append: bool) -> Result<usize> {
-        let flags = if append { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
-        let write = || rustix::io::pwritev2(&self.descriptor, &[IoSlice::new(data)], offset, flags);
-        self.call(Op::SourceWrite, &self.user, || retry_on_intr(write))
+        self.write_with(append, |file| retry_on_intr(|| rustix::io::pwrite(file, data, offset)))
             .inspect(|written| Tier::Source.count_written(*written))
     }
 
     pub fn copy_from(&self, from: &Self, mut from_offset: u64, mut offset: u64, length: usize) -> Result<usize> {
-        self.call(Op::SourceWrite, &self.user, || {
-            fs::copy_file_range(&from.descriptor, Some(&mut from_offset), &self.descriptor, Some(&mut offset), length)
+        self.write_with(false, |file| {
+            fs::copy_file_range(&from.descriptor, Some(&mut from_offset), file, Some(&mut offset), length)
         })
+    }
+
+    fn write_with(&self, append: bool, write: impl FnOnce(BorrowedFd) -> Result<usize>) -> Result<usize> {
+        self.timed(Op::SourceWrite, || self.write_modes.write(self.descriptor(), &self.user, append, write))
+    }
+
+    /// Calls `call` with each descriptor that may have been written through, and returns the first error.
+    fn for_each_descriptor(&self, call: impl Fn(BorrowedFd) -> Result<()>) -> Result<()> {
+        call(self.descriptor()).and(self.write_modes.second().map_or(Ok(()), call))
     }
 
     pub fn allocate(&self, mode: u32, offset: u64, length: u64) -> Result<()> {
@@ -118,24 +150,25 @@ impl SourceFile {
     }
 
     pub fn sync(&self, data_only: bool) -> Result<()> {
-        let sync = if data_only { fs::fdatasync } else { fs::fsync };
-        timed(Op::SourceSync, &self.path, || sync(&self.descriptor))
+        let sync = |file: BorrowedFd| if data_only { fs::fdatasync(file) } else { fs::fsync(file) };
+        self.timed(Op::SourceSync, || self.for_each_descriptor(sync))
     }
 
     /// Closes a duplicate, which is when network filesystems report the errors of earlier writes.
     pub fn flush(&self) -> Result<()> {
-        self.call(Op::SourceSync, &self.user, || {
-            let duplicate = rustix::io::fcntl_dupfd_cloexec(&self.descriptor, 0)?;
+        let flush = |file: BorrowedFd| {
+            let duplicate = rustix::io::fcntl_dupfd_cloexec(file, 0)?;
             nix::unistd::close(duplicate).map_err(|errno| Errno::from_raw_os_error(errno as i32))
-        })
+        };
+        self.call(Op::SourceSync, &self.user, || self.for_each_descriptor(flush))
     }
 
     pub fn seek(&self, to: SeekFrom) -> Result<u64> {
-        timed(Op::SourceStat, &self.path, || fs::seek(&self.descriptor, to))
+        self.timed(Op::SourceStat, || fs::seek(&self.descriptor, to))
     }
 
     pub fn read_link(&self) -> Result<OsString> {
-        let target = timed(Op::SourceReadlink, &self.path, || fs::readlinkat(&self.descriptor, "", Vec::new()))?;
+        let target = self.timed(Op::SourceReadlink, || fs::readlinkat(&self.descriptor, "", Vec::new()))?;
         Ok(OsString::from_vec(target.into_bytes()))
     }
 
@@ -152,7 +185,7 @@ impl SourceFile {
             }
             match changes.size {
                 Some(size) if is_writable => fs::ftruncate(&self.descriptor, size)?,
-                Some(size) => fs::ftruncate(fs::open(&link, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, size)?,
+                Some(size) => fs::ftruncate(self.open_again(OFlags::WRONLY)?, size)?,
                 None => {}
             }
             changes.times.as_ref().map_or(Ok(()), |times| fs::utimensat(CWD, &link, times, AtFlags::empty()))

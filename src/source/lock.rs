@@ -3,7 +3,7 @@
 use nix::fcntl::{FcntlArg, fcntl};
 use rustix::fs::FlockOperation;
 
-use super::{Errno, Result, SourceFile, timed};
+use super::{Errno, Result, SourceFile};
 use crate::stats::Op;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ impl SourceFile {
             LockKind::Exclusive => FlockOperation::NonBlockingLockExclusive,
             LockKind::Unlock => FlockOperation::Unlock,
         };
-        timed(Op::SourceLock, &self.path, || rustix::fs::flock(&self.descriptor, operation))
+        self.timed(Op::SourceLock, || rustix::fs::flock(&self.descriptor, operation))
     }
 
     /// EAGAIN if another holds it. The lock belongs to this descriptor: as the process's, the locks
@@ -77,6 +77,6 @@ impl SourceFile {
 
     fn lock_call(&self, call: FcntlArg) -> Result<()> {
         let call = || fcntl(&self.descriptor, call).map_err(|errno| Errno::from_raw_os_error(errno as i32));
-        timed(Op::SourceLock, &self.path, call).map(drop)
+        self.timed(Op::SourceLock, call).map(drop)
     }
 }

@@ -3,32 +3,42 @@
 //! Paths are relative to a root descriptor and are resolved beneath it without following links, so
 //! a link swapped into the source leads nowhere. Every call may block, and returns the source's errno.
 
+mod append;
 mod attrs;
 mod descriptors;
 mod dir;
 mod file;
+mod filesystems;
 mod lock;
+mod mountinfo;
+mod open;
+mod root;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 mod user;
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, OFlags, StatxFlags};
 pub use rustix::io::Errno;
 
 pub use attrs::{Attrs, Kind, Timestamp, Version};
 pub use descriptors::Descriptors;
-pub use dir::{NewEntry, SourceDir};
+pub use dir::{NewEntry, SourceDir, Xattrs};
 pub use file::{AttrChanges, SourceFile};
+pub use filesystems::{Description, Filesystem};
 pub use lock::{LockKind, RangeLock};
+use root::Root;
+pub use root::never_enter;
 pub use user::{User, process_status};
 
-use crate::stats::{Op, Tier};
-use crate::trace::Span;
+use crate::stats::Op;
 
 pub type Result<T> = std::result::Result<T, Errno>;
 
@@ -37,179 +47,152 @@ pub const SETTLE_TIME: Duration = Duration::from_secs(2);
 /// The same, where timestamps come from a server whose clock is not ours.
 const REMOTE_SETTLE_TIME: Duration = Duration::from_secs(60);
 
-/// The device of the mount that this process serves.
-static OWN_DEVICE: OnceLock<String> = OnceLock::new();
-
-/// Refuses `MAJOR:MINOR` below the source, where a bind mount or propagation would make the tree endless.
-pub fn never_enter(device: &str) {
-    OWN_DEVICE.get_or_init(|| device.to_owned());
-}
+const ALL_ATTRS: StatxFlags = StatxFlags::BASIC_STATS.union(StatxFlags::BTIME);
 
 pub struct Source {
-    root: OwnedFd,
-    path: PathBuf,
-    device: u64,
-    filesystem: Filesystem,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Filesystem {
-    Local,
-    Network,
-    Fuse,
-}
-
-impl Filesystem {
-    pub fn of(descriptor: impl AsFd) -> Result<Self> {
-        const FUSE: u32 = 0x6573_5546;
-        // NFS, SMB, SMB2, CIFS, Lustre, CephFS, GPFS, BeeGFS, 9p.
-        const NETWORK: [u32; 9] =
-            [0x6969, 0x517b, 0xfe53_4d42, 0xff53_4d42, 0x0bd0_0bd0, 0x00c3_6400, 0x4750_4653, 0x1983_0326, 0x0102_1997];
-        Ok(match fs::fstatfs(descriptor)?.f_type as u32 {
-            FUSE => Self::Fuse,
-            magic if NETWORK.contains(&magic) => Self::Network,
-            _ => Self::Local,
-        })
-    }
+    root: Arc<Root>,
 }
 
 impl Source {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let path = path.canonicalize()?;
-        let root = fs::open(&path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        let device = fs::fstat(&root)?.st_dev;
-        let source = Self { filesystem: Filesystem::of(&root)?, root, path, device };
-        match source.resolve(Path::new(""), OFlags::PATH) {
-            Err(Errno::NOSYS) => Err(Errno::NOSYS).context("openat2 is missing; warmfs needs Linux 5.6 or later"),
-            resolved => Ok(resolved.map(|_| source)?),
-        }
+        let source = Self::from_root(Root::open_directory(&path)?, path)?;
+        // A root that can be listed and not searched is of no use.
+        source.root.resolver.open(source.root(), Path::new(""), OFlags::PATH)?;
+        Ok(source)
+    }
+
+    /// From the `root` and `path` of another process's source. By now our own mount may cover that path.
+    pub fn from_root(root: OwnedFd, canonical_path: PathBuf) -> anyhow::Result<Self> {
+        Ok(Self { root: Arc::new(Root::new(root, canonical_path)?) })
+    }
+
+    pub fn root(&self) -> BorrowedFd<'_> {
+        self.root.descriptor()
     }
 
     /// The canonical path.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.root.path
     }
 
-    /// A FUSE filesystem may number a file differently on each machine, or each time it is looked up.
+    /// The filesystem that holds this file. It does no I/O and takes no lock.
+    pub fn filesystem(&self, attrs: &Attrs) -> Description {
+        self.root.filesystems.known().describe(attrs.device)
+    }
+
+    /// Of the root's filesystem alone.
     pub fn has_stable_inodes(&self) -> bool {
-        self.filesystem != Filesystem::Fuse
+        self.root.filesystems.known().root.has_stable_inodes
     }
 
+    /// Of the root's filesystem alone.
     pub fn is_network(&self) -> bool {
-        self.filesystem == Filesystem::Network
+        self.root.filesystems.known().root.is_network
     }
 
     pub fn version(&self, attrs: &Attrs) -> Version {
-        let inode = if self.has_stable_inodes() { attrs.inode } else { 0 };
+        let known = self.root.filesystems.known();
+        // Stored keys have no inode number anywhere below a FUSE root, whatever is mounted there.
+        let has_inode = known.describe(attrs.device).has_stable_inodes && !known.root.is_fuse;
+        let inode = if has_inode { attrs.inode } else { 0 };
         Version { size: attrs.size, mtime: attrs.mtime, ctime: attrs.ctime, inode }
     }
 
     /// Whether the two are the same file, though perhaps not the same version of it.
     pub fn is_same_file(&self, known: &Attrs, found: &Attrs) -> bool {
-        let renumbered = || found.kind() == Kind::Directory || self.version(known) == self.version(found);
+        let is_renumbered = || {
+            [known, found].iter().all(|attrs| !self.filesystem(attrs).has_stable_inodes)
+                && (found.is_dir() || self.version(known) == self.version(found))
+        };
         // A link's target never changes, and the kernel keeps it for as long as the node.
         let is_relinked = known.kind() == Kind::Symlink && (known.size, known.mtime) != (found.size, found.mtime);
         known.kind() == found.kind()
             && !is_relinked
-            && ((known.device, known.inode, known.birth) == (found.device, found.inode, found.birth)
-                || (!self.has_stable_inodes() && renumbered()))
+            && ((known.device, known.inode, known.birth) == (found.device, found.inode, found.birth) || is_renumbered())
     }
 
     /// Whether any further change must show in the version. `seen_for` is how long ago we first saw it.
     pub fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool {
-        let needed = if self.is_network() { REMOTE_SETTLE_TIME } else { SETTLE_TIME };
+        #[cfg(test)]
+        if self.root.script.settles_at_once() {
+            return true;
+        }
+        let needed = if self.filesystem(attrs).is_network { REMOTE_SETTLE_TIME } else { SETTLE_TIME };
         seen_for > SETTLE_TIME || attrs.ctime.age() > needed
     }
 
     pub fn stat(&self, user: &User, path: &Path) -> Result<Attrs> {
-        self.stat_with(user, path, AtFlags::empty())
+        self.stat_with(user, path, |dir, name| self.root.stat(dir, name, AtFlags::empty(), ALL_ATTRS))
     }
 
     /// A stat that the source's client may not answer from its cache, nor any step of the path to it.
     pub fn stat_uncached(&self, user: &User, path: &Path) -> Result<Attrs> {
+        let stat = |dir: BorrowedFd, name: &OsStr| self.root.stat(dir, name, AtFlags::STATX_FORCE_SYNC, ALL_ATTRS);
         // A client keeps the names in a directory for as long as it sees no change of the directory.
         for ancestor in path.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
-            self.stat_with(user, ancestor, AtFlags::STATX_FORCE_SYNC)?;
+            self.stat_with(user, ancestor, stat)?;
         }
-        self.stat_with(user, path, AtFlags::STATX_FORCE_SYNC)
+        self.stat_with(user, path, stat)
     }
 
     /// A stat in place of an open. NFS asks its server at each open, and otherwise keeps attributes for up to a minute.
     pub fn stat_like_open(&self, user: &User, path: &Path) -> Result<Attrs> {
-        self.stat_with(user, path, if self.is_network() { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() })
+        self.stat_with(user, path, |dir, name| {
+            let stat = |is_network| {
+                let sync = if is_network { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() };
+                self.root.stat(dir, name, sync, ALL_ATTRS)
+            };
+            // Only a stat tells the device, and most files are on the root's.
+            let is_root_network = self.is_network();
+            let attrs = stat(is_root_network)?;
+            if !is_root_network && self.filesystem(&attrs).is_network { stat(true) } else { Ok(attrs) }
+        })
     }
 
-    fn stat_with(&self, user: &User, path: &Path, sync: AtFlags) -> Result<Attrs> {
-        timed(Op::SourceStat, path, || {
+    fn stat_with(&self, user: &User, path: &Path, stat: impl Fn(BorrowedFd, &OsStr) -> Result<Attrs>) -> Result<Attrs> {
+        let stat_from = |root: BorrowedFd| {
             let _acting = user.act()?;
-            stat_at(self.resolve(path, OFlags::PATH)?, Path::new(""), sync, self.device)
-        })
+            match path.file_name().filter(|name| *name == path) {
+                // One name has no link on the way to it, and so needs no descriptor.
+                Some(name) => stat(root, name),
+                None => stat(self.root.resolver.open(root, path, OFlags::PATH)?.as_fd(), OsStr::new("")),
+            }
+        };
+        self.root.timed(Op::SourceStat, path, None, |_| self.root.with(stat_from))
     }
 
     /// With `OFlags::PATH`, opens any kind of file for its metadata alone.
     pub fn open_file(&self, user: &User, path: &Arc<Path>, flags: OFlags) -> Result<SourceFile> {
-        // A FIFO or a terminal swapped in for the file must neither block us nor become ours.
-        let flags = if flags.contains(OFlags::PATH) { flags } else { flags | OFlags::NONBLOCK | OFlags::NOCTTY };
-        let descriptor = timed(Op::SourceOpen, path, || {
+        let open = |root: BorrowedFd| {
             let _acting = user.act()?;
-            self.resolve(path, flags)
-        })?;
-        Ok(SourceFile::new(descriptor, path.clone(), user.clone(), self.device))
+            open::guarded(flags, |flags| self.root.resolver.open(root, path, flags))
+        };
+        let descriptor = self.root.timed(Op::SourceOpen, path, None, |_| self.root.with(open))?;
+        Ok(SourceFile::new(descriptor, flags, path.clone(), user.clone(), self.root.clone()))
     }
 
     pub fn open_dir(&self, user: &User, path: &Arc<Path>) -> Result<SourceDir> {
-        let _acting = user.act()?;
-        let descriptor = self.resolve(path, OFlags::PATH | OFlags::DIRECTORY)?;
-        Ok(SourceDir::new(SourceFile::new(descriptor, path.clone(), user.clone(), self.device)))
+        let flags = OFlags::PATH | OFlags::DIRECTORY;
+        self.root.reconnect_if_detached();
+        let open = || {
+            self.root.with(|root| {
+                let _acting = user.act()?;
+                self.root.resolver.open(root, path, flags)
+            })
+        };
+        #[cfg(test)]
+        let open = || self.root.script.run(Op::SourceStat, path, open);
+        Ok(SourceDir::new(SourceFile::new(open()?, flags, path.clone(), user.clone(), self.root.clone())))
+    }
+
+    /// Takes over a file that another process opened, from its `SourceFile::descriptor`.
+    pub fn adopt(&self, descriptor: OwnedFd, path: Arc<Path>, user: User) -> SourceFile {
+        let flags = fs::fcntl_getfl(&descriptor).unwrap_or(OFlags::PATH);
+        SourceFile::new(descriptor, flags, path, user, self.root.clone())
     }
 
     pub fn statfs(&self) -> Result<fs::StatVfs> {
-        timed(Op::SourceStat, Path::new(""), || fs::fstatvfs(&self.root))
-    }
-
-    fn resolve(&self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
-        let open = |from: &OwnedFd, path: &[u8], flags: OFlags| {
-            let beneath = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-            match fs::openat2(from, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), beneath) {
-                // A link stands where we knew a directory or a file.
-                Err(Errno::LOOP) => Err(Errno::STALE),
-                opened => opened,
-            }
-        };
-        let mut rest = if path.as_os_str().is_empty() { b"." } else { path.as_os_str().as_bytes() };
-        let mut ancestor = None;
-        // A tree may be deeper than one system call can name.
-        while let Some(head) = rest.get(..libc::PATH_MAX as usize) {
-            let slash = head.iter().rposition(|byte| *byte == b'/').ok_or(Errno::NAMETOOLONG)?;
-            let from = ancestor.as_ref().unwrap_or(&self.root);
-            ancestor = Some(open(from, &rest[..slash], OFlags::PATH | OFlags::DIRECTORY)?);
-            rest = &rest[slash + 1..];
-        }
-        open(ancestor.as_ref().unwrap_or(&self.root), rest, flags)
-    }
-}
-
-fn stat_at(dir: impl AsFd, name: &Path, sync: AtFlags, root_device: u64) -> Result<Attrs> {
-    statx(dir, name, sync, StatxFlags::BASIC_STATS | StatxFlags::BTIME, root_device)
-}
-
-fn statx(dir: impl AsFd, name: &Path, sync: AtFlags, wanted: StatxFlags, root_device: u64) -> Result<Attrs> {
-    let flags = sync | AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-    let stat = fs::statx(dir, name, flags, wanted)?;
-    let attrs = Attrs::from_statx(&stat, root_device);
-    let is_own = |own: &String| *own == format!("{}:{}", stat.stx_dev_major, stat.stx_dev_minor);
-    if attrs.device != 0 && OWN_DEVICE.get().is_some_and(is_own) { Err(Errno::LOOP) } else { Ok(attrs) }
-}
-
-fn timed<T>(op: Op, path: &Path, call: impl FnOnce() -> Result<T>) -> Result<T> {
-    let mut span = Span::on(op, path);
-    call().inspect_err(|errno| failed(&mut span, *errno))
-}
-
-fn failed(span: &mut Span, errno: Errno) {
-    span.describe(|args| args.errno = Some(errno.raw_os_error()));
-    // The rest are answers, such as "no such file", and not failures of the source.
-    if [Errno::IO, Errno::TIMEDOUT, Errno::NOTCONN, Errno::NOSPC, Errno::DQUOT, Errno::HOSTDOWN].contains(&errno) {
-        Tier::Source.count_error();
+        self.root.timed(Op::SourceStat, Path::new(""), None, |_| self.root.with(|root| fs::fstatvfs(root)))
     }
 }

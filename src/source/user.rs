@@ -7,13 +7,13 @@ use rustix::fs::Mode;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe};
 
-use super::Result;
+use super::{Attrs, Result};
 
 /// Whose credentials a call uses. The default is the daemon's own.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct User(Option<Arc<Credentials>>);
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 struct Credentials {
     uid: Uid,
     gid: Gid,
@@ -41,6 +41,43 @@ impl User {
     /// Whether what `uid` creates would belong to `uid`.
     pub fn can_stand_for(uid: u32) -> bool {
         DAEMON.uid.is_root() || DAEMON.uid.as_raw() == uid
+    }
+
+    /// Whether the mode bits let this user read the file, or list and search the directory. An ACL may say otherwise.
+    pub fn may_read(&self, attrs: &Attrs) -> bool {
+        let Credentials { uid, gid, groups } = self.0.as_deref().unwrap_or(&DAEMON);
+        let is_member = || groups.iter().chain([gid]).any(|group| group.as_raw() == attrs.gid);
+        let shift = if uid.as_raw() == attrs.uid {
+            6
+        } else if is_member() {
+            3
+        } else {
+            0
+        };
+        let needed = if attrs.is_dir() { 0o5 } else { 0o4 };
+        uid.is_root() || (attrs.mode >> shift) & needed == needed
+    }
+
+    /// For `from_bytes` in another process: the uid, the gid and the groups, in four bytes each. The daemon's own
+    /// user is empty. Groups that do not fit in `limit` are left out, which a file that is open does not notice.
+    pub fn to_bytes(&self, limit: usize) -> Vec<u8> {
+        let Some(Credentials { uid, gid, groups }) = self.0.as_deref() else { return Vec::new() };
+        let groups = groups.iter().take((limit / 4).saturating_sub(2)).map(|group| group.as_raw());
+        [uid.as_raw(), gid.as_raw()].into_iter().chain(groups).flat_map(u32::to_le_bytes).collect()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (ids, []) = bytes.as_chunks() else { return None };
+        let ids: Vec<u32> = ids.iter().copied().map(u32::from_le_bytes).collect();
+        match ids[..] {
+            [] => Some(Self::default()),
+            // To the kernel, -1 means "leave as it is".
+            [uid, gid, ref groups @ ..] if !ids.contains(&u32::MAX) => {
+                let groups = groups.iter().copied().map(Gid::from_raw).collect();
+                Some(Self(Some(Arc::new(Credentials { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups }))))
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn act(&self) -> Result<Option<Acting>> {
