@@ -23,12 +23,16 @@ struct Arguments {
     /// How long the kernel may keep names and attributes
     #[arg(long, default_value = "0s", value_parser = humantime::parse_duration)]
     attr_timeout: Duration,
+    /// Bytes a second, such as 100MiB, of one link that all reads and writes share; 0 is no limit
+    #[arg(long, default_value = "0", value_name = "SIZE")]
+    bandwidth: bytesize::ByteSize,
 }
 
 fn main() -> std::io::Result<()> {
-    let Arguments { backing, mountpoint, delay, attr_timeout } = Arguments::parse();
+    let Arguments { backing, mountpoint, delay, attr_timeout, bandwidth } = Arguments::parse();
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1])?;
     let source = SlowSource::mount(&backing, &mountpoint, SlowOptions { delay, attr_timeout })?;
+    source.set_bandwidth(bandwidth.0);
     println!("ready");
     for _ in signals.forever().take_while(|signal| *signal == SIGUSR1) {
         let counts = Call::ALL.map(|call| (format!("{call:?}").to_lowercase(), source.count(call)));

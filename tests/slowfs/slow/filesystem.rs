@@ -39,10 +39,11 @@ struct Backing {
 }
 
 /// Passes the gate, evaluates `$work` on `$path`, and gives its value to `$answer` or its error to the kernel.
+/// `$bytes` is how much the call sends over the link.
 macro_rules! serve {
-    ($self:ident, $call:expr, $path:expr, $reply:ident, |$backing:ident, $at:ident| $work:expr, |$value:pat_param| $answer:expr) => {{
+    ($self:ident, $call:expr $(=> $bytes:expr)?, $path:expr, $reply:ident, |$backing:ident, $at:ident| $work:expr, |$value:pat_param| $answer:expr) => {{
         let ($backing, $at): (_, PathBuf) = ($self.0.clone(), $path);
-        $self.0.gate.pass($call, &$at.clone(), move |verdict| match verdict.and_then(|()| $work) {
+        $self.0.gate.pass($call, &$at.clone(), 0 $(+ $bytes)?, move |verdict| match verdict.and_then(|()| $work) {
             Ok($value) => $answer,
             Err(error) => $reply.error(error.into()),
         })
@@ -72,7 +73,11 @@ impl Backing {
     fn attributes(&self, metadata: &Metadata) -> io::Result<FileAttr> {
         let mut attributes = FileAttr::try_from(metadata).map_err(|_| io::Error::from_raw_os_error(libc::EIO))?;
         attributes.ctime += self.gate.state.lock().clock_lead;
-        Ok(if metadata.ino() == self.root_inode { FileAttr { ino: INodeNo::ROOT, ..attributes } } else { attributes })
+        Ok(FileAttr { ino: self.node(metadata.ino()), ..attributes })
+    }
+
+    fn node(&self, inode: u64) -> INodeNo {
+        if inode == self.root_inode { INodeNo::ROOT } else { INodeNo(inode + self.gate.state.lock().inode_offset) }
     }
 
     fn find(&self, path: &Path) -> io::Result<FileAttr> {
@@ -95,10 +100,12 @@ impl Backing {
     }
 
     fn open(&self, path: &Path, flags: i32, mode: u32) -> io::Result<(FileHandle, FopenFlags)> {
-        let flags = OFlags::from_bits_retain((flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_EXCL)) as u32);
+        // As in bindfs and sshfs, the flags of the open decide whether a handle appends.
+        let passed_on = libc::O_ACCMODE | libc::O_APPEND | libc::O_CREAT | libc::O_EXCL;
+        let flags = OFlags::from_bits_retain((flags & passed_on) as u32);
         let file =
             File::from(rustix::fs::open(self.root.join(path), flags | OFlags::CLOEXEC, Mode::from_raw_mode(mode))?);
-        let (handle, node) = (self.new_handle(), INodeNo(file.metadata()?.ino()));
+        let (handle, node) = (self.new_handle(), self.node(file.metadata()?.ino()));
         self.files.lock().insert(handle, (node, Arc::new(file)));
         let is_writer = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
         // Through the page cache, a refused write would stay readable.
@@ -120,7 +127,9 @@ impl Backing {
         let mut listing: Listing = [".", ".."].map(|name| (node.0, FileType::Directory, name.into())).into();
         for entry in fs::read_dir(self.root.join(path))? {
             let entry = entry?;
-            listing.extend(FileType::from_std(entry.file_type()?).map(|kind| (entry.ino(), kind, entry.file_name())));
+            listing.extend(
+                FileType::from_std(entry.file_type()?).map(|kind| (self.node(entry.ino()).0, kind, entry.file_name())),
+            );
         }
         let handle = self.new_handle();
         self.listings.lock().insert(handle, listing);
@@ -305,9 +314,10 @@ impl Filesystem for SlowFilesystem {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        let length = self.0.file(handle).and_then(|file| file.metadata()).map_or(0, |metadata| metadata.len());
         serve!(
             self,
-            Call::Read,
+            Call::Read => length.saturating_sub(offset).min(size.into()),
             self.path(node),
             reply,
             |backing, path| backing.read(path, handle, offset, size),
@@ -327,10 +337,10 @@ impl Filesystem for SlowFilesystem {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let bytes = bytes.to_vec();
+        let (length, bytes) = (bytes.len() as u64, bytes.to_vec());
         serve!(
             self,
-            Call::Write,
+            Call::Write => length,
             self.path(node),
             reply,
             |backing, _path| backing.file(handle)?.write_at(&bytes, offset),

@@ -1,7 +1,8 @@
 //! What every call passes through. A waiting call is a closure in a queue, so thousands cost no thread.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::io;
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,14 +23,29 @@ pub struct Gate {
 #[derive(Default)]
 pub struct State {
     pub delay: Duration,
+    /// In bytes a second.
+    pub bandwidth: Option<NonZeroU64>,
     pub clock_lead: Duration,
+    pub inode_offset: u64,
     pub faults: Vec<(Call, PathBuf, Fault)>,
     pub hung: Vec<Job>,
     pub calls: HashMap<(Call, PathBuf), u64>,
     pub bytes_read: HashMap<PathBuf, u64>,
     pub peak_concurrency: usize,
-    delayed: VecDeque<(Instant, Job)>,
+    /// By when each is due, and then by arrival.
+    delayed: BTreeMap<(Instant, u64), Job>,
+    arrivals: u64,
+    link_busy_until: Option<Instant>,
     is_stopped: bool,
+}
+
+impl State {
+    /// Queues `bytes` for the link, and tells how long it is until the last of them has crossed.
+    fn transfer(&mut self, bytes: u64, now: Instant) -> Duration {
+        let Some(bandwidth) = self.bandwidth.filter(|_| bytes > 0) else { return Duration::ZERO };
+        let start = self.link_busy_until.map_or(now, |until| until.max(now));
+        *self.link_busy_until.insert(start + Duration::from_secs_f64(bytes as f64 / bandwidth.get() as f64)) - now
+    }
 }
 
 impl Gate {
@@ -41,7 +57,7 @@ impl Gate {
         gate
     }
 
-    pub fn pass(&self, call: Call, path: &Path, job: impl FnOnce(io::Result<()>) + Send + 'static) {
+    pub fn pass(&self, call: Call, path: &Path, bytes: u64, job: impl FnOnce(io::Result<()>) + Send + 'static) {
         let mut state = self.state.lock();
         *state.calls.entry((call, path.to_owned())).or_default() += 1;
         let fault = state.faults.iter().find(|(kind, below, _)| *kind == call && path.starts_with(below));
@@ -50,12 +66,17 @@ impl Gate {
             Some(Fault::Errno(errno)) => {
                 MutexGuard::unlocked(&mut state, || job(Err(io::Error::from_raw_os_error(errno))))
             }
-            None if state.delay.is_zero() => MutexGuard::unlocked(&mut state, || job(Ok(()))),
             None => {
-                let due = Instant::now() + state.delay;
-                state.delayed.push_back((due, Box::new(job)));
+                let now = Instant::now();
+                let wait = state.transfer(bytes, now) + state.delay;
+                if wait.is_zero() {
+                    return MutexGuard::unlocked(&mut state, || job(Ok(())));
+                }
+                state.arrivals += 1;
+                let place = (now + wait, state.arrivals);
+                state.delayed.insert(place, Box::new(job));
                 state.peak_concurrency = state.peak_concurrency.max(state.delayed.len());
-                if state.delayed.len() == 1 {
+                if state.delayed.keys().next() == Some(&place) {
                     self.changed.notify_one();
                 }
             }
@@ -79,9 +100,10 @@ impl Gate {
     fn run_delayed(&self) {
         let mut state = self.state.lock();
         while !state.is_stopped {
-            if let Some((_, job)) = state.delayed.pop_front_if(|(due, _)| *due <= Instant::now()) {
+            if let Some(first) = state.delayed.first_entry().filter(|first| first.key().0 <= Instant::now()) {
+                let job = first.remove();
                 MutexGuard::unlocked(&mut state, || job(Ok(())));
-            } else if let Some(&(due, _)) = state.delayed.front() {
+            } else if let Some(&(due, _)) = state.delayed.keys().next() {
                 self.changed.wait_until(&mut state, due);
             } else {
                 self.changed.wait(&mut state);

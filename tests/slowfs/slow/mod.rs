@@ -94,6 +94,16 @@ impl SlowSource {
         self.gate.state.lock().delay = delay;
     }
 
+    /// Makes all reads and writes queue for one link of this many bytes a second, before their delay. 0 is no limit.
+    pub fn set_bandwidth(&self, bytes_per_second: u64) {
+        self.gate.state.lock().bandwidth = std::num::NonZeroU64::new(bytes_per_second);
+    }
+
+    /// Adds to every inode number, as if another machine had mounted it. Call it before the first lookup.
+    pub fn set_inode_offset(&self, offset: u64) {
+        self.gate.state.lock().inode_offset = offset;
+    }
+
     /// Moves every ctime ahead, as on a server whose clock is fast.
     pub fn set_clock_lead(&self, lead: Duration) {
         self.gate.state.lock().clock_lead = lead;
