@@ -1,14 +1,16 @@
 //! `warmfs prefetch`.
 
+mod list;
+
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use clap::error::ErrorKind;
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -17,7 +19,7 @@ use crate::fuse::mounts::Mount;
 use crate::readahead::Progress;
 use crate::text::{printable, size};
 
-const MAX_LINE: usize = 64 << 10;
+type Paths = Box<dyn Iterator<Item = PathBuf> + Send>;
 
 /// Fill the disk and the remote for paths in a mount
 ///
@@ -60,16 +62,20 @@ impl Args {
                 None => by_mount.push((mount, vec![relative])),
             }
         }
-        let mut is_complete = true;
+        let (mut is_complete, (report, list_errors)) = (true, mpsc::channel());
         for (mount, tops) in by_mount {
-            is_complete &= prefetch(mount, self.select(tops)?, self.jobs.into())?;
+            is_complete &= prefetch(mount, self.select(tops, report.clone())?, self.jobs.into())?;
+        }
+        if let Ok(error) = list_errors.try_recv() {
+            return Err(error);
         }
         Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    fn select(&self, tops: Vec<PathBuf>) -> anyhow::Result<Vec<PathBuf>> {
+    /// A list is read only as fast as the daemon takes its paths. A bad line ends it, and goes to `report`.
+    fn select(&self, tops: Vec<PathBuf>, report: Sender<anyhow::Error>) -> anyhow::Result<Paths> {
         if self.files_from.is_none() && self.from_trace.is_none() {
-            return Ok(tops);
+            return Ok(Box::new(tops.into_iter()));
         }
         let mut paths = self.from_trace.as_deref().map(crate::report::files_read).transpose()?.unwrap_or_default();
         paths.retain(|path| tops.iter().any(|top| path.starts_with(top)));
@@ -79,14 +85,17 @@ impl Args {
                 trace.display()
             );
         }
-        if let Some(list) = &self.files_from {
-            let lines = read_list(list).with_context(|| format!("cannot read the list {}", list.display()))?;
-            if lines.is_empty() {
-                log::warn!("the list {} names no file", list.display());
-            }
-            paths.extend(lines.iter().map(|line| tops[0].join(without_stray_spaces(line, &self.paths[0]))));
+        let Some(list) = &self.files_from else { return Ok(Box::new(paths.into_iter())) };
+        let unreadable = format!("cannot read the list {}", list.display());
+        let mut lines = list::open(list).context(unreadable.clone())?.map(move |line| line.context(unreadable.clone()));
+        let first = lines.next().transpose()?;
+        if first.is_none() {
+            log::warn!("the list {} names no file", list.display());
         }
-        Ok(paths)
+        let rest = lines.map_while(move |line| line.map_err(|error| report.send(error)).ok());
+        let (top, directory) = (tops[0].clone(), self.paths[0].clone());
+        let listed = first.into_iter().chain(rest).map(move |line| top.join(without_stray_spaces(&line, &directory)));
+        Ok(Box::new(paths.into_iter().chain(listed)))
     }
 }
 
@@ -100,31 +109,11 @@ fn without_stray_spaces<'a>(line: &'a Path, directory: &Path) -> &'a Path {
     }
 }
 
-fn read_list(list: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let mut input: Box<dyn BufRead> =
-        if list == "-" { Box::new(io::stdin().lock()) } else { Box::new(BufReader::new(File::open(list)?)) };
-    let mut paths = Vec::new();
-    for number in 1.. {
-        let mut line = Vec::new();
-        if (&mut input).take(MAX_LINE as u64).read_until(b'\n', &mut line)? == 0 {
-            break;
-        }
-        ensure!(
-            line.len() < MAX_LINE && !line.contains(&0),
-            "line {number} is no path; save the list as UTF-8, one path a line"
-        );
-        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
-        let names = line.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|name| !name.trim_ascii().is_empty());
-        paths.extend(names.map(|name| PathBuf::from(OsStr::from_bytes(name))));
-    }
-    Ok(paths)
-}
-
 /// False if something is not stored.
-fn prefetch(mount: Mount, paths: Vec<PathBuf>, jobs: usize) -> anyhow::Result<bool> {
+fn prefetch(mount: Mount, paths: Paths, jobs: usize) -> anyhow::Result<bool> {
     let (began, mut connection) = (Instant::now(), Connection::open(mount)?);
     connection.send(&Request::Prefetch { jobs })?;
-    connection.send_paths(paths)?;
+    connection.send_paths(paths.collect::<Vec<_>>())?;
     let style = ProgressStyle::with_template("{wide_bar} {msg}, {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")?;
     let bar = ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
     let done = loop {
