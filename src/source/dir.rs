@@ -47,11 +47,13 @@ impl Xattrs {
     }
 }
 
-impl SourceDir {
-    pub(super) fn new(directory: SourceFile) -> Self {
+impl From<SourceFile> for SourceDir {
+    fn from(directory: SourceFile) -> Self {
         Self { directory, sync: AtFlags::empty() }
     }
+}
 
+impl SourceDir {
     /// Has the source's client check what it remembers of the directory, and of each child that is asked for.
     pub fn uncached(self) -> Result<Self> {
         self.directory.stat_uncached()?;

@@ -183,7 +183,7 @@ impl Source {
         };
         #[cfg(test)]
         let open = || self.root.script.run(Op::SourceStat, path, open);
-        Ok(SourceDir::new(SourceFile::new(open()?, flags, path.clone(), user.clone(), self.root.clone())))
+        Ok(SourceDir::from(SourceFile::new(open()?, flags, path.clone(), user.clone(), self.root.clone())))
     }
 
     /// Takes over a file that another process opened, from its `SourceFile::descriptor`.

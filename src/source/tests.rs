@@ -174,6 +174,12 @@ fn a_user_is_rebuilt_with_the_groups_that_fit() {
 }
 
 #[test]
+fn only_another_user_gains_groups() {
+    assert_eq!(user([1, 2, 7]).with_groups([7, 3, u32::MAX]), user([1, 2, 3, 7]));
+    assert_eq!(User::default().with_groups([3]), User::default());
+}
+
+#[test]
 fn the_pool_lets_go_of_a_disconnected_file() {
     let (test, pool) = (TestSource::new(), Descriptors::new());
     test.write("file", "x");

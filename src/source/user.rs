@@ -1,8 +1,10 @@
 //! Using the source as the caller, so that the source gives its own verdict and picks the owner.
 
+use std::collections::BTreeSet;
 use std::marker::PhantomData;
 use std::sync::{Arc, LazyLock};
 
+use parking_lot::Mutex;
 use rustix::fs::Mode;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe};
@@ -36,6 +38,15 @@ impl User {
         let groups = process_status(tid, "Groups").unwrap_or_default();
         let groups = groups.split_whitespace().filter_map(|group| group.parse().ok()).map(Gid::from_raw).collect();
         Self(Some(Arc::new(Credentials { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups })))
+    }
+
+    /// The same user, in these groups as well. The daemon's own user stays as it is.
+    pub fn with_groups(&self, more: impl IntoIterator<Item = u32>) -> Self {
+        let Some(Credentials { uid, gid, groups }) = self.0.as_deref() else { return Self(None) };
+        let all: BTreeSet<u32> = groups.iter().map(|group| group.as_raw()).chain(more).collect();
+        // -1 is no group, and the kernel would refuse the whole list for it.
+        let groups = all.range(..u32::MAX).copied().map(Gid::from_raw).collect();
+        Self(Some(Arc::new(Credentials { uid: *uid, gid: *gid, groups })))
     }
 
     /// Whether what `uid` creates would belong to `uid`.
@@ -104,9 +115,12 @@ impl Drop for Acting {
 
 /// Runs `create` under the caller's umask. The source must apply it, since a default ACL overrides it.
 pub(super) fn with_umask<T>(umask: u32, create: impl FnOnce() -> Result<T>) -> Result<T> {
+    static SHARED_UMASK: Mutex<()> = Mutex::new(());
     // Each time, since a thread that this one has started since shares its umask again.
     // SAFETY: only `FILES` makes unsharing unsafe, by hiding descriptors from other threads.
-    unsafe { unshare_unsafe(UnshareFlags::FS) }?;
+    let unshared = unsafe { unshare_unsafe(UnshareFlags::FS) };
+    // A container's seccomp filter may refuse that, and then creations take turns with the process's umask.
+    let _turn = unshared.is_err().then(|| SHARED_UMASK.lock());
     let before = rustix::process::umask(Mode::from_raw_mode(umask));
     let created = create();
     rustix::process::umask(before);
