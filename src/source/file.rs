@@ -62,7 +62,9 @@ impl SourceFile {
 
     fn timed_with_span<T>(&self, op: Op, call: impl FnOnce(&mut Span) -> Result<T>) -> Result<T> {
         self.root.timed(op, &self.path, None, call).inspect_err(|errno| {
-            self.is_disconnected.fetch_or(is_disconnection(*errno), Relaxed);
+            // libfuse answers ESTALE to all but the reads and writes of a removed file, which is still of use.
+            let is_dead = is_disconnection(*errno) && (*errno != Errno::STALE || op == Op::SourceRead);
+            self.is_disconnected.fetch_or(is_dead, Relaxed);
         })
     }
 

@@ -184,6 +184,8 @@ fn the_pool_lets_go_of_a_disconnected_file() {
     let (test, pool) = (TestSource::new(), Descriptors::new());
     test.write("file", "x");
     pool.put(1, Arc::new(open(&test, "file", OFlags::RDONLY).unwrap()));
+    test.fail(Op::SourceStat, "file", Errno::STALE);
+    assert_eq!(pool.get(1).unwrap().stat(), Err(Errno::STALE));
     for errno in [Errno::IO, Errno::NOTCONN] {
         test.fail(Op::SourceRead, "file", errno);
         assert_eq!(pool.get(1).unwrap().read(0, 1), Err(errno));
