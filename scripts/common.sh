@@ -2,7 +2,7 @@
 # Sourced by the other scripts: goes to the top of the checkout, and finds the tools.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
-tools=$PWD/target/tools
+tools=$(realpath -m target/tools)
 # shellcheck disable=SC2034  # for the scripts that source this
 built=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:$tools/bin:/usr/sbin:/sbin

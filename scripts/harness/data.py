@@ -5,14 +5,17 @@ import random
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from .session import say
+from . import programs
+from .session import JOBS, TORCH_PYTHON, say
 
 MIB = 1 << 20
 FILES_PER_DIRECTORY = 100
 EMPTY_FILES_PER_DIRECTORY = 1000
+IMAGE_CLASSES = 40
+LARGE_NAME = "large.bin"
 
 # warmfs stores only files that have been left alone for two seconds.
 SETTLING_S = 2.2
@@ -23,6 +26,11 @@ class Dataset:
     root: Path
     files: int
     size: int
+    # By name, relative to the root.
+    sizes: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
+
+    def shuffled(self, seed: int = 0) -> list[str]:
+        return random.Random(seed).sample(list(self.sizes), len(self.sizes))
 
 
 def generated(root: Path, fill: Callable[[], None]) -> None:
@@ -38,33 +46,53 @@ def generated(root: Path, fill: Callable[[], None]) -> None:
         marker.touch()
 
 
-def small_files(work: Path, count: int) -> Dataset:
-    """Files of 20 to 200 KB."""
-    root = work / f"small-{count}"
+def sized_files(work: Path, count: int, directories: int, smallest: int, largest: int) -> Dataset:
+    root = work / f"files-{count}-in-{directories}-of-{smallest}-to-{largest}"
     seeded = random.Random(count)
-    sizes = [seeded.randint(20_000, 200_000) for _ in range(count)]
+    names = (f"d{index * directories // count:04}/f{index:07}.bin" for index in range(count))
+    sizes = {name: seeded.randint(smallest, largest) for name in names}
 
     def fill() -> None:
-        for index, size in enumerate(sizes):
-            directory = root / f"d{index // FILES_PER_DIRECTORY:04}"
-            directory.mkdir(exist_ok=True)
-            (directory / f"f{index:07}.bin").write_bytes(seeded.randbytes(size))
+        for directory in range(directories):
+            (root / f"d{directory:04}").mkdir()
+        for name, size in sizes.items():
+            (root / name).write_bytes(seeded.randbytes(size))
 
     generated(root, fill)
-    return Dataset(root, count, sum(sizes))
+    return Dataset(root, count, sum(sizes.values()), sizes)
+
+
+def small_files(work: Path, count: int) -> Dataset:
+    return sized_files(work, count, max(1, count // FILES_PER_DIRECTORY), 20_000, 200_000)
+
+
+def tiny_files(work: Path, count: int, directories: int) -> Dataset:
+    """So small that a source's latency is the limit, not the cores."""
+    return sized_files(work, count, directories, 2_000, 30_000)
 
 
 def large_file(work: Path, mebibytes: int) -> Dataset:
-    """One file, named `large.bin`."""
     root = work / f"large-{mebibytes}"
 
     def fill() -> None:
         seeded = random.Random(mebibytes)
-        with (root / "large.bin").open("wb") as file:
+        with (root / LARGE_NAME).open("wb") as file:
             file.writelines(seeded.randbytes(MIB) for _ in range(mebibytes))
 
     generated(root, fill)
-    return Dataset(root, 1, mebibytes * MIB)
+    return Dataset(root, 1, mebibytes * MIB, {LARGE_NAME: mebibytes * MIB})
+
+
+def images(work: Path, count: int) -> Dataset:
+    """JPEG files, in a directory for each class."""
+    root = work / f"images-{count}"
+
+    def fill() -> None:
+        programs.run(TORCH_PYTHON, JOBS / "images.py", root, count, IMAGE_CLASSES)
+
+    generated(root, fill)
+    sizes = {str(path.relative_to(root)): path.stat().st_size for path in sorted(root.glob("*/*"))}
+    return Dataset(root, len(sizes), sum(sizes.values()), sizes)
 
 
 def empty_files(work: Path, tenth: int) -> tuple[Dataset, Dataset]:

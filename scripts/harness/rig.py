@@ -8,68 +8,140 @@ import contextlib
 import json
 import mmap
 import os
-import shutil
 import statistics
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from . import data, programs
-from .data import MIB, Dataset
+from .data import LARGE_NAME, MIB, Dataset
 from .programs import Argument, SlowSource, Warmfs
-from .session import HarnessError, scratch_directory
+from .session import JOBS, TOOLS_PYTHON, HarnessError, scratch_directory
+
+WARMFS = "warmfs"
+BASELINE = "baseline"
 
 READERS = 8
 FILLING_READERS = 64
 
-# At 10 ms a call the bare source needs most of a minute for the large file, at a steady rate.
-STREAM_LIMIT_S = 3
+# How long a contender is measured whose pace is steady. At 10 ms a call, the bare source needs minutes for some data.
+SAMPLE_S = 3
+
+TIERS = ("memory", "disk", "http", "source")
+
+# A name, an offset and a length, which is 0 for the whole file.
+Piece = tuple[str, int, int]
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    binary: Path
+
+
+@dataclass
+class Trial:
+    """What one measurement found besides its figure."""
+
+    # Ways in which it did not measure what it says.
+    doubts: list[str] = field(default_factory=list)
+    # For the table, each by the template that shows it.
+    counts: dict[str, float] = field(default_factory=dict)
+    # For whoever is tuning.
+    details: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Reading:
+    pieces: int
+    size: int
+    seconds: float
 
 
 @dataclass
 class Rig:
-    binary: Path
+    build: Build
+    baseline: Build | None
     slowfs: Path
-    # An interpreter with pfio, or None to leave the peers out.
-    peer_python: Path | None
+    has_peers: bool
     work: Path
     scratch: Path
+    plot: Path
     files: int
     large_mebibytes: int
+    memory_files: int
+    shrink: int
+    rounds: int
+    row_time_s: float
+    baseline_time_s: float | None
     extra_flags: list[str]
-    # Ways in which the current case did not measure what it says.
-    doubts: list[str] = field(default_factory=list)
-    # Lines about the latest measurement, for whoever is tuning.
-    details: list[str] = field(default_factory=list)
-    # The latest first epoch's rate had its walk been free, which flatters those who walk slowly.
-    rate_without_walk: float | None = None
+    trial: Trial = field(default_factory=Trial)
     filled_caches: dict[tuple[str, Dataset], Path] = field(default_factory=dict)
+    # The datasets that this case has loaded into the page cache.
+    loaded: set[Path] = field(default_factory=set)
+
+    def begin_trial(self) -> Trial:
+        self.trial = Trial()
+        return self.trial
+
+    def builds(self) -> list[Build]:
+        return [self.build, self.baseline] if self.baseline else [self.build]
+
+    def each_build(self, measure: Callable[[Build], float]) -> dict[str, Callable[[], float]]:
+        return {build.name: partial(measure, build) for build in self.builds()}
+
+    def shrunk(self, count: int) -> int:
+        return max(1, count // self.shrink)
 
     def small_files(self) -> Dataset:
         return data.small_files(self.work, self.files)
 
+    def tiny_files(self, count: int, directories: int) -> Dataset:
+        return data.tiny_files(self.work, self.shrunk(count), self.shrunk(directories))
+
     def large_file(self) -> Dataset:
         return data.large_file(self.work, self.large_mebibytes)
 
-    def source(self, dataset: Dataset, delay: str = "2ms", keeps: str = "1s") -> AbstractContextManager[SlowSource]:
+    def source(
+        self, dataset: Dataset, delay: str = "2ms", keeps: str = "1s", bandwidth: str | None = None
+    ) -> AbstractContextManager[SlowSource]:
         # Always at one path, since both caches know a source by it.
-        return programs.slow_source(self.slowfs, dataset.root, self.scratch / "source", delay, keeps)
+        return programs.slow_source(self.slowfs, dataset.root, self.scratch / "source", delay, keeps, bandwidth)
+
+    def load(self, dataset: Dataset) -> None:
+        """Puts all of it in RAM, and readies the machine for a measurement."""
+        if dataset.root not in self.loaded:
+            self.bench(dataset.root, readers=FILLING_READERS)
+            self.loaded.add(dataset.root)
+        os.sync()
+        touch_free_memory(2 * dataset.size)
 
     @contextlib.contextmanager
-    def cold_source(self, dataset: Dataset, delay: str = "2ms", keeps: str = "1s") -> Iterator[SlowSource]:
+    def cold_source(
+        self, dataset: Dataset, delay: str = "2ms", keeps: str = "1s", bandwidth: str | None = None
+    ) -> Iterator[SlowSource]:
         """The client has cached nothing, while the "server" has all in RAM: its delay is its whole cost."""
-        self.bench(dataset.root)
-        os.sync()
-        touch_free_memory()
-        with self.source(dataset, delay, keeps) as source:
+        self.load(dataset)
+        with self.source(dataset, delay, keeps, bandwidth) as source:
             yield source
-            self.details.append(" ".join(f"{call}={count}" for call, count in source.take_counts().items() if count))
+            self.trial.details.append(" ".join(f"{call}={count}" for call, count in source.counts().items() if count))
 
-    def warmfs(self, source: Path, cache: Path, *flags: Argument) -> AbstractContextManager[Warmfs]:
-        return programs.warmfs(self.binary, source, self.scratch / "warmfs", cache, *flags, *self.extra_flags)
+    def warmfs(
+        self, build: Build, source: Path, cache: Path, *flags: Argument, at: Path | None = None
+    ) -> AbstractContextManager[Warmfs]:
+        mountpoint = at or self.scratch / build.name
+        return programs.warmfs(build.binary, source, mountpoint, cache, *flags, *self.extra_flags)
+
+    @contextlib.contextmanager
+    def new_machine(self, build: Build, source: Path, *flags: Argument, at: Path | None = None) -> Iterator[Warmfs]:
+        """An immutable mount that has cached nothing."""
+        with self.empty_directory() as cache, self.warmfs(build, source, cache, "--immutable", *flags, at=at) as mount:
+            yield mount
 
     def rclone(self, source: Path, cache: Path) -> AbstractContextManager[Path]:
         return programs.rclone(source, self.scratch / "rclone", cache)
@@ -80,42 +152,84 @@ class Rig:
     def empty_directory(self) -> AbstractContextManager[Path]:
         return scratch_directory(self.scratch)
 
-    def filled_cache(self, contender: str, dataset: Dataset) -> Path:
-        """A cache directory of warmfs or rclone that holds all of `dataset`. No source may be mounted."""
-        if (contender, dataset) not in self.filled_caches:
-            cache = self.scratch / f"{contender}-{dataset.root.name}"
+    def filled_cache(self, build: Build | None, dataset: Dataset) -> Path:
+        """A cache directory of a build, or else of rclone, that holds all of `dataset`. No source may be mounted."""
+        name = build.name if build else "rclone"
+        if (name, dataset) not in self.filled_caches:
+            cache = self.scratch / f"{name}-{dataset.root.name}"
             with self.source(dataset, "0s") as source:
-                if contender == "rclone":
+                if build:
+                    with self.warmfs(build, source.path, cache, "--immutable") as mount:
+                        mount.prefetch()
+                else:
                     with self.rclone(source.path, cache) as path:
                         self.bench(path)
-                else:
-                    with self.warmfs(source.path, cache, "--immutable") as mount:
-                        self.bench(mount.path)
-            self.filled_caches[contender, dataset] = cache
-        return self.filled_caches[contender, dataset]
+            self.filled_caches[name, dataset] = cache
+        return self.filled_caches[name, dataset]
+
+    def fill_remote(self, build: Build, dataset: Dataset, *flags: Argument) -> None:
+        """`prefetch` waits for its PUTs, where a job's reads may drop some. No source may be mounted."""
+        with (
+            self.source(dataset, "0s") as source,
+            self.new_machine(build, source.path, "--disk-size=0", *flags) as mount,
+        ):
+            mount.prefetch()
+
+    def read_together(
+        self,
+        machines: Mapping[Path, Sequence[Piece]],
+        *,
+        readers: int = READERS,
+        limit_s: float | None = None,
+        mapped: bool = False,
+        pfio: str | None = None,
+    ) -> list[Reading]:
+        """Reads pieces below each directory, all at once and with no walk. See jobs/reader.py."""
+        listed = [{"root": str(root), "pieces": pieces} for root, pieces in machines.items()]
+        plan = self.scratch / "plan.json"
+        options = {"readers": readers, "limit_s": limit_s, "mapped": mapped, "pfio": pfio}
+        plan.write_text(json.dumps({"machines": listed, **options}))
+        output = programs.run(TOOLS_PYTHON if pfio else sys.executable, JOBS / "reader.py", plan)
+        return [Reading(**reading) for reading in json.loads(output)]
+
+    def read_files(
+        self,
+        path: Path,
+        dataset: Dataset,
+        names: Sequence[str] | None = None,
+        *,
+        readers: int = READERS,
+        limit_s: float | None = None,
+        pfio: str | None = None,
+    ) -> Reading:
+        """One shuffled pass, or `names` in their order, with no walk."""
+        names = names or dataset.shuffled()
+        [reading] = self.read_together({path: whole(names)}, readers=readers, limit_s=limit_s, pfio=pfio)
+        if reading.pieces == len(names):
+            require_size(reading.size, sum(dataset.sizes[name] for name in names))
+        return reading
 
     def drop_caches(self, *, names_too: bool = True) -> None:
         """Drops the whole machine's page cache, except the programs, whose page faults are not under test."""
         os.sync()
         Path("/proc/sys/vm/drop_caches").write_text("3" if names_too else "1")
-        for program in (self.binary, self.slowfs, self.peer_python and shutil.which("rclone")):
-            if program:
-                Path(program).read_bytes()
+        self.loaded.clear()
+        for program in (*(build.binary for build in self.builds()), self.slowfs, programs.RCLONE):
+            if program.exists():
+                program.read_bytes()
         touch_free_memory()
 
     def bench(self, path: Path, *, epochs: int = 1, readers: int = READERS) -> Any:
         """The reader of small files is `warmfs bench`: Python's threads cannot keep up with a warm file."""
-        return json.loads(programs.run(self.binary, "bench", path, "--json", "--epochs", epochs, "--workers", readers))
+        flags: list[Argument] = ["--json", "--epochs", epochs, "--workers", readers]
+        return json.loads(programs.run(self.build.binary, "bench", path, *flags))
 
     def first_epoch(self, path: Path, dataset: Dataset) -> float:
         """Files per second of a directory walk and one shuffled pass, together."""
         report = self.bench(path)
-        return self.first_epoch_rate(dataset, report["bytes"], report["build_time_s"], report["total_time_s"])
-
-    def first_epoch_rate(self, dataset: Dataset, size: int, walk_s: float, epoch_s: float) -> float:
-        require_size(size, dataset.size)
-        self.details.append(f"walk {walk_s:.3f}s, epoch {epoch_s:.3f}s")
-        self.rate_without_walk = dataset.files / epoch_s
+        require_size(report["bytes"], dataset.size)
+        walk_s, epoch_s = float(report["build_time_s"]), float(report["total_time_s"])
+        self.trial.details.append(f"walk {walk_s:.3f}s, epoch {epoch_s:.3f}s")
         return dataset.files / (walk_s + epoch_s)
 
     def later_epoch(self, path: Path, dataset: Dataset) -> float:
@@ -124,12 +238,12 @@ class Rig:
         require_size(report["bytes"], dataset.size)
         return float(report["files_per_s"])
 
-    def warm_together(self, dataset: Dataset, mount: Path) -> None:
-        """Loads each file's two copies in turn. Whichever is loaded whole first gets the more scattered pages."""
+    def warm_together(self, dataset: Dataset, mounts: Sequence[Path]) -> None:
+        """Loads each file's copies in turn. Whichever is loaded whole first gets the more scattered pages."""
         self.drop_caches(names_too=False)
-        for path in dataset.root.glob("*/*"):
-            path.read_bytes()
-            (mount / path.relative_to(dataset.root)).read_bytes()
+        for name in dataset.sizes:
+            for root in (dataset.root, *mounts):
+                (root / name).read_bytes()
 
     def warm_epochs(self, path: Path, dataset: Dataset, count: int) -> float:
         """Files per second of the median pass, after one that warms. The walk is not in it."""
@@ -142,11 +256,11 @@ class Rig:
         return float(statistics.median(epoch["files_per_s"] for epoch in epochs))
 
     def stream(self, directory: Path, dataset: Dataset) -> tuple[float, int]:
-        """MB per second and bytes of reading the large file in order: all of it, or for `STREAM_LIMIT_S`."""
+        """MB per second and bytes of reading the large file in order: all of it, or for `SAMPLE_S`."""
         buffer, size = bytearray(MIB), 0
         start = time.monotonic()
-        with (directory / "large.bin").open("rb", buffering=0) as file:
-            while time.monotonic() - start < STREAM_LIMIT_S:
+        with (directory / LARGE_NAME).open("rb", buffering=0) as file:
+            while time.monotonic() - start < SAMPLE_S:
                 if not (length := file.readinto(buffer)):
                     require_size(size, dataset.size)
                     break
@@ -167,23 +281,33 @@ class Rig:
         return self.large_mebibytes * MIB / 1e6 / seconds
 
     def expect(self, is_true: bool, doubt: str) -> None:
-        if not is_true and doubt not in self.doubts:
-            self.doubts.append(doubt)
+        if not is_true:
+            self.trial.doubts.append(doubt)
 
     def expect_served(self, mount: Warmfs, tier: str, size: int, since: Mapping[str, int] | None = None) -> None:
-        """`size` bytes came from `tier`, and none from a slower one."""
+        """`size` bytes came from `tier`, and none from a slower one. What was read ahead counts where it came from."""
         served = {name: total - (since or {}).get(name, 0) for name, total in mount.bytes_by_tier().items()}
-        self.details.append(", ".join(f"{name} {total / 1e6:.0f} MB" for name, total in served.items() if total))
+        self.trial.details.append(", ".join(f"{name} {total / 1e6:.0f} MB" for name, total in served.items() if total))
         self.expect(served[tier] >= size, f"the {tier} tier served {served[tier]:,} of {size:,} bytes")
-        self.expect(tier == "source" or not served["source"], "warmfs read from the source")
+        for slower in TIERS[TIERS.index(tier) + 1 :]:
+            self.expect(not served[slower], f"the {slower} tier served {served[slower]:,} bytes")
 
-    def expect_unread(self, source: SlowSource, contender: str) -> None:
-        self.expect(not source.take_counts()["bytes_read"], f"{contender} read from the source")
+    def expect_unread(self, source: SlowSource) -> None:
+        self.expect(not source.counts()["bytes_read"], "it read from the source")
+
+    def count_read_ahead(self, mount: Warmfs) -> None:
+        if (totals := mount.stats().get("read_ahead")) and totals["bytes_fetched"]:
+            self.trial.counts["{:,.1f} MB read ahead"] = totals["bytes_fetched"] / 1e6
+            self.trial.counts["{:.0%} of it used"] = totals["bytes_used"] / totals["bytes_fetched"]
 
 
-def touch_free_memory() -> None:
+def whole(names: Sequence[str]) -> list[Piece]:
+    return [(name, 0, 0) for name in names]
+
+
+def touch_free_memory(size: int = 1536 * MIB) -> None:
     """A hypervisor takes idle pages away, and getting them back would cost whichever contender came next."""
-    mmap.mmap(-1, 1536 * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    mmap.mmap(-1, min(256 * MIB + size, 1536 * MIB), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def require_size(size: int, expected: int) -> None:

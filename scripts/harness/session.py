@@ -14,11 +14,22 @@ from typing import NoReturn
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")).resolve()
+TOOLS = (REPOSITORY / "target/tools").resolve()
+TOOLS_PYTHON = TOOLS / "venv/bin/python"
+TORCH_PYTHON = TOOLS / "torch/bin/python"
+JOBS = Path(__file__).with_name("jobs")
 INTERRUPTIONS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 class HarnessError(Exception):
     """Something that ends the run with one line of explanation."""
+
+
+class OvertimeError(Exception):
+    """A `time_limit` has passed. It is not among `FAILURES`, so that nothing inside the limit carries on after it."""
+
+
+FAILURES = (HarnessError, OSError, subprocess.SubprocessError)
 
 
 def say(line: str) -> None:
@@ -48,6 +59,18 @@ def build(*selection: str) -> Path:
     return TARGET / "release"
 
 
+def install(*parts: str) -> None:
+    """Parts as scripts/setup names them."""
+    subprocess.run([REPOSITORY / "scripts/setup", *parts], stdout=2, check=True)
+
+
+def build_slowfs(binary: Path | None) -> Path:
+    """The slow source that was built beside `binary`, or else a new one."""
+    if binary and (beside := binary.parent / "examples/slowfs").exists():
+        return beside
+    return build("--example", "slowfs") / "examples/slowfs"
+
+
 def as_root(command: list[str]) -> list[str]:
     return command if os.geteuid() == 0 else ["sudo", "env", f"PATH={os.environ['PATH']}", *command]
 
@@ -74,11 +97,24 @@ def scratch_directory(parent: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Holds Ctrl-C back until a piece of cleaning up is done."""
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTIONS)
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTIONS, signal.SIGALRM})
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: int) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise OvertimeError(f"not done after {seconds}s")
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 def exit_with(script: Callable[[], bool]) -> NoReturn:
@@ -97,5 +133,5 @@ def exit_with(script: Callable[[], bool]) -> NoReturn:
         sys.exit(0 if script() else 1)
     except KeyboardInterrupt:
         sys.exit(130)
-    except (HarnessError, OSError, subprocess.SubprocessError) as error:
+    except FAILURES as error:
         sys.exit(f"{Path(sys.argv[0]).name}: {error}")

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from . import programs, session
+from . import programs, servers, session
 from .data import MIB, SETTLING_S
 from .programs import PATIENCE_S, Program, Warmfs
 from .session import TARGET, HarnessError, positive, say
@@ -125,8 +125,8 @@ class Soak:
             for kind, mount in self.mounts.items():
                 if mount.daemon.process.poll() is not None:
                     raise mount.daemon.failure("died")
-                self.usage.setdefault((kind, "bytes of memory"), []).append(mount.daemon.resident_bytes())
-                self.usage.setdefault((kind, "descriptors"), []).append(mount.daemon.descriptors())
+                self.usage.setdefault((kind, "bytes of memory"), []).append(mount.memory())
+                self.usage.setdefault((kind, "descriptors"), []).append(mount.descriptors())
             for actor in self.actors:
                 actor.check()
             if time.monotonic() > next_rotation:
@@ -169,7 +169,7 @@ class Soak:
         yield used <= 1.1 * DISK_SIZE, f"cache: {used / MIB:.1f} of {DISK_SIZE // MIB} MiB"
 
     def run(self) -> bool:
-        address = f"127.0.0.1:{programs.free_port()}"
+        address = f"127.0.0.1:{servers.free_port()}"
         serve: list[programs.Argument] = [self.binary, "serve", "--listen", address]
         serve += ["--cache-dir", self.scratch / "server", "--disk-size", 8 * DISK_SIZE]
         with contextlib.ExitStack() as stack:
