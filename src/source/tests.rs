@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::thread;
 
@@ -6,7 +7,7 @@ use rustix::fs::{CWD, Mode, XattrFlags};
 
 use super::mountinfo::Mount;
 use super::open::Resolver;
-use super::testing::TestSource;
+use super::testing::{Gate, TestSource};
 use super::*;
 
 fn open(test: &TestSource, path: &str, flags: OFlags) -> Result<SourceFile> {
@@ -110,6 +111,43 @@ fn a_fifo_blocks_no_open() {
 }
 
 #[test]
+fn every_way_to_open_a_file_waits_for_its_lease() {
+    const F_SETSIG: i32 = 10;
+    let (test, name) = (TestSource::new(), OsStr::new("file"));
+    test.write(name, "x");
+    let dir = test.source().open_dir(&User::default(), &Path::new("").into()).unwrap();
+    let held = open(&test, "file", OFlags::PATH).unwrap();
+    let ways: [&(dyn Fn() -> Result<SourceFile> + Sync); 4] = [
+        &|| open(&test, "file", OFlags::RDONLY),
+        &|| held.reopen(&User::default(), OFlags::RDWR),
+        &|| dir.open_child(name, Kind::RegularFile),
+        &|| dir.create_file(Some(name), OFlags::WRONLY | OFlags::TRUNC, 0o644, 0),
+    ];
+    let holder = fs::File::open(test.path().join(name)).unwrap();
+    // SAFETY: each command here takes an integer.
+    let control = |command, argument: i32| unsafe { libc::fcntl(holder.as_raw_fd(), command, argument) };
+    let deadline = std::time::Instant::now() + Duration::from_secs(30);
+    let wait_until = |condition: &dyn Fn() -> bool| {
+        while !condition() {
+            assert!(std::time::Instant::now() < deadline);
+            thread::sleep(Duration::from_millis(5));
+        }
+    };
+    for way in ways {
+        // SIGIO would end the tests.
+        control(F_SETSIG, libc::SIGURG);
+        wait_until(&|| control(libc::F_SETLEASE, libc::F_WRLCK) == 0);
+        thread::scope(|scope| {
+            let opener = scope.spawn(way);
+            wait_until(&|| control(libc::F_GETLEASE, 0) != libc::F_WRLCK);
+            control(libc::F_SETLEASE, libc::F_UNLCK);
+            assert_eq!(opener.join().unwrap().err(), None);
+        });
+    }
+    assert_eq!(held.stat().unwrap().size, 0);
+}
+
+#[test]
 fn one_handle_appends_and_writes_in_place_also_once_adopted() {
     for flags in [OFlags::WRONLY, OFlags::WRONLY | OFlags::APPEND, OFlags::RDWR | OFlags::APPEND] {
         let test = TestSource::new();
@@ -201,9 +239,8 @@ fn a_script_counts_fails_and_stops_calls() {
     assert_eq!((stat(&test, "file"), stat(&test, "").is_ok()), (Err(Errno::IO), true));
     assert_eq!((test.count(Op::SourceStat), test.count_on(Op::SourceStat, "file")), (2, 1));
     test.heal();
-    let pauses: [(fn(&TestSource, Op, &'static str) -> _, _); 3] =
-        [(TestSource::pause, 2), (TestSource::pause_all, 2), (TestSource::pause_after, 1)];
-    for (pause, size) in pauses {
+    type Pause = fn(&TestSource, Op, &'static str) -> Gate;
+    for (pause, size) in [(TestSource::pause as Pause, 2), (TestSource::pause_all, 2), (TestSource::pause_after, 1)] {
         test.write("file", "1");
         thread::scope(|scope| {
             let gate = pause(&test, Op::SourceStat, "file");
