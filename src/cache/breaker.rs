@@ -47,6 +47,11 @@ impl Breaker {
         }
     }
 
+    /// Whether successes have made up for every failure.
+    pub fn is_healthy(&self) -> bool {
+        !self.has_failed.load(Relaxed)
+    }
+
     pub fn is_tripped(&self) -> bool {
         self.after_failure().is_some_and(|state| state.tripped.is_some())
     }

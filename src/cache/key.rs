@@ -4,7 +4,36 @@ use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use anyhow::{Context, ensure};
+
+use super::token::read_trimmed;
 use crate::source::Version;
+
+const MIN_SECRET_LENGTH: usize = 32;
+
+/// The content of `--secret-file`. No `Debug`, so that it cannot reach a log.
+pub struct Secret(Vec<u8>);
+
+impl Secret {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        read_trimmed(path).and_then(|bytes| Self::parse(&bytes)).with_context(|| {
+            let command = "(umask 077; openssl rand -hex 32 > FILE)";
+            format!("cannot use the secret file {} (`{command}` makes a good one)", path.display())
+        })
+    }
+
+    pub(super) fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+        // A secret of several lines is the same whatever ends them.
+        let lines = bytes.split(|byte| matches!(byte, b'\r' | b'\n')).map(<[u8]>::trim_ascii);
+        let secret = lines.collect::<Vec<_>>().concat();
+        ensure!(secret.len() >= MIN_SECRET_LENGTH, "it holds fewer than {MIN_SECRET_LENGTH} bytes");
+        Ok(Self(secret))
+    }
+
+    pub(super) fn derive(&self, context: &str) -> [u8; 32] {
+        blake3::derive_key(context, &self.0)
+    }
+}
 
 /// The first 128 bits of a BLAKE3 hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,11 +41,20 @@ pub struct Key(pub(crate) [u8; 16]);
 
 /// Mounts with one namespace share entries.
 #[derive(Clone)]
-pub struct Namespace([u8; 32]);
+pub struct Namespace {
+    root: [u8; 32],
+    is_sealed: bool,
+}
 
 impl Namespace {
     pub fn new(name: &[u8]) -> Self {
-        Self(blake3::derive_key("warmfs v1 namespace", name))
+        Self { root: blake3::derive_key("warmfs v1 namespace", name), is_sealed: false }
+    }
+
+    /// Its keys cannot be computed without the secret. Otherwise a plain mount on the same cache
+    /// directory could store what a forger sent it under a key that this mount believes.
+    pub fn sealed(name: &[u8], secret: &Secret) -> Self {
+        Self { root: blake3::keyed_hash(&secret.derive("warmfs sealed v1 namespace"), name).into(), is_sealed: true }
     }
 
     pub fn file(&self, path: &Path, version: &Version) -> Key {
@@ -34,16 +72,20 @@ impl Namespace {
 
     /// For the record of which entries have an ACL, in the listing with this hash.
     pub fn acls(&self, listing: &[u8; 32]) -> Key {
-        Key::from_hash(blake3::Hasher::new_keyed(&self.0).update(b"a").update(listing).finalize().as_bytes())
+        self.key_of_hash(b'a', listing)
     }
 
     /// For the blocks of the long listing with this hash.
     pub fn content(&self, listing: &[u8; 32]) -> Key {
-        Key::from_hash(listing)
+        if self.is_sealed { self.key_of_hash(b'c', listing) } else { Key::from_hash(listing) }
+    }
+
+    fn key_of_hash(&self, purpose: u8, hash: &[u8; 32]) -> Key {
+        Key::from_hash(blake3::Hasher::new_keyed(&self.root).update(&[purpose]).update(hash).finalize().as_bytes())
     }
 
     fn key(&self, purpose: u8, path: &Path, version: &Version) -> Key {
-        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        let mut hasher = blake3::Hasher::new_keyed(&self.root);
         hasher.update(&[purpose]).update(&version.size.to_le_bytes()).update(&version.inode.to_le_bytes());
         for time in [version.mtime, version.ctime] {
             hasher.update(&time.seconds.to_le_bytes()).update(&time.nanoseconds.to_le_bytes());
@@ -90,6 +132,24 @@ mod tests {
         assert_eq!(namespace.file(path, &version).to_string(), "403f67445f86dc01644a79a28bb3c612");
         assert_eq!(namespace.inode(&version).to_string(), "ec96bd9b886bfa7f202afca7e6784028");
         assert_eq!(namespace.listing(Path::new("train"), &version).to_string(), "b5ca9c6ac76c0d1e420ff531675ba188");
+    }
+
+    #[test]
+    fn every_kind_of_key_depends_on_the_secret() {
+        let secret = |byte| Secret::parse(&[byte; 32]).unwrap();
+        let version = Version { size: 0, mtime: Timestamp::default(), ctime: Timestamp::default(), inode: 0 };
+        let (path, hash) = (Path::new("a"), [1; 32]);
+        let keys = [Namespace::new(b"a"), Namespace::sealed(b"a", &secret(1)), Namespace::sealed(b"a", &secret(2))]
+            .map(|of| {
+                [
+                    of.file(path, &version),
+                    of.inode(&version),
+                    of.listing(path, &version),
+                    of.acls(&hash),
+                    of.content(&hash),
+                ]
+            });
+        assert_eq!(keys.as_flattened().iter().collect::<HashSet<_>>().len(), 15);
     }
 
     #[test]

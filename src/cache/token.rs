@@ -3,66 +3,72 @@
 use std::fs::OpenOptions;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{self, Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::path::{self, Path};
+use std::sync::{Arc, Weak};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use parking_lot::Mutex;
+use arc_swap::ArcSwap;
 
 const REREAD_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_FILE_SIZE: u64 = 16 * 1024;
 
-pub struct TokenFile {
-    path: PathBuf,
-    /// The last good token, and when the file was last looked at.
-    latest: Mutex<(Arc<str>, Instant)>,
-}
+pub struct TokenFile(Arc<ArcSwap<String>>);
 
 impl TokenFile {
+    /// Reads the file, and starts a thread that reads it again each second. So no request waits for it.
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let token = read(path)?;
+        let token = Arc::new(ArcSwap::from_pointee(read(path)?));
         // A daemon leaves its working directory.
-        Ok(Self { path: path::absolute(path)?, latest: Mutex::new((token, Instant::now())) })
+        let (path, followed) = (path::absolute(path)?, Arc::downgrade(&token));
+        thread::Builder::new().name("token".into()).spawn(move || follow(&path, &followed))?;
+        Ok(Self(token))
     }
 
-    /// The token as of at most a second ago. While the file is unusable, as it is for a moment
-    /// when rewritten in place, this is the last good one.
-    pub fn current(&self) -> Arc<str> {
-        {
-            let (token, checked) = &mut *self.latest.lock();
-            if checked.elapsed() < REREAD_INTERVAL {
-                return token.clone();
-            }
-            *checked = Instant::now();
-        }
-        // Outside the lock, so that a slow filesystem holds up one caller only.
-        let reread = read(&self.path);
-        let (token, _) = &mut *self.latest.lock();
-        match reread {
-            Ok(new) => *token = new,
-            Err(error) => log::warn!("{error:#}; keeping the last good token"),
-        }
-        token.clone()
+    /// While the file hangs or is unusable, as it is for a moment when rewritten in place, this is the
+    /// last good token.
+    pub fn current(&self) -> Arc<String> {
+        self.0.load_full()
     }
 }
 
-fn read(path: &Path) -> anyhow::Result<Arc<str>> {
+fn follow(path: &Path, token: &Weak<ArcSwap<String>>) {
+    loop {
+        thread::sleep(REREAD_INTERVAL);
+        let Some(token) = token.upgrade() else { return };
+        reread(path, &token);
+    }
+}
+
+fn reread(path: &Path, token: &ArcSwap<String>) {
+    match read(path) {
+        Ok(new) => token.store(Arc::new(new)),
+        Err(error) => log::warn!("{error:#}; keeping the last good token"),
+    }
+}
+
+fn read(path: &Path) -> anyhow::Result<String> {
     let parse = || {
-        // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let metadata = file.metadata()?;
-        ensure!(metadata.is_file(), "it is not a regular file");
-        ensure!(metadata.len() <= MAX_FILE_SIZE, "it is over 16 KiB; it must hold the token alone");
-        let mut text = String::new();
-        file.take(MAX_FILE_SIZE).read_to_string(&mut text)?;
-        let token = text.trim_start_matches('\u{feff}').trim();
+        let token = String::from_utf8_lossy(&read_trimmed(path)?).trim().to_owned();
         ensure!(!token.is_empty(), "it is empty; write the token into it");
         let fits_a_header = token.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
         ensure!(fits_a_header, "it must hold one line of printable ASCII");
-        Ok(token.into())
+        Ok(token)
     };
     parse().with_context(|| format!("cannot use the token file {}", path.display()))
+}
+
+/// A small file, without a byte order mark or white space at its ends.
+pub(super) fn read_trimmed(path: &Path) -> anyhow::Result<Vec<u8>> {
+    // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
+    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let metadata = file.metadata()?;
+    ensure!(metadata.is_file(), "it is not a regular file");
+    ensure!(metadata.len() <= MAX_FILE_SIZE, "it is over 16 KiB; it must hold nothing else");
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_SIZE).read_to_end(&mut bytes)?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii().to_vec())
 }
 
 #[cfg(test)]
@@ -100,7 +106,7 @@ mod tests {
     #[test]
     fn replaced_token_is_used_after_a_second_and_a_broken_one_never() {
         let (file, token) = open(b"first").unwrap();
-        let let_a_second_pass = || token.latest.lock().1 -= REREAD_INTERVAL;
+        let let_a_second_pass = || reread(file.path(), &token.0);
         fs::write(&file, "second").unwrap();
         let_a_second_pass();
         assert_eq!(&*token.current(), "second");

@@ -1,17 +1,42 @@
 //! The remote and the keys that a mount's settings ask for.
 
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::Settings;
 use crate::cache::Namespace;
-use crate::cache::http::{Http, HttpOptions};
+use crate::cache::http::{Http, HttpOptions, Seal, Secret};
 use crate::cache::token::TokenFile;
 use crate::source::Source;
 
+/// Leaves the whole of a mount within a second.
+const CHECK_LIMIT: Duration = Duration::from_millis(800);
+
 pub fn open(settings: &Settings, source: &Source) -> anyhow::Result<(Namespace, Option<Arc<Http>>)> {
-    let name = settings.namespace.as_deref().unwrap_or(source.path().as_os_str());
-    let token = settings.token_file.as_deref().map(TokenFile::open).transpose()?;
+    let name = settings.namespace.as_deref().unwrap_or(source.path().as_os_str()).as_encoded_bytes();
+    let secret = settings.secret_file.as_deref().map(Secret::read).transpose()?;
+    let namespace = secret.as_ref().map_or_else(|| Namespace::new(name), |secret| Namespace::sealed(name, secret));
+    let (token, seal) =
+        (settings.token_file.as_deref().map(TokenFile::open).transpose()?, secret.as_ref().map(Seal::new));
     let (timeout, read_only, private) = (settings.remote_timeout, settings.remote_read_only, settings.remote_private);
-    let options = settings.remote.clone().map(|url| HttpOptions { url, timeout, token, read_only, private });
-    Ok((Namespace::new(name.as_encoded_bytes()), options.map(Http::new).transpose()?))
+    let options = settings.remote.clone().map(|url| HttpOptions { url, timeout, token, seal, read_only, private });
+    Ok((namespace, options.map(Http::new).transpose()?))
+}
+
+/// Finds out, while the mount starts, whether the remote is of any use.
+pub struct Check(Option<JoinHandle<Result<(), String>>>);
+
+impl Check {
+    pub fn start(http: Option<&Arc<Http>>) -> Self {
+        let spawn =
+            |http: Arc<Http>| thread::Builder::new().name("http check".into()).spawn(move || http.check(CHECK_LIMIT));
+        Self(http.cloned().and_then(|http| spawn(http).ok()))
+    }
+
+    /// What to tell the user, if anything. Waits for the answer, which comes within a second of the start.
+    pub fn warning(self) -> Option<String> {
+        let cause = self.0?.join().ok()?.err()?;
+        Some(format!("cannot use the remote: {cause}; reading from the source meanwhile"))
+    }
 }
