@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use tokio_io_timeout::TimeoutWriter;
 use tokio_util::sync::CancellationToken;
 
+use super::budget::{Account, Budget};
 use super::metrics;
 use super::socket::{RequestLine, Socket};
 use crate::service::{descriptor_limit, raise_descriptor_limit};
@@ -25,16 +26,26 @@ const MAX_CONNECTIONS: u32 = 4096;
 const SPARE_DESCRIPTORS: u64 = 32;
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_secs(5);
+/// Room for the longest target that hyper accepts, and headers.
+const MAX_HEAD: usize = 128 << 10;
+const UNAUTHORIZED: &[u8] = b"HTTP/1.1 401 Unauthorized\r\nWWW-Authenticate: Bearer\r\nContent-Length: 0\r\n\r\n";
 
-pub async fn serve(listener: TcpListener, router: Router, idle_timeout: Duration, stop: impl Future) {
-    let limit = connection_limit();
+#[derive(Clone, Copy)]
+pub struct Rules {
+    pub idle_timeout: Duration,
+    pub wants_token: bool,
+}
+
+pub async fn serve(listener: TcpListener, router: Router, rules: Rules, stop: impl Future) {
+    let (limit, budget) = (connection_limit(), Budget::new());
     let slots = Arc::new(Semaphore::new(limit as usize));
     let stopping = CancellationToken::new();
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let conversation = converse(stream, router.clone(), idle_timeout, stopping.clone());
+                    let conversation =
+                        converse(stream, router.clone(), rules, Account::new(budget.clone()), stopping.clone());
                     tokio::spawn(async move {
                         conversation.await;
                         drop(slot);
@@ -65,22 +76,39 @@ fn connection_limit() -> u32 {
     (descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(1, MAX_CONNECTIONS.into()) as u32
 }
 
-async fn converse(mut stream: TcpStream, router: Router, idle_timeout: Duration, stopping: CancellationToken) {
+async fn converse(
+    mut stream: TcpStream,
+    router: Router,
+    rules: Rules,
+    account: Arc<Account>,
+    stopping: CancellationToken,
+) {
+    let (Rules { idle_timeout, wants_token }, line) = (rules, RequestLine::default());
     {
         let mut patient = pin!(TimeoutWriter::new(&mut stream));
         patient.as_mut().set_timeout_pinned(Some(idle_timeout));
-        let (line, router) = (RequestLine::default(), TowerToHyperService::new(router));
-        let socket = TokioIo::new(Socket::new(patient, line.clone()));
+        let router = TowerToHyperService::new(router);
+        let socket = TokioIo::new(Socket::new(patient, line.clone(), account.clone()));
         let service = service_fn(|mut request| {
-            let target = line.target(request.uri());
+            let target = line.begin_request(request.uri());
             request.extensions_mut().insert(target);
+            request.extensions_mut().insert(account.clone());
             let response = router.call(request);
-            async { response.await.inspect(|response| metrics::count_response(response.status())) }
+            async {
+                let response = response.await;
+                line.end_request();
+                response.inspect(|response| metrics::count_response(response.status()))
+            }
         });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(idle_timeout).half_close(true);
+        http.timer(TokioTimer::new()).header_read_timeout(idle_timeout).half_close(true).max_buf_size(MAX_HEAD);
         let mut connection = pin!(http.serve_connection(socket, service));
-        match stopping.run_until_cancelled(connection.as_mut()).await {
+        let ended = tokio::select! {
+            biased;
+            ended = stopping.run_until_cancelled(connection.as_mut()) => ended,
+            () = account.until_evicted() => return log::warn!("closed a stalled connection, to give its memory to others"),
+        };
+        match ended {
             Some(Ok(())) => {}
             Some(Err(_)) => return,
             None => {
@@ -89,6 +117,10 @@ async fn converse(mut stream: TcpStream, router: Router, idle_timeout: Duration,
                 return;
             }
         }
+    }
+    // A mount without a token checks the server by connecting and sending nothing.
+    if wants_token && line.is_unused() {
+        let _ = stream.write_all(UNAUTHORIZED).await;
     }
     // Closing with unread bytes resets the connection, and a client that is still sending a refused
     // body would never see why.

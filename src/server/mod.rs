@@ -1,12 +1,18 @@
 //! The built-in cache server: GET, HEAD and PUT of opaque bodies under opaque keys, kept on disk.
 //!
 //! `listener` accepts connections and `socket` watches each; `routes` speaks HTTP; `store` keeps the
-//! files, in the format of `entry`, within the room that `ledger` accounts for.
+//! files, in the format of `entry`, within the room that `ledger` accounts for. `budget` bounds the
+//! memory of all bodies in flight, and `leases` lets one mount fetch what many miss.
 
+mod budget;
+mod chunks;
 mod entry;
+mod holders;
+mod leases;
 mod ledger;
 mod listener;
 mod metrics;
+mod refusal;
 mod routes;
 mod socket;
 mod store;
@@ -14,7 +20,7 @@ mod store;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tokio::net::TcpSocket;
@@ -25,6 +31,7 @@ pub use ledger::Limits;
 
 use crate::cache::token::TokenFile;
 use crate::{service, trace};
+use leases::Leases;
 use store::Store;
 
 const BACKLOG: u32 = 4096;
@@ -70,13 +77,16 @@ async fn serve(config: Config) -> anyhow::Result<()> {
 
     let scanning = store.clone();
     let _ = tokio::time::timeout(SCAN_WAIT, spawn_blocking(move || scanning.scan())).await;
+    let leases = Arc::new(Leases::new());
     tokio::spawn(keep_trimmed(store.clone()));
+    tokio::spawn(forget_old_leases(leases.clone()));
 
     if token.is_none() && !address.ip().to_canonical().is_loopback() {
         log::warn!("anyone who can reach {address} can read and replace the cached data; give --token-file");
     }
     let max_body_size = max_body_size.min(limits.capacity.unwrap_or(u64::MAX));
-    let router = routes::Service { store, token, max_body_size, idle_timeout }.into_router();
+    let rules = listener::Rules { idle_timeout, wants_token: token.is_some() };
+    let router = routes::Service { store, leases, token, max_body_size, idle_timeout }.into_router();
     log::info!("listening on http://{address}");
     service::notify_systemd(&[sd_notify::NotifyState::Ready]);
     let stop = async {
@@ -85,7 +95,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
             _ = terminate.recv() => {}
         }
     };
-    listener::serve(listener, router, idle_timeout, stop).await;
+    listener::serve(listener, router, rules, stop).await;
     Ok(())
 }
 
@@ -104,5 +114,12 @@ async fn keep_trimmed(store: Arc<Store>) {
         tokio::time::sleep(TRIM_INTERVAL).await;
         let store = store.clone();
         let _ = spawn_blocking(move || store.trim()).await;
+    }
+}
+
+async fn forget_old_leases(leases: Arc<Leases>) {
+    loop {
+        tokio::time::sleep(TRIM_INTERVAL).await;
+        leases.forget_old(Instant::now());
     }
 }

@@ -2,13 +2,13 @@
 //! longer ones stream.
 
 use std::ffi::OsStr;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::body::Body;
 use axum::extract::{Extension, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -16,75 +16,34 @@ use axum::{Router, routing};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use subtle::ConstantTimeEq;
+use tokio::time::{timeout, timeout_at};
 
-use super::entry::{CHECKSUM_SIZE, CHUNK_SIZE, Key};
+use super::budget::{Account, Direction, Share, keeping};
+use super::chunks::Chunks;
+use super::entry::{CHUNK_SIZE, Key};
+use super::leases::{Decision, Leases};
 use super::metrics;
+use super::refusal::Refusal;
 use super::socket::Target;
 use super::store::{Download, Store, Upload};
+use crate::cache::http::lease::{self, Holder, Reply, Verb};
 use crate::cache::token::TokenFile;
 use crate::stats::{Op, Tier};
-use crate::text;
 use crate::trace::Task;
+
+/// How long a new request waits for memory. Its client is about to give up by then.
+const MAX_QUEUE_TIME: Duration = Duration::from_millis(1900);
 
 pub struct Service {
     pub store: Arc<Store>,
+    pub leases: Arc<Leases>,
     pub token: Option<TokenFile>,
     pub max_body_size: u64,
     pub idle_timeout: Duration,
 }
 
-#[derive(Debug, thiserror::Error)]
-enum Refusal {
-    #[error("nothing is stored under this key")]
-    Missing,
-    #[error("send the server's token as `Authorization: Bearer TOKEN`")]
-    Unauthorized,
-    #[error("a body may be at most {}; raise the server's --max-body-size or --disk-size", text::size(*.0))]
-    TooLarge(u64),
-    #[error("a PUT must hold the whole body")]
-    Partial,
-    #[error("the body stopped arriving")]
-    Stalled,
-    #[error("the server's disk: {}", .0.kind())]
-    Disk(#[from] io::Error),
-}
-
-impl Refusal {
-    fn status(&self) -> StatusCode {
-        match self {
-            Self::Missing => StatusCode::NOT_FOUND,
-            Self::Unauthorized => StatusCode::UNAUTHORIZED,
-            Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::Partial => StatusCode::BAD_REQUEST,
-            Self::Stalled => StatusCode::REQUEST_TIMEOUT,
-            Self::Disk(error) => match error.kind() {
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded => StatusCode::INSUFFICIENT_STORAGE,
-                _ => StatusCode::INTERNAL_SERVER_ERROR,
-            },
-        }
-    }
-
-    /// Accounts for the refusal, and ends its task.
-    fn answer(self, mut task: Task) -> Response {
-        let status = self.status();
-        task.describe(|args| args.status = Some(status.as_u16()));
-        let mut response = (status, format!("{self}\n")).into_response();
-        match self {
-            Self::Missing => Tier::Disk.count_miss(),
-            Self::Unauthorized => {
-                log::warn!("refused a request without the right token");
-                response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-            }
-            Self::Disk(error) if status == StatusCode::INSUFFICIENT_STORAGE => log::warn!("refused a PUT: {error}"),
-            Self::Disk(error) => {
-                log::warn!("cannot use the cache directory: {error}");
-                Tier::Disk.count_error();
-            }
-            Self::TooLarge(_) | Self::Partial | Self::Stalled => {}
-        }
-        response
-    }
-}
+/// The first chunk of a body, and the rest if there is more.
+type Found = (Bytes, Option<Download>);
 
 impl Service {
     pub fn into_router(self) -> Router {
@@ -103,31 +62,92 @@ impl Service {
         }
     }
 
-    /// The first chunk of a body, and the rest if there is more.
-    async fn find(&self, key: Key, headers: &HeaderMap) -> Result<(Bytes, Option<Download>), Refusal> {
+    /// What an authorized request says about a lease.
+    fn admit(&self, headers: &HeaderMap) -> Result<Option<lease::Request>, Refusal> {
         self.authorize(headers)?;
+        let request = headers.get(lease::HEADER).and_then(|value| lease::Request::parse(value.as_bytes()));
+        Ok(request.inspect(|request| self.leases.seen(request.holder, Instant::now())))
+    }
+
+    async fn find(&self, key: Key, account: &Arc<Account>) -> Result<Found, Refusal> {
+        let share = first_share(account, Direction::Sending, CHUNK_SIZE).await?;
         if let Some(whole) = self.store.get_without_waiting(key) {
-            return Ok((whole, None));
+            return Ok((account.send(whole, share), None));
         }
-        let store = self.store.clone();
-        let (download, first) = on_disk(move || store.get(key)).await?.ok_or(Refusal::Missing)?;
+        let (store, account) = (self.store.clone(), account.clone());
+        let found =
+            on_disk(move || Ok(store.get(key)?.map(|(download, first)| (download, account.send(first, share)))));
+        let (download, first) = found.await?.ok_or(Refusal::Missing)?;
         Ok((first, (!download.is_finished()).then_some(download)))
     }
 
-    async fn receive(&self, key: Key, headers: &HeaderMap, body: &mut Chunks) -> Result<(), Refusal> {
-        self.authorize(headers)?;
+    /// On a miss, makes `asker` the one to fetch the entry, or waits up to `hold` for whoever is.
+    async fn find_or_lease(
+        &self,
+        key: Key,
+        account: &Arc<Account>,
+        asker: Holder,
+        hold: Duration,
+    ) -> Result<Found, Refusal> {
+        let (deadline, mut was_held) = (Instant::now() + hold, false);
+        loop {
+            let mark = self.leases.mark(key);
+            match self.find(key, account).await {
+                Err(Refusal::Missing) => {}
+                found => return found,
+            }
+            match self.leases.ask(key, mark, asker, Instant::now()) {
+                Decision::Granted => return Err(Refusal::Leased(Reply::Granted)),
+                Decision::Refused => return Err(Refusal::Missing),
+                Decision::LookAgain => {}
+                Decision::Wait { mut body, until } => {
+                    if !std::mem::replace(&mut was_held, true) {
+                        metrics::HELD.count();
+                    }
+                    let _ = timeout_at(until.min(deadline).into(), body.wait_for(Option::is_some)).await;
+                    let arrived = body.borrow().clone();
+                    if let Some(whole) = arrived {
+                        let share = first_share(account, Direction::Sending, whole.len()).await?;
+                        return Ok((account.send(whole, share), None));
+                    }
+                }
+            }
+            if Instant::now() >= deadline {
+                return Err(Refusal::Leased(Reply::Pending));
+            }
+        }
+    }
+
+    async fn receive(
+        &self,
+        key: Key,
+        headers: &HeaderMap,
+        body: &mut Chunks,
+        account: &Arc<Account>,
+    ) -> Result<(), Refusal> {
+        let filler = self.admit(headers)?.map(|request| request.holder);
         if headers.contains_key(header::CONTENT_RANGE) {
             return Err(Refusal::Partial);
         }
+        body.check_size()?;
         let mut upload = Upload::new(self.store.clone(), key);
-        loop {
-            let chunk = body.next(self).await?;
-            if body.ended {
-                return Ok(on_disk(move || upload.commit(chunk)).await?);
-            }
-            upload = on_disk(move || upload.append(chunk).map(|()| upload)).await?;
+        let mut share = first_share(account, Direction::Receiving, body.chunk_size()).await?;
+        let mut chunk = body.next(account).await?;
+        while !body.has_ended() {
+            upload = on_disk(move || upload.append(chunk).map(|()| (upload, share))).await?.0;
+            share = account.take(Direction::Receiving, body.chunk_size()).await;
+            chunk = body.next(account).await?;
         }
+        let (arrival, share) = (self.leases.arrive(key, filler, Instant::now()), Arc::new(share));
+        if chunk.len() as u64 == body.received() {
+            arrival.share(|| keeping(Bytes::copy_from_slice(&chunk), share.clone()));
+        }
+        Ok(on_disk(move || upload.commit(chunk).map(|()| drop(share))).await?)
     }
+}
+
+async fn first_share(account: &Account, direction: Direction, bytes: usize) -> Result<Share, Refusal> {
+    timeout(MAX_QUEUE_TIME, account.take(direction, bytes)).await.map_err(|_| Refusal::Busy)
 }
 
 async fn get_metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
@@ -135,10 +155,30 @@ async fn get_metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
 }
 
 /// Also HEAD, whose body the router drops.
-async fn get(State(service): State<Arc<Service>>, Extension(target): Extension<Target>, request: Request) -> Response {
-    let (request, _) = request.into_parts();
+async fn get(
+    State(service): State<Arc<Service>>,
+    Extension(target): Extension<Target>,
+    Extension(account): Extension<Arc<Account>>,
+    request: Request,
+) -> Response {
+    let ((request, _), key) = (request.into_parts(), Key::of(&target.0));
+    let lease = match service.admit(&request.headers) {
+        Ok(Some(lease::Request { verb: Verb::Renew, .. })) => return StatusCode::NO_CONTENT.into_response(),
+        Ok(Some(lease::Request { verb: Verb::Release, holder })) => {
+            service.leases.release(key, holder);
+            return StatusCode::NO_CONTENT.into_response();
+        }
+        Ok(lease) => lease,
+        Err(refusal) => return refusal.answer(start(Op::ServeGet, &target)),
+    };
     let mut task = start(Op::ServeGet, &target);
-    let (first, rest) = match service.find(Key::of(&target.0), &request.headers).await {
+    let found = match lease {
+        Some(lease::Request { verb: Verb::Ask { hold }, holder }) => {
+            service.find_or_lease(key, &account, holder, hold).await
+        }
+        _ => service.find(key, &account).await,
+    };
+    let (first, rest) = match found {
         Ok(found) => found,
         Err(refusal) => return refusal.answer(task),
     };
@@ -153,71 +193,41 @@ async fn get(State(service): State<Arc<Service>>, Extension(target): Extension<T
     ];
     let Some(download) = rest else { return (headers, first).into_response() };
     // Damage further on breaks the connection, so the client sees a body short of its stated length.
-    let rest = stream::try_unfold((download, task), |(mut download, task)| async {
+    let rest = stream::try_unfold((download, task, account), |(mut download, task, account)| async {
         if download.is_finished() {
             return Ok(None);
         }
-        on_disk(move || Ok(Some((download.next_chunk()?, (download, task))))).await
+        let share = account.take(Direction::Sending, CHUNK_SIZE).await;
+        on_disk(move || Ok(Some((account.send(download.next_chunk()?, share), (download, task, account))))).await
     });
     (headers, Body::from_stream(stream::iter([Ok(first)]).chain(rest))).into_response()
 }
 
-async fn put(State(service): State<Arc<Service>>, Extension(target): Extension<Target>, request: Request) -> Response {
+async fn put(
+    State(service): State<Arc<Service>>,
+    Extension(target): Extension<Target>,
+    Extension(account): Extension<Arc<Account>>,
+    request: Request,
+) -> Response {
     let mut task = start(Op::ServePut, &target);
     let (request, body) = request.into_parts();
-    let mut body = Chunks::new(body);
-    match service.receive(Key::of(&target.0), &request.headers, &mut body).await {
+    let mut body = Chunks::new(body, service.max_body_size, service.idle_timeout);
+    match service.receive(Key::of(&target.0), &request.headers, &mut body, &account).await {
         Ok(()) => {
-            Tier::Disk.count_written(body.received as usize);
-            task.describe(|args| (args.status, args.size) = (Some(StatusCode::CREATED.as_u16()), Some(body.received)));
+            Tier::Disk.count_written(body.received() as usize);
+            task.describe(|args| {
+                (args.status, args.size) = (Some(StatusCode::CREATED.as_u16()), Some(body.received()))
+            });
             // For a replacement too: pfio takes nothing else for success.
             StatusCode::CREATED.into_response()
         }
         Err(refusal) => {
             Tier::Disk.count_dropped();
             let mut response = refusal.answer(task);
-            if !body.ended {
+            if !body.has_ended() {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             response
-        }
-    }
-}
-
-/// A request's body, cut into the chunks that are stored.
-struct Chunks {
-    frames: BodyDataStream,
-    /// 0 if the client did not say.
-    announced: u64,
-    received: u64,
-    pending: Bytes,
-    ended: bool,
-}
-
-impl Chunks {
-    fn new(body: Body) -> Self {
-        let announced = body.size_hint().lower();
-        Self { frames: body.into_data_stream(), announced, received: 0, pending: Bytes::new(), ended: false }
-    }
-
-    /// A full chunk with more to follow, or else the last, after which `ended` is set.
-    async fn next(&mut self, service: &Service) -> Result<Vec<u8>, Refusal> {
-        let mut chunk = Vec::with_capacity(self.announced.min(CHUNK_SIZE as u64) as usize + CHECKSUM_SIZE);
-        loop {
-            if self.announced.max(self.received) > service.max_body_size {
-                return Err(Refusal::TooLarge(service.max_body_size));
-            }
-            chunk.extend_from_slice(&self.pending.split_to(self.pending.len().min(CHUNK_SIZE - chunk.len())));
-            if !self.pending.is_empty() {
-                return Ok(chunk);
-            }
-            let frame = tokio::time::timeout(service.idle_timeout, self.frames.next()).await;
-            let Some(frame) = frame.map_err(|_| Refusal::Stalled)? else {
-                self.ended = true;
-                return Ok(chunk);
-            };
-            self.pending = frame.map_err(|_| Refusal::Partial)?;
-            self.received += self.pending.len() as u64;
         }
     }
 }
