@@ -7,15 +7,50 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::source::{Attrs, Kind};
+use crate::source::{Attrs, Kind, Timestamp};
 
 /// About 15 million entries.
 pub const MAX_SIZE: usize = 1 << 30;
 const MAX_NAME: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+/// Attributes as version 1 stores them. The fields never move.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct StoredAttrs {
+    mode: u32,
+    size: u64,
+    blocks: u64,
+    inode: u64,
+    device: u32,
+    birth: u32,
+    links: u32,
+    uid: u32,
+    gid: u32,
+    rdev: u32,
+    /// atime, mtime and ctime.
+    times: [(i64, u32); 3],
+}
+
+impl From<Attrs> for StoredAttrs {
+    fn from(attrs: Attrs) -> Self {
+        let Attrs { mode, size, blocks, inode, device, birth, links, uid, gid, rdev, atime, mtime, ctime } = attrs;
+        let times = [atime, mtime, ctime].map(|time| (time.seconds, time.nanoseconds));
+        Self { mode, size, blocks, inode, device, birth, links, uid, gid, rdev, times }
+    }
+}
+
+impl From<StoredAttrs> for Attrs {
+    fn from(stored: StoredAttrs) -> Self {
+        let StoredAttrs { mode, size, blocks, inode, device, birth, links, uid, gid, rdev, times } = stored;
+        let [atime, mtime, ctime] = times.map(|(seconds, nanoseconds)| Timestamp { seconds, nanoseconds });
+        Self { mode, size, blocks, inode, device, birth, links, uid, gid, rdev, atime, mtime, ctime }
+    }
+}
+
+/// An [`Entry`] as it is stored. The name is first, so that a search decodes nothing else.
+type Record<'a> = (&'a [u8], StoredAttrs, &'a [u8], bool);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Entry<'a> {
-    /// First, so that a search decodes nothing else.
     pub name: &'a [u8],
     pub attrs: Attrs,
     /// Empty unless it is a symbolic link.
@@ -24,6 +59,12 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
+    /// The first entry in `bytes`, and the bytes after it.
+    fn decode(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let ((name, attrs, target, may_have_xattrs), rest) = postcard::take_from_bytes::<Record>(bytes).ok()?;
+        Some((Self { name, attrs: attrs.into(), target, may_have_xattrs }, rest))
+    }
+
     pub fn name(&self) -> &'a OsStr {
         OsStr::from_bytes(self.name)
     }
@@ -65,7 +106,7 @@ impl Listing {
         let (mut offsets, mut rest, mut previous) = (Vec::new(), &bytes[..], &b""[..]);
         while !rest.is_empty() {
             offsets.push(u32::try_from(bytes.len() - rest.len()).ok()?);
-            let (entry, after) = postcard::take_from_bytes::<Entry>(rest).ok()?;
+            let (entry, after) = Entry::decode(rest)?;
             if !entry.is_possible() || entry.name <= previous {
                 return None;
             }
@@ -77,7 +118,8 @@ impl Listing {
     /// Adds an entry whose name sorts after all the others. False if the listing is full.
     pub fn push(&mut self, entry: &Entry) -> bool {
         self.offsets.push(self.bytes.len() as u32);
-        postcard::to_io(entry, &mut self.bytes).is_ok() && self.bytes.len() <= MAX_SIZE
+        let record: Record = (entry.name, entry.attrs.into(), entry.target, entry.may_have_xattrs);
+        postcard::to_io(&record, &mut self.bytes).is_ok() && self.bytes.len() <= MAX_SIZE
     }
 
     pub fn shrunk(mut self) -> Self {
@@ -105,7 +147,7 @@ impl Listing {
 
     pub fn entries_from(&self, index: usize) -> impl Iterator<Item = Entry<'_>> {
         let offsets = self.offsets.get(index..).unwrap_or_default();
-        offsets.iter().map_while(|offset| postcard::from_bytes(&self.bytes[*offset as usize..]).ok())
+        offsets.iter().map_while(|offset| Some(Entry::decode(&self.bytes[*offset as usize..])?.0))
     }
 }
 
@@ -148,6 +190,7 @@ mod tests {
         #[test]
         fn whatever_decodes_is_possible(at: prop::sample::Index, byte: u8, noise: Vec<u8>) {
             let mut damaged = listing_of([&b"a"[..], b"bb", b"ccc"]).bytes;
+            prop_assert!(Listing::decode(damaged.clone()).is_some());
             *at.get_mut(&mut damaged) = byte;
             for listing in [damaged, noise].into_iter().filter_map(Listing::decode) {
                 prop_assert_eq!(listing.entries_from(0).filter(Entry::is_possible).count(), listing.offsets.len());

@@ -9,6 +9,8 @@ pub mod disk;
 pub mod http;
 mod key;
 pub mod listing;
+pub mod listing_head;
+pub mod memory;
 pub mod policy;
 pub mod store;
 pub mod token;

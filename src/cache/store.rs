@@ -18,6 +18,11 @@ pub trait Store: Send + Sync {
 
     /// Whether a put is likely to succeed. Does no I/O.
     fn would_keep(&self, item: &Item) -> bool;
+
+    /// Gets a block for our own ends, which should count as neither a hit nor a miss.
+    fn read_back(&self, item: &Item) -> Option<Block> {
+        self.get(item, Leasing::No).block()
+    }
 }
 
 /// One block, and what a tier needs to know to decide on keeping it.

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::Context as _;
 
 use super::{Settings, remote};
 use crate::cache::Stores;
 use crate::cache::disk::Disk;
-use crate::fs::live::fetch::Fetcher;
-use crate::fs::{self, Config, Fs, Handover, Keys};
+use crate::fetch::scheduler::Scheduler;
+use crate::fetch::{Fetcher, Tiers};
+use crate::fs::dataset::Dataset;
+use crate::fs::{self, Config, Context, Fs, Handover, Keys};
+use crate::readahead::ReadAhead;
 use crate::source::Source;
 
-pub fn filesystem(settings: &Settings, source: &Arc<Source>, _handover: Handover) -> anyhow::Result<Arc<Fs>> {
+pub fn filesystem(settings: &Settings, source: &Arc<Source>, handover: Handover) -> anyhow::Result<Arc<Fs>> {
     let open_disk = |directory: &_| Disk::open(directory, settings.limits, settings.eviction);
     let disk = settings.cache_dir.as_deref().map(open_disk).transpose()?;
     let (namespace, http) = remote::open(settings, source)?;
-    let fetcher = Fetcher::new(source.clone(), settings.memory_size, Stores { disk, http }, settings.max_file_size);
     let config = Config {
         mountpoint: settings.mountpoint.clone(),
         immutable: settings.immutable,
@@ -24,8 +26,22 @@ pub fn filesystem(settings: &Settings, source: &Arc<Source>, _handover: Handover
         passthrough: settings.passthrough,
         ttl: settings.ttl,
         listing_max_age: settings.listing_max_age,
+        trust_listings: settings.trust_listings,
         keys: Keys { namespace, is_explicit: settings.namespace.is_some() },
     };
-    Ok(fs::live::Fs::new(config, source.clone(), fetcher)
-        .with_context(|| format!("cannot use the source {}", source.path().display()))?)
+    if !settings.immutable {
+        let fetcher = fs::live::fetch::Fetcher::new(
+            source.clone(),
+            settings.memory_size,
+            Stores { disk, http },
+            settings.max_file_size,
+        );
+        return Ok(fs::live::Fs::new(config, source.clone(), fetcher)
+            .with_context(|| format!("cannot use the source {}", source.path().display()))?);
+    }
+    let tiers = Tiers::new(settings.memory_size, Stores { disk, http }, settings.max_file_size);
+    let fetcher = Fetcher::new(tiers, Scheduler::global().clone());
+    let read_ahead = ReadAhead::new(settings.read_ahead, settings.background_rate, fetcher.clone());
+    let context = Context { config, source: source.clone(), fetcher, read_ahead, table: handover.table.clone() };
+    Ok(Dataset::new(context)?)
 }

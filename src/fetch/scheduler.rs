@@ -78,6 +78,15 @@ impl Step {
     pub fn new(lane: Lane, ticket: &Ticket, run: impl FnOnce() -> Option<Step> + Send + 'static) -> Self {
         Self { lane, ticket: ticket.clone(), run: Box::new(run) }
     }
+
+    pub fn lane(&self) -> Lane {
+        self.lane
+    }
+
+    /// Runs the step outside its lane, for a caller who has a thread to spare.
+    pub fn run_here(self) -> Option<Step> {
+        (self.run)()
+    }
 }
 
 /// Set to have queued steps dropped instead of run, unless a reader has asked for them.
@@ -179,7 +188,7 @@ impl Scheduler {
         let queue = |lane| {
             // With few threads, no lane may take them all.
             let (all, background) = limits(lane);
-            let limits = (all.min(max_threads / 3), background.min(max_threads / 6));
+            let limits = (all.min(max_threads / 4), background.min(max_threads / 8));
             Queue { limits, waiting: Default::default(), running: 0, running_in_background: 0 }
         };
         let state = Mutex::new(State { lanes: LANES.map(queue), threads: 0, sleeping: 0, on_their_way: 0 });

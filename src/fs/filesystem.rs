@@ -11,10 +11,13 @@ use std::time::Instant;
 
 use rustix::fs::{OFlags, RenameFlags, SeekFrom, StatVfs};
 
-use super::{Caller, Config, DirEntry, Entry, HandleId, LockRequest, NodeId, Opened, Result, Stat};
+use super::{
+    Caller, Config, Context, DirEntry, Entry, HandleId, LockRequest, NodeId, Opened, Result, SourceTree, Stat,
+};
 use crate::fetch::Served;
 use crate::readahead::PrefetchHandle;
-use crate::source::{AttrChanges, Errno, NewEntry, RangeLock};
+use crate::readahead::prefetch::walk::Tree;
+use crate::source::{AttrChanges, Errno, NewEntry, RangeLock, User};
 
 /// Gets the bytes, and the size of the file.
 pub type ReadDone = Box<dyn FnOnce(Result<(Served, u64)>) + Send>;
@@ -40,7 +43,12 @@ pub trait Kernel: Send + Sync {
 
 /// The methods that have a body are those that a read-only filesystem without handles can leave out.
 pub trait Filesystem: Send + Sync {
-    fn config(&self) -> &Config;
+    fn context(&self) -> &Context {
+        unreachable!("the old core has none")
+    }
+    fn config(&self) -> &Config {
+        &self.context().config
+    }
     fn needs(&self) -> Needs;
     fn attach(&self, kernel: Box<dyn Kernel>);
     /// Waits for what is on its way to the disk and the remote. False if time ran out.
@@ -55,7 +63,13 @@ pub trait Filesystem: Send + Sync {
         paths: &mut dyn Iterator<Item = PathBuf>,
         jobs: usize,
         handle: &PrefetchHandle,
-    ) -> anyhow::Result<()>;
+    ) -> anyhow::Result<()> {
+        self.context().read_ahead.prefetch(&*self.tree(User::default()), paths, jobs, handle)
+    }
+    /// The files by path, as `user` sees them.
+    fn tree(&self, user: User) -> Box<dyn Tree + '_> {
+        Box::new(SourceTree { context: self.context(), user })
+    }
 
     fn try_lookup(&self, _: Caller, _parent: NodeId, _name: &OsStr) -> Option<Entry> {
         None

@@ -3,18 +3,26 @@
 //! A live mount trusts what it has seen for the TTL, and writes through. A dataset trusts its listings
 //! until a refresh, or until a file that it opens turns out to differ from them.
 
+mod context;
+pub mod dataset;
 mod filesystem;
 mod handover;
+pub mod ids;
 pub mod live;
+mod source_tree;
 pub mod table;
+#[cfg(test)]
+pub mod testing;
 mod types;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use context::{Context, Opener};
 pub use filesystem::{Filesystem, Kernel, Needs, ReadDone};
 pub use handover::{Handover, Keeper};
-pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Opened, Stat};
+pub use source_tree::SourceTree;
+pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Opened, Room, Stat};
 
 use crate::cache::{Key, Namespace};
 pub use crate::source::Result;
@@ -31,6 +39,7 @@ pub struct Config {
     pub passthrough: bool,
     pub ttl: Duration,
     pub listing_max_age: Duration,
+    pub trust_listings: bool,
     pub keys: Keys,
 }
 
@@ -56,7 +65,7 @@ impl Keys {
     }
 
     fn of_file(&self, source: &Source, path: &Path, attrs: &Attrs) -> Key {
-        let by_inode = attrs.is_hard_linked() && attrs.device == 0 && source.has_stable_inodes();
+        let by_inode = attrs.is_hard_linked() && attrs.device == 0 && source.filesystem(attrs).has_stable_inodes;
         let version = source.version(attrs);
         if by_inode { self.namespace.inode(&version) } else { self.namespace.file(path, &version) }
     }

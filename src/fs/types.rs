@@ -1,6 +1,6 @@
 //! What goes into and comes out of a [`Filesystem`](super::Filesystem).
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::time::Duration;
 
@@ -54,6 +54,42 @@ pub struct DirEntry {
     pub dot: Option<NodeId>,
     /// Absent for the dots, and for a name that could not be looked at.
     pub entry: Option<Entry>,
+}
+
+/// `.` and `..` come first, and an offset past them is an index into a list of names.
+const DOTS: u64 = 2;
+
+impl DirEntry {
+    pub fn named(name: &OsStr, kind: Kind, index: usize, entry: Option<Entry>) -> Self {
+        Self { name: name.to_owned(), kind, next_offset: index as u64 + DOTS + 1, dot: None, entry }
+    }
+}
+
+/// Counts down the bytes of the kernel's buffer for a directory's entries.
+pub struct Room(usize);
+
+impl Room {
+    pub fn new(bytes: usize) -> Self {
+        Self(bytes)
+    }
+
+    pub fn take(&mut self, name: &OsStr) -> bool {
+        const HEADER: usize = 152;
+        self.0.checked_sub((HEADER + name.len()).next_multiple_of(8)).map(|left| self.0 = left).is_some()
+    }
+
+    /// Those of `.` and `..` that come at or after `offset`, and the index of the first name after them.
+    pub fn dots(&mut self, node: NodeId, parent: NodeId, offset: u64) -> (Vec<DirEntry>, usize) {
+        let dot = |(next_offset, name, node): (u64, &str, NodeId)| {
+            let entry =
+                DirEntry { name: name.into(), kind: Kind::Directory, next_offset, dot: Some(node), entry: None };
+            (next_offset > offset && self.take(&entry.name)).then_some(entry)
+        };
+        (
+            [(1, ".", node), (2, "..", parent)].into_iter().filter_map(dot).collect(),
+            offset.saturating_sub(DOTS) as usize,
+        )
+    }
 }
 
 pub struct Opened {

@@ -118,8 +118,15 @@ impl Record<'_> {
 
     /// Keeps the count, which starts at 0. Fails for a value of over [`MAX_VALUE`] bytes, or without memory.
     pub fn set(&mut self, value: &impl Serialize) -> io::Result<()> {
-        let (mut buffer, pages, name) = ([0; MAX_VALUE], self.pages, self.name);
-        let bytes = postcard::to_slice(value, &mut buffer).map_err(|_| io::ErrorKind::InvalidInput)?;
+        self.set_encoded(postcard::to_slice(value, &mut [0; MAX_VALUE]).map_err(|_| io::ErrorKind::InvalidInput)?)
+    }
+
+    /// The same, for a value that borrowed from the old one and so had to be encoded first.
+    pub fn set_encoded(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if bytes.len() > MAX_VALUE {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let (pages, name) = (self.pages, self.name);
         let Shard { index, arena } = &mut *self.shard;
         let cell = arena.allocate(pages, bytes.len())?;
         pages.publish(cell, name, bytes, self.cell);

@@ -1,0 +1,94 @@
+//! The tiers of one mount, and the questions about them that fetch nothing.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use super::CachedFile;
+use crate::cache::disk::Disk;
+use crate::cache::http::Http;
+use crate::cache::memory::Memory;
+use crate::cache::store::Store;
+use crate::cache::{Address, BLOCK_SIZE, Key, Stores};
+
+pub struct Tiers {
+    pub memory: Arc<Memory>,
+    /// The nearest first.
+    stores: Vec<Arc<dyn Store>>,
+    /// The same ones, for what only one kind can do.
+    kinds: Stores,
+    /// Larger files bypass the stores.
+    max_file_size: u64,
+}
+
+impl Tiers {
+    pub fn new(memory_size: u64, kinds: Stores, max_file_size: Option<u64>) -> Self {
+        let disk = kinds.disk.clone().map(|disk| disk as Arc<dyn Store>);
+        let stores = disk.into_iter().chain(kinds.http.clone().map(|http| http as Arc<dyn Store>)).collect();
+        Self { memory: Memory::new(memory_size), stores, kinds, max_file_size: max_file_size.unwrap_or(u64::MAX) }
+    }
+
+    #[cfg(test)]
+    pub fn with_stores(memory_size: u64, stores: Vec<Arc<dyn Store>>) -> Self {
+        Self { stores, ..Self::new(memory_size, Stores::default(), None) }
+    }
+
+    pub fn stores(&self) -> &[Arc<dyn Store>] {
+        &self.stores
+    }
+
+    pub fn stores_for(&self, file: &CachedFile) -> &[Arc<dyn Store>] {
+        if file.size > self.max_file_size && file.origin.is_some() { &[] } else { &self.stores }
+    }
+
+    pub fn disk_for(&self, file_size: u64) -> Option<&Disk> {
+        self.kinds.disk.as_deref().filter(|_| file_size <= self.max_file_size)
+    }
+
+    pub fn http_for(&self, file_size: u64) -> Option<&Http> {
+        self.kinds.http.as_deref().filter(|_| file_size <= self.max_file_size)
+    }
+
+    /// Ends any bypass of the remote, for a user's command that deserves the server's answer of now.
+    pub fn try_remote_again(&self) {
+        self.kinds.http.iter().for_each(|http| http.try_again());
+    }
+
+    /// How much of a file of this size this machine could keep without evicting anything.
+    pub fn free_bytes_for(&self, file_size: u64) -> u64 {
+        self.disk_for(file_size).map_or_else(|| self.memory.free_bytes_for(file_size), Disk::free_bytes)
+    }
+
+    fn memory_has_whole(&self, key: Key, size: u64) -> bool {
+        (0..size.div_ceil(BLOCK_SIZE)).all(|index| self.memory.contains(&Address::in_file(key, size, index)))
+    }
+
+    pub(super) fn has_whole(&self, key: Key, size: u64) -> bool {
+        self.memory_has_whole(key, size) || self.disk_for(size).is_some_and(|disk| disk.has_whole(key, size))
+    }
+
+    /// The disk's index knows a large file, but not which of its blocks.
+    pub(super) fn may_have_whole(&self, key: Key, size: u64) -> bool {
+        self.memory_has_whole(key, size)
+            || (size <= BLOCK_SIZE && self.disk_for(size).is_some_and(|disk| disk.may_have(key)))
+    }
+
+    /// Whether this machine seems to have the block. May wait for the disk, for a bounded time.
+    pub fn has(&self, file: &CachedFile, index: u64) -> bool {
+        let address = file.address(index);
+        let on_disk = |disk: &Disk| disk.may_have(file.key) && (file.size <= BLOCK_SIZE || disk.has(&address));
+        self.memory.contains(&address) || self.disk_for(file.size).is_some_and(on_disk)
+    }
+
+    /// The cache's own copy of a file that it holds whole. May read all of it to check it.
+    pub fn verified_file(&self, key: Key, size: u64) -> Option<File> {
+        self.disk_for(size)?.verified_file(key, size)
+    }
+
+    pub(super) fn touch(&self, key: Key) {
+        self.kinds.disk.iter().for_each(|disk| disk.touch(key));
+    }
+
+    pub(super) fn demote(&self, key: Key) {
+        self.kinds.disk.iter().for_each(|disk| disk.demote(key));
+    }
+}

@@ -1,0 +1,105 @@
+//! What both filesystems are built on, and the one way from a file's attributes to the pipeline.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::table::Table;
+use super::{Caller, Config, Result};
+use crate::fetch::{CachedFile, Check, FetchError, Fetcher, Origin, SourceBytes};
+use crate::readahead::ReadAhead;
+use crate::source::{Attrs, Description, Source, SourceFile, User, Version};
+
+#[derive(Clone)]
+pub struct Context {
+    pub config: Config,
+    pub source: Arc<Source>,
+    pub fetcher: Arc<Fetcher>,
+    pub read_ahead: Arc<ReadAhead>,
+    pub table: Arc<Table>,
+}
+
+/// How a filesystem gets at a file in the source.
+pub trait Opener: Send + Sync + 'static {
+    fn open(&self) -> Result<Arc<SourceFile>>;
+
+    /// Readers were given bytes of the file, and a stricter check has since found another version.
+    fn changed(&self) {}
+}
+
+impl Context {
+    /// Whom to act as for a request.
+    pub fn user(&self, caller: Caller) -> User {
+        if self.config.allow_other { User::of(caller.uid, caller.gid, caller.tid) } else { User::default() }
+    }
+
+    /// `is_reachable` says that the mode bits let others search every directory above the file.
+    pub fn cached_file(
+        &self,
+        path: Arc<Path>,
+        attrs: &Attrs,
+        is_reachable: bool,
+        opener: impl Opener,
+    ) -> Arc<CachedFile> {
+        let (source, filesystem) = (self.source.clone(), self.source.filesystem(attrs));
+        let origin = InSource(Arc::new(Versioned { version: source.version(attrs), source, filesystem, opener }));
+        Arc::new(CachedFile {
+            key: self.config.keys.of_file(&self.source, &path, attrs),
+            size: attrs.size,
+            path,
+            is_public: is_reachable && attrs.others_may_read(),
+            origin: Some(Box::new(origin)),
+        })
+    }
+}
+
+struct InSource<O>(Arc<Versioned<O>>);
+
+struct Versioned<O> {
+    source: Arc<Source>,
+    version: Version,
+    filesystem: Description,
+    opener: O,
+}
+
+impl<O: Opener> Origin for InSource<O> {
+    fn read(&self, offset: u64, length: usize, check: Check) -> std::result::Result<SourceBytes, FetchError> {
+        let file = self.0.opener.open()?;
+        match self.read_from(file.clone(), offset, length, check) {
+            // The source has been mounted again since that descriptor was opened.
+            Err(FetchError::Source(_)) if file.is_disconnected() => {
+                self.read_from(self.0.opener.open()?, offset, length, check)
+            }
+            read => read,
+        }
+    }
+}
+
+impl<O: Opener> InSource<O> {
+    fn read_from(
+        &self,
+        file: Arc<SourceFile>,
+        offset: u64,
+        length: usize,
+        check: Check,
+    ) -> std::result::Result<SourceBytes, FetchError> {
+        let (data, expected) = (file.read(offset, length), self.0.clone());
+        // An NFS client that has not heard of a truncation pads the file with zeros.
+        let may_be_padded = expected.filesystem.is_network && data.as_ref().is_ok_and(|data| data.ends_with(&[0]));
+        let has_attribute_cache = expected.filesystem.is_network || expected.filesystem.is_fuse;
+        let is_strict = check == Check::Strict || may_be_padded || !has_attribute_cache;
+        let found = if is_strict { file.stat_uncached() } else { file.stat_version() }?;
+        if expected.source.version(&found) != expected.version {
+            return Err(FetchError::Changed);
+        }
+        let data = Some(data?).filter(|data| data.len() == length).ok_or(FetchError::Changed)?;
+        // The source's client may have answered the quick check from its cache, while the bytes came from the server.
+        let confirm = move || {
+            let is_unchanged = file.stat_uncached().map(|found| expected.source.version(&found) == expected.version);
+            if is_unchanged == Ok(false) {
+                expected.opener.changed();
+            }
+            is_unchanged == Ok(true)
+        };
+        Ok(SourceBytes { data, confirm: (!is_strict).then(|| Box::new(confirm) as _) })
+    }
+}

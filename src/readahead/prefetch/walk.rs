@@ -1,0 +1,219 @@
+//! Turns paths into the files at and below them, following the links that stay inside the mount.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::cache::store::PutError;
+use crate::fetch::CachedFile;
+use crate::fetch::scheduler::{Lane, Priority, Scheduler};
+use crate::source::{Attrs, Errno, Kind, Result};
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+/// A filesystem as one user sees it. Paths are relative to the source and have no links in them.
+pub trait Tree: Send + Sync {
+    /// The mount point, and the source.
+    fn roots(&self) -> [&Path; 2];
+    /// A directory's own attributes, since those in its parent's listing may be old.
+    fn stat_directory(&self, path: &Path) -> Result<Attrs>;
+    /// What is under a name, and its target if it is a link.
+    fn child(&self, parent: &Path, name: &OsStr) -> Result<(Attrs, Option<PathBuf>)>;
+    fn children(&self, path: &Arc<Path>, each: &mut dyn FnMut(&OsStr, Result<Attrs>)) -> Result<()>;
+    /// An error says why the file cannot be cached.
+    fn file(&self, located: &Located) -> std::result::Result<Arc<CachedFile>, String>;
+    fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool;
+    /// For a file that turned out to differ: its attributes, if only those have changed. Otherwise what to say.
+    fn recheck(&self, located: &Located) -> std::result::Result<Attrs, &'static str>;
+    /// Returns once whatever is stored of a directory is in every tier.
+    fn publish(&self, _directory: &Path) -> std::result::Result<(), PutError> {
+        Ok(())
+    }
+}
+
+/// A path without links in it, and what is there.
+#[derive(Clone)]
+pub struct Located {
+    pub path: Arc<Path>,
+    pub attrs: Attrs,
+    /// Whether the mode bits let others search every directory above it.
+    pub is_reachable: bool,
+}
+
+impl Located {
+    fn child(&self, name: &OsStr, attrs: Attrs) -> Self {
+        let is_reachable = self.is_reachable && self.attrs.others_may_search();
+        Self { path: self.path.join(name).into(), attrs, is_reachable }
+    }
+}
+
+pub enum Found<'a> {
+    /// `named` is the path that led to it.
+    File {
+        file: Located,
+        named: &'a Path,
+    },
+    Failure(&'a Path, Errno),
+    /// A path that leads out of the mount, to this place. `is_given` unless it is a link that the walk met.
+    Outside {
+        path: &'a Path,
+        target: PathBuf,
+        is_given: bool,
+    },
+}
+
+enum Stop {
+    Failed(Errno),
+    Outside(PathBuf),
+}
+
+impl From<Errno> for Stop {
+    fn from(errno: Errno) -> Self {
+        Self::Failed(errno)
+    }
+}
+
+pub struct Walk<'a> {
+    tree: &'a dyn Tree,
+    /// Every directory passed so far, so that a list of files costs one stat per file.
+    directories: Mutex<HashMap<Arc<Path>, Located>>,
+}
+
+fn in_parallel<T: Sync, R: Send>(items: &[T], call: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    Scheduler::global().map(Lane::Source, Priority::Prefetch, items, call)
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(tree: &'a dyn Tree) -> Self {
+        Self { tree, directories: Mutex::default() }
+    }
+
+    pub fn directories(&self) -> Vec<Arc<Path>> {
+        self.directories.lock().keys().cloned().collect()
+    }
+
+    /// Calls `visit`, from several threads, until all is found or `goes_on` says no.
+    pub fn run(
+        &self,
+        mut paths: impl Iterator<Item = PathBuf>,
+        goes_on: impl Fn() -> bool,
+        visit: &(dyn Fn(Found) + Sync),
+    ) {
+        let mut directories = Vec::new();
+        while goes_on() {
+            if !directories.is_empty() {
+                let batch = directories.split_off(directories.len().saturating_sub(16));
+                directories.extend(in_parallel(&batch, |directory| self.walk_directory(directory, visit)).concat());
+                continue;
+            }
+            let batch: Vec<PathBuf> = paths.by_ref().take(512).collect();
+            for (path, located) in batch.iter().zip(in_parallel(&batch, |path| self.resolve(path))) {
+                match located {
+                    Ok(located) if located.attrs.is_dir() => directories.push(located),
+                    Ok(file) if file.attrs.kind() == Kind::RegularFile => visit(Found::File { file, named: path }),
+                    Ok(_) => {}
+                    Err(Stop::Outside(target)) => visit(Found::Outside { path, target, is_given: true }),
+                    Err(Stop::Failed(errno)) => visit(Found::Failure(path, errno)),
+                }
+            }
+            if batch.is_empty() {
+                return;
+            }
+        }
+    }
+
+    /// Visits the directory's files, and returns its subdirectories. Links to directories are not followed.
+    fn walk_directory(&self, directory: &Located, visit: &(dyn Fn(Found) + Sync)) -> Vec<Located> {
+        let (mut directories, mut unresolved) = (Vec::new(), Vec::new());
+        let listed = self.enter(directory.clone()).and_then(|directory| {
+            self.tree.children(
+                &directory.path,
+                &mut |name, attrs| match attrs.map(|attrs| directory.child(name, attrs)) {
+                    Ok(child) if child.attrs.is_dir() => directories.push(child),
+                    Ok(file) if file.attrs.kind() == Kind::RegularFile => {
+                        visit(Found::File { named: &file.path.clone(), file })
+                    }
+                    Ok(child) if child.attrs.kind() != Kind::Symlink => {}
+                    _ => unresolved.push(directory.path.join(name)),
+                },
+            )
+        });
+        if let Err(errno) = listed {
+            visit(Found::Failure(&directory.path, errno));
+        }
+        for (path, located) in unresolved.iter().zip(in_parallel(&unresolved, |path| self.resolve(path))) {
+            match located {
+                Ok(file) if file.attrs.kind() == Kind::RegularFile => visit(Found::File { file, named: path }),
+                Err(Stop::Outside(target)) => visit(Found::Outside { path, target, is_given: false }),
+                // A link to nothing has nothing to fetch.
+                Ok(_) | Err(Stop::Failed(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {}
+                Err(Stop::Failed(errno)) => visit(Found::Failure(path, errno)),
+            }
+        }
+        directories
+    }
+
+    /// The path may name the file in the source, as a job's list often does.
+    fn resolve(&self, path: &Path) -> std::result::Result<Located, Stop> {
+        let roots @ [mountpoint, source] = self.tree.roots();
+        let path = roots.iter().find_map(|root| path.strip_prefix(root).ok()).unwrap_or(path);
+        let (mut at, mut rest, mut links) = (self.root()?, path.to_owned(), 0);
+        loop {
+            if rest.has_root() {
+                let inside = rest.strip_prefix(mountpoint).map_err(|_| Stop::Outside(rest.clone()))?;
+                (at, rest) = (self.root()?, inside.to_owned());
+            }
+            let mut components = rest.components();
+            let Some(component) = components.next() else { return Ok(at) };
+            let mut after = components.as_path().to_owned();
+            match component {
+                _ if !at.attrs.is_dir() => return Err(Errno::NOTDIR.into()),
+                Component::ParentDir => {
+                    let parent = at.path.parent().ok_or_else(|| Stop::Outside(without_dots(&source.join(&rest))))?;
+                    at = self.directories.lock().get(parent).cloned().ok_or(Errno::NOENT)?;
+                }
+                Component::Normal(name) => match self.step(&at, name)? {
+                    (_, Some(_)) if links == MAX_LINKS => return Err(Errno::LOOP.into()),
+                    (_, Some(target)) => (after, links) = (target.join(after), links + 1),
+                    (child, None) => at = child,
+                },
+                _ => {}
+            }
+            rest = after;
+        }
+    }
+
+    fn root(&self) -> Result<Located> {
+        let known = self.directories.lock().get(Path::new("")).cloned();
+        let root = || Located { path: Path::new("").into(), attrs: Attrs::default(), is_reachable: true };
+        known.map_or_else(|| self.enter(root()), Ok)
+    }
+
+    fn enter(&self, directory: Located) -> Result<Located> {
+        let directory = Located { attrs: self.tree.stat_directory(&directory.path)?, ..directory };
+        self.directories.lock().insert(directory.path.clone(), directory.clone());
+        Ok(directory)
+    }
+
+    fn step(&self, parent: &Located, name: &OsStr) -> Result<(Located, Option<PathBuf>)> {
+        if let Some(known) = self.directories.lock().get(&*parent.path.join(name)) {
+            return Ok((known.clone(), None));
+        }
+        let (attrs, target) = self.tree.child(&parent.path, name)?;
+        let child = parent.child(name, attrs);
+        Ok((if attrs.is_dir() { self.enter(child)? } else { child }, target))
+    }
+}
+
+fn without_dots(path: &Path) -> PathBuf {
+    let mut plain = PathBuf::new();
+    for component in path.components() {
+        if component == Component::ParentDir { _ = plain.pop() } else { plain.push(component) }
+    }
+    plain
+}
