@@ -3,6 +3,8 @@
 //! A [`Block`] is made either from the source's bytes or by passing its checksum, so holding one is
 //! the proof. The checksum covers key and index too: a valid answer to the wrong question fails.
 
+use std::borrow::Borrow;
+
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 
@@ -68,30 +70,30 @@ pub(super) fn number_at(bytes: &[u8], offset: usize) -> Option<u64> {
 }
 
 /// Bytes from a tier that are not yet to be believed: the end of `buffer`, from `start` on.
-pub(super) struct Unchecked {
-    pub buffer: Vec<u8>,
+pub(super) struct Unchecked<B = Vec<u8>> {
+    pub buffer: B,
     pub start: usize,
 }
 
-impl Unchecked {
+impl<B: Borrow<Vec<u8>> + AsRef<[u8]> + Send + 'static> Unchecked<B> {
     /// Takes the first `length` bytes as the block at `address`, if they have this checksum.
     pub fn verify(self, address: &Address, length: usize, expected: u64) -> Option<Block> {
         const WORTH_A_COPY: usize = 16 << 10;
         let fits = if address.file_size.is_some() { length == address.length() } else { length <= address.length() };
         let range = self.start..self.start.checked_add(length).filter(|_| fits)?;
-        let data = self.buffer.get(range.clone())?;
+        let data = self.buffer.as_ref().get(range.clone())?;
         let block = if length < WORTH_A_COPY {
             Block::from_source(address, data.to_vec())
         } else {
-            let (checksum, footprint) = (Block::checksum_of(address, data), self.buffer.capacity());
-            Block { data: Bytes::from(self.buffer).slice(range), checksum, footprint }
+            let (checksum, footprint) = (Block::checksum_of(address, data), self.buffer.borrow().capacity());
+            Block { data: Bytes::from_owner(self.buffer).slice(range), checksum, footprint }
         };
         (block.checksum == expected).then_some(block)
     }
 
     /// Reads an entry that is padded to a multiple of `alignment`.
     pub fn decode(self, address: &Address, alignment: usize) -> Option<Block> {
-        let entry = self.buffer.get(self.start..)?;
+        let entry = self.buffer.as_ref().get(self.start..)?;
         let (padded, trailer) = entry.split_last_chunk::<TRAILER_SIZE>()?;
         let length = usize::try_from(number_at(trailer, 8)?).ok()?;
         let well_formed = trailer.starts_with(&MAGIC)

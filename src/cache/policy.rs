@@ -11,15 +11,17 @@ use std::hash::{BuildHasher, Hash};
 
 /// Enough to cover a dataset.
 const MAX_GHOSTS: usize = 4_000_000;
+/// How many hits may wait for their place in the order of use.
+const MAX_UNSORTED: usize = 32;
 /// Ghosts die with the process, so short jobs would otherwise never displace anything.
 const IDLE_LIMIT_NS: u64 = 24 * 3600 * 1_000_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Eviction {
-    /// Keep a stable share of a dataset that is larger than the cache
+    /// Keep a stable share of a dataset that is larger than the cache.
     Epoch,
-    /// Always evict the least recently used file
+    /// Always evict the least recently used file.
     Lru,
 }
 
@@ -33,14 +35,34 @@ pub struct Policy<K> {
     eviction: Eviction,
     residents: HashMap<K, Resident>,
     by_age: BTreeSet<(u64, K)>,
+    /// Residents that were used since they took this place in `by_age`.
+    unsorted: Vec<(u64, K)>,
     size: u64,
+    max_ghosts: usize,
     /// By hash of the key: the current use, then the two before it. 0 is "never".
     ghosts: HashMap<u64, [u64; 3]>,
 }
 
 impl<K: Copy + Ord + Hash> Policy<K> {
     pub fn new(eviction: Eviction) -> Self {
-        Self { eviction, residents: HashMap::new(), by_age: BTreeSet::new(), size: 0, ghosts: HashMap::new() }
+        Self::one_of(1, eviction)
+    }
+
+    /// For a cache that is split into so many parts, which share the bound on ghosts.
+    pub fn one_of(parts: usize, eviction: Eviction) -> Self {
+        Self {
+            eviction,
+            residents: HashMap::new(),
+            by_age: BTreeSet::new(),
+            unsorted: Vec::new(),
+            size: 0,
+            max_ghosts: MAX_GHOSTS / parts,
+            ghosts: HashMap::new(),
+        }
+    }
+
+    pub fn entries(&self) -> u64 {
+        self.residents.len() as u64
     }
 
     /// The sum of the residents' sizes.
@@ -52,13 +74,36 @@ impl<K: Copy + Ord + Hash> Policy<K> {
         self.residents.get(&key).map(|resident| resident.last_used)
     }
 
+    /// No resident was last used before this.
+    pub fn oldest_use_at_least(&self) -> u64 {
+        self.by_age.first().map_or(u64::MAX, |(used, _)| *used)
+    }
+
     /// Makes `key` a resident of this size, used no earlier than `used`.
     pub fn insert(&mut self, key: K, size: u64, used: u64) {
-        let last_used = self.last_used(key).map_or(used, |before| before.max(used));
-        self.remove(key);
-        self.residents.insert(key, Resident { last_used, size });
-        self.by_age.insert((last_used, key));
-        self.size += size;
+        let resident = self.residents.entry(key).or_insert_with(|| {
+            self.by_age.insert((used, key));
+            Resident { last_used: used, size: 0 }
+        });
+        self.size = self.size - std::mem::replace(&mut resident.size, size) + size;
+        if used > resident.last_used {
+            let before = std::mem::replace(&mut resident.last_used, used);
+            // The blocks of one file come in a row, and move it once.
+            if self.unsorted.last().is_none_or(|(_, last)| *last != key) {
+                self.unsorted.push((before, key));
+            }
+            if self.unsorted.len() == MAX_UNSORTED {
+                self.sort();
+            }
+        }
+    }
+
+    fn sort(&mut self) {
+        for (place, key) in self.unsorted.drain(..) {
+            if self.by_age.remove(&(place, key)) {
+                self.by_age.extend(self.residents.get(&key).map(|resident| (resident.last_used, key)));
+            }
+        }
     }
 
     /// Records a hit. False if `key` is no resident.
@@ -67,27 +112,30 @@ impl<K: Copy + Ord + Hash> Policy<K> {
         size.map(|size| self.insert(key, size, now)).is_some()
     }
 
-    pub fn remove(&mut self, key: K) {
-        if let Some(resident) = self.residents.remove(&key) {
-            self.by_age.remove(&(resident.last_used, key));
-            self.size -= resident.size;
-        }
+    /// Returns its size, if it was a resident.
+    pub fn remove(&mut self, key: K) -> Option<u64> {
+        self.sort();
+        let resident = self.residents.remove(&key)?;
+        self.by_age.remove(&(resident.last_used, key));
+        self.size -= resident.size;
+        Some(resident.size)
     }
 
     /// Keeps the residents for which `keep`, given the time of last use, holds.
     pub fn retain(&mut self, keep: impl Fn(K, u64) -> bool) {
+        self.sort();
         let gone: Vec<K> = self.by_age.iter().filter(|(used, key)| !keep(*key, *used)).map(|(_, key)| *key).collect();
-        gone.into_iter().for_each(|key| self.remove(key));
+        gone.into_iter().for_each(|key| _ = self.remove(key));
     }
 
     /// Records that the cache was full when a pass over `key`, begun at `pass`, wanted room. Returns
     /// the time before which a resident must have been last used to yield. One pass is one use,
     /// however many blocks ask: counting each would collapse the rule to LRU.
-    pub fn claim(&mut self, key: K, pass: u64) -> u64 {
+    pub fn cutoff(&mut self, key: K, pass: u64) -> u64 {
         if self.eviction == Eviction::Lru {
             return u64::MAX;
         }
-        if self.ghosts.len() >= MAX_GHOSTS {
+        if self.ghosts.len() >= self.max_ghosts {
             self.forget_oldest_ghosts();
         }
         let uses = self.ghosts.entry(self.residents.hasher().hash_one(key)).or_default();
@@ -97,15 +145,21 @@ impl<K: Copy + Ord + Hash> Policy<K> {
         uses[2].max(pass.saturating_sub(IDLE_LIMIT_NS))
     }
 
-    /// The least recently used resident other than `spare`, if it was last used before `claim`.
-    pub fn victim(&self, claim: u64, spare: Option<K>) -> Option<K> {
+    /// The old name of [`Policy::cutoff`].
+    pub fn claim(&mut self, key: K, pass: u64) -> u64 {
+        self.cutoff(key, pass)
+    }
+
+    /// The least recently used resident other than `spare`, if it was last used before `cutoff`.
+    pub fn victim(&mut self, cutoff: u64, spare: Option<K>) -> Option<K> {
+        self.sort();
         let &(last_used, key) = self.by_age.iter().find(|(_, key)| Some(*key) != spare)?;
-        (last_used < claim).then_some(key)
+        (last_used < cutoff).then_some(key)
     }
 
     fn forget_oldest_ghosts(&mut self) {
         let mut uses: Vec<u64> = self.ghosts.values().map(|uses| uses[0]).collect();
-        let cutoff = *uses.select_nth_unstable(MAX_GHOSTS / 8).1;
+        let cutoff = *uses.select_nth_unstable(self.max_ghosts / 8).1;
         self.ghosts.retain(|_, uses| uses[0] > cutoff);
     }
 }
@@ -143,8 +197,8 @@ mod tests {
                 return true;
             }
             if self.policy.size() >= self.capacity {
-                let claim = self.policy.claim(file, self.now);
-                let Some(victim) = self.policy.victim(claim, None) else { return false };
+                let cutoff = self.policy.cutoff(file, self.now);
+                let Some(victim) = self.policy.victim(cutoff, None) else { return false };
                 self.policy.remove(victim);
             }
             self.policy.insert(file, 1, self.now);
@@ -183,8 +237,8 @@ mod tests {
         let mut policy = Policy::new(Eviction::Epoch);
         policy.insert(1, 1, 5);
         for _ in 0..10 {
-            let claim = policy.claim(2, 10);
-            assert_eq!(policy.victim(claim, None), None);
+            let cutoff = policy.cutoff(2, 10);
+            assert_eq!(policy.victim(cutoff, None), None);
         }
     }
 
@@ -192,8 +246,8 @@ mod tests {
     fn resident_unused_for_a_day_yields_at_once() {
         let mut policy = Policy::new(Eviction::Epoch);
         policy.insert(1, 1, 5);
-        let claim = policy.claim(2, IDLE_LIMIT_NS + 6);
-        assert_eq!(policy.victim(claim, None), Some(1));
-        assert_eq!(policy.victim(claim, Some(1)), None);
+        let cutoff = policy.cutoff(2, IDLE_LIMIT_NS + 6);
+        assert_eq!(policy.victim(cutoff, None), Some(1));
+        assert_eq!(policy.victim(cutoff, Some(1)), None);
     }
 }

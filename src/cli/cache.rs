@@ -17,13 +17,13 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Show how much the cache holds
+    /// Show how much the cache holds, and how much is pinned
     #[command(after_help = "Example:\n  warmfs cache info --json")]
     Info(Options),
     /// Check every block; remove damaged entries, and exit 1 if there were any
     #[command(after_help = "Example:\n  warmfs cache verify --cache-dir /scratch/warmfs")]
     Verify(Options),
-    /// Remove every entry
+    /// Remove every entry and every pin
     #[command(after_help = "Example:\n  warmfs cache clear --cache-dir /scratch/warmfs")]
     Clear(Options),
 }
@@ -59,18 +59,28 @@ impl Args {
 
 impl Command {
     fn finding(&self, directory: &Path, survey: &Survey) -> String {
+        let pins = |state| match survey.pinned_files {
+            0 => String::new(),
+            files => format!(", {files} files {state} ({})", size(survey.pinned_bytes)),
+        };
         match self {
             _ if !directory.exists() => "no such directory, so no entries; give the mount's --cache-dir".into(),
             Command::Info(_) => format!(
-                "{} entries, {}{}",
+                "{} entries, {}{}{}",
                 survey.entries,
                 size(survey.bytes),
+                pins("pinned"),
                 if survey.in_use { ", in use" } else { "" }
             ),
             Command::Verify(_) => {
                 format!("checked {} entries; {} damaged and removed", survey.entries, survey.removed_entries)
             }
-            Command::Clear(_) => format!("removed {} entries, {}", survey.removed_entries, size(survey.removed_bytes)),
+            Command::Clear(_) => format!(
+                "removed {} entries, {}{}",
+                survey.removed_entries,
+                size(survey.removed_bytes),
+                pins("unpinned")
+            ),
         }
     }
 }

@@ -1,8 +1,26 @@
-//! Parsers for the sizes and durations that flags take.
+//! Parsers for the values that flags take.
 
 use std::time::Duration;
 
+use clap::builder::PossibleValue;
+
 use crate::cache::disk::MinFree;
+use crate::cache::policy::Eviction;
+
+impl clap::ValueEnum for Eviction {
+    fn value_variants<'a>() -> &'a [Self] {
+        &[Self::Epoch, Self::Lru]
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(match self {
+            Self::Epoch => {
+                PossibleValue::new("epoch").help("Keep a stable share of a dataset that is larger than the cache")
+            }
+            Self::Lru => PossibleValue::new("lru").help("Always evict the least recently used file"),
+        })
+    }
+}
 
 /// `512`, `64MiB`, `10GB`, or `10G`, which is binary as in `du` and `df`.
 pub fn size(text: &str) -> Result<u64, String> {

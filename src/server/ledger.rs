@@ -7,8 +7,6 @@ use crate::stats::Tier;
 
 /// Bounds the memory of the ledger itself, at about 100 bytes for each.
 const MAX_ENTRIES: u64 = 20_000_000;
-/// An entry's share of its directory.
-const NAME_COST: u64 = 64;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -17,26 +15,20 @@ pub struct Limits {
     pub eviction: Eviction,
 }
 
-/// What a file of this size takes on a disk with blocks of 4 KiB.
-pub fn cost(file_size: u64) -> u64 {
-    file_size.next_multiple_of(4096) + NAME_COST
-}
-
 pub struct Ledger {
     policy: Policy<Key>,
     capacity: u64,
-    entries: u64,
     reserved: u64,
 }
 
 impl Ledger {
     pub fn new(limits: Limits) -> Self {
         let capacity = limits.capacity.unwrap_or(u64::MAX);
-        Self { policy: Policy::new(limits.eviction), capacity, entries: 0, reserved: 0 }
+        Self { policy: Policy::new(limits.eviction), capacity, reserved: 0 }
     }
 
     pub fn entries(&self) -> u64 {
-        self.entries
+        self.policy.entries()
     }
 
     pub fn contains(&self, key: Key) -> bool {
@@ -44,7 +36,6 @@ impl Ledger {
     }
 
     pub fn insert(&mut self, key: Key, cost: u64, used_ns: u64) {
-        self.entries += u64::from(!self.contains(key));
         self.policy.insert(key, cost, used_ns);
         Tier::Disk.set_used(self.policy.size());
     }
@@ -55,16 +46,14 @@ impl Ledger {
 
     /// Returns what the entry cost, or 0 if there was none.
     pub fn remove(&mut self, key: Key) -> u64 {
-        let before = self.policy.size();
-        self.entries -= u64::from(self.contains(key));
-        self.policy.remove(key);
+        let cost = self.policy.remove(key).unwrap_or(0);
         Tier::Disk.set_used(self.policy.size());
-        before - self.policy.size()
+        cost
     }
 
     /// Sets room aside, if there is that much.
     pub fn reserve(&mut self, bytes: u64) -> bool {
-        let fits = self.policy.size() + self.reserved + bytes <= self.capacity && self.entries <= MAX_ENTRIES;
+        let fits = self.policy.size() + self.reserved + bytes <= self.capacity && self.entries() <= MAX_ENTRIES;
         self.reserved += if fits { bytes } else { 0 };
         fits
     }
@@ -76,11 +65,11 @@ impl Ledger {
     /// The entry that yields to an upload of `key` begun at `began_ns`, if any does.
     pub fn victim_for(&mut self, key: Key, began_ns: u64) -> Option<Key> {
         // A replacement always gets in: refusing it would keep a body that its client knows is wrong.
-        let claim = if self.contains(key) { u64::MAX } else { self.policy.claim(key, began_ns) };
-        self.policy.victim(claim, None)
+        let cutoff = if self.contains(key) { u64::MAX } else { self.policy.cutoff(key, began_ns) };
+        self.policy.victim(cutoff, None)
     }
 
-    pub fn least_recently_used(&self) -> Option<Key> {
+    pub fn least_recently_used(&mut self) -> Option<Key> {
         self.policy.victim(u64::MAX, None)
     }
 }

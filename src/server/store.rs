@@ -8,34 +8,33 @@
 //! Calls here may block unless they say otherwise. A GET goes straight to the file, so it never waits
 //! for the scan.
 
-use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use anyhow::bail;
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, Stat, fstat, openat2};
 use rustix::io::ReadWriteFlags;
 use tempfile::NamedTempFile;
 
 use super::entry::{self, CHUNK_SIZE, Key, Reader, Writer};
-use super::ledger::{self, Ledger, Limits};
+use super::ledger::{Ledger, Limits};
 use super::metrics;
+use crate::cache::disk::volume::{self, Headroom, MinFree, Usage, at_least_zero, create_private_directory};
 use crate::clock::wall_ns;
 use crate::stats::Tier;
 
 const SHARDS: usize = 16;
-const MIN_FREE_INODES: u64 = 32;
-/// How exactly the order of use survives a restart.
-const TOUCH_INTERVAL: Duration = Duration::from_secs(3600);
+const MIN_FREE_INODES: i128 = 32;
 
 pub struct Store {
     root: PathBuf,
-    min_free: u64,
+    min_free: MinFree,
     /// Held while a file and its line in the ledger change together. Taken before `ledger`.
     shards: [Mutex<()>; SHARDS],
     /// Never held during I/O.
@@ -46,16 +45,15 @@ pub struct Store {
 impl Store {
     pub fn open(cache_dir: &Path, limits: Limits) -> anyhow::Result<Self> {
         let root = cache_dir.join("server-v1");
-        create_directory(&root)?;
+        create_private_directory(&root)?;
         let lock = File::options().append(true).create(true).mode(0o600).open(root.join("lock"))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => bail!("another `warmfs serve` is using it; give each server its own"),
             locked => locked?,
         }
         ignore_missing(fs::remove_dir_all(root.join("incoming")))?;
-        create_directory(&root.join("incoming"))?;
-        let disk = rustix::fs::statvfs(&root)?;
-        let min_free = limits.min_free.bytes(disk.f_blocks * disk.f_frsize);
+        create_private_directory(&root.join("incoming"))?;
+        let min_free = limits.min_free;
         Ok(Self { root, min_free, shards: Default::default(), ledger: Mutex::new(Ledger::new(limits)), _lock: lock })
     }
 
@@ -75,16 +73,14 @@ impl Store {
     }
 
     fn scan_directory(&self, directory: &Path) -> io::Result<()> {
-        for file in fs::read_dir(directory)? {
-            let file = file?;
-            let Some(key) = file.file_name().to_str().and_then(Key::from_file_name) else { continue };
+        volume::list(File::open(directory)?, |name| {
+            let Some(key) = Key::from_file_name(name) else { return };
             let _shard = self.shards[key.shard()].lock();
-            if let Ok(metadata) = file.metadata() {
-                let used = metadata.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-                self.ledger.lock().insert(key, ledger::cost(metadata.len()), used.min(wall_ns()));
+            if let Ok(stat) = rustix::fs::lstat(directory.join(name)) {
+                let used = Usage::of(&stat).last_used.min(wall_ns());
+                self.ledger.lock().insert(key, volume::cost(stat.st_size as u64), used);
             }
-        }
-        Ok(())
+        })
     }
 
     /// Evicts until the store is within its limits.
@@ -102,8 +98,8 @@ impl Store {
     pub fn get_without_waiting(&self, key: Key) -> Option<Bytes> {
         let flags = OFlags::RDONLY | OFlags::CLOEXEC;
         let file = File::from(openat2(CWD, self.path(key), flags, Mode::empty(), ResolveFlags::CACHED).ok()?);
-        let is_simple = |of: &Metadata| of.len() <= entry::file_size(CHUNK_SIZE as u64) && !needs_touch(of);
-        let size = file.metadata().ok().filter(is_simple)?.len();
+        let is_simple = |of: &Stat| of.st_size as u64 <= entry::file_size(CHUNK_SIZE as u64) && !needs_touch(of);
+        let size = fstat(&file).ok().filter(is_simple)?.st_size as u64;
         let mut reader = Reader::open(key, file, size, ReadWriteFlags::NOWAIT).ok()?;
         let body = reader.next_chunk(ReadWriteFlags::NOWAIT).ok()?;
         self.ledger.lock().touch(key, wall_ns());
@@ -116,26 +112,28 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             opened => opened?,
         };
-        let metadata = file.metadata()?;
-        if needs_touch(&metadata) {
+        let stat = fstat(&file)?;
+        if needs_touch(&stat) {
             // Failing costs only the entry's place in the queue after a restart.
             let _ = file.set_modified(SystemTime::now());
         }
         self.ledger.lock().touch(key, wall_ns());
-        let reader = Reader::open(key, file, metadata.len(), ReadWriteFlags::empty())
-            .inspect_err(|error| self.discard(key, &metadata, error));
+        let reader = Reader::open(key, file, stat.st_size as u64, ReadWriteFlags::empty())
+            .inspect_err(|error| self.discard(key, &stat, error));
         let Ok(reader) = reader else { return Ok(None) };
-        let mut download = Download { store: self.clone(), key, metadata, reader };
+        let mut download = Download { store: self.clone(), key, stat, reader };
         Ok(download.next_chunk().ok().map(|first| (download, first)))
     }
 
     /// Removes an entry that could not be read, unless a PUT has replaced it meanwhile.
-    fn discard(&self, key: Key, opened: &Metadata, cause: &io::Error) {
+    fn discard(&self, key: Key, opened: &Stat, cause: &io::Error) {
         let path = self.path(key);
         log::warn!("removing {}: {cause}", path.display());
         Tier::Disk.count_error();
         let _shard = self.shards[key.shard()].lock();
-        if fs::metadata(&path).is_ok_and(|current| current.ino() == opened.ino()) && fs::remove_file(&path).is_ok() {
+        if rustix::fs::stat(&path).is_ok_and(|current| current.st_ino == opened.st_ino)
+            && fs::remove_file(&path).is_ok()
+        {
             self.ledger.lock().remove(key);
         }
     }
@@ -144,9 +142,9 @@ impl Store {
     fn reserve(&self, bytes: u64, choose: impl Fn(&mut Ledger) -> Option<Key>) -> io::Result<()> {
         // Measured once, since some filesystems take seconds to report freed space.
         let disk = in_directory(&self.root, || Ok(rustix::fs::statvfs(&self.root)?))?;
-        let short_of_inodes = disk.f_files > 0 && disk.f_favail < MIN_FREE_INODES;
-        let lacking = self.min_free.saturating_add(bytes).saturating_sub(disk.f_bavail * disk.f_frsize);
-        let mut lacking = lacking.max(short_of_inodes.into());
+        let disk = Headroom::of(&disk, self.min_free);
+        let short_of_inodes = disk.all_free_files < MIN_FREE_INODES;
+        let mut lacking = at_least_zero(i128::from(bytes) - disk.bytes).max(short_of_inodes.into());
         loop {
             let victim = {
                 let mut ledger = self.ledger.lock();
@@ -181,7 +179,7 @@ impl Store {
 pub struct Download {
     store: Arc<Store>,
     key: Key,
-    metadata: Metadata,
+    stat: Stat,
     reader: Reader,
 }
 
@@ -197,7 +195,7 @@ impl Download {
     pub fn next_chunk(&mut self) -> io::Result<Bytes> {
         self.reader
             .next_chunk(ReadWriteFlags::empty())
-            .inspect_err(|error| self.store.discard(self.key, &self.metadata, error))
+            .inspect_err(|error| self.store.discard(self.key, &self.stat, error))
     }
 }
 
@@ -238,7 +236,7 @@ impl Upload {
 
     /// Room is taken as bytes arrive, so that a client which only announces a large body evicts nothing.
     fn write(&mut self, chunk: Vec<u8>) -> io::Result<NamedTempFile> {
-        let cost = ledger::cost(entry::file_size(self.writer.length() + chunk.len() as u64));
+        let cost = volume::cost(entry::file_size(self.writer.length() + chunk.len() as u64));
         self.store.reserve(cost - self.reserved, |ledger| ledger.victim_for(self.key, self.began_ns))?;
         self.reserved = cost;
         let file = match self.file.take() {
@@ -264,17 +262,15 @@ impl Drop for Upload {
 /// Runs `action`, creating `directory` if it needs it: the cache may be deleted at any time.
 fn in_directory<T>(directory: &Path, action: impl Fn() -> io::Result<T>) -> io::Result<T> {
     match action() {
-        Err(error) if error.kind() == ErrorKind::NotFound => create_directory(directory).and_then(|()| action()),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            create_private_directory(directory).and_then(|()| action())
+        }
         result => result,
     }
 }
 
-fn needs_touch(metadata: &Metadata) -> bool {
-    metadata.modified().is_ok_and(|used| used.elapsed().is_ok_and(|age| age > TOUCH_INTERVAL))
-}
-
-fn create_directory(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
+fn needs_touch(stat: &Stat) -> bool {
+    Usage::of(stat).needs_touch(wall_ns())
 }
 
 fn ignore_missing(result: io::Result<()>) -> io::Result<()> {

@@ -7,26 +7,17 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
+use super::buffers::{ALIGNMENT, Buffer};
 use crate::cache::block::Unchecked;
 
-/// What `O_DIRECT` needs of addresses, offsets and lengths.
-pub const ALIGNMENT: usize = 4096;
-
-/// A vector with room for `length` more bytes, which will be aligned.
-fn aligned_buffer(length: usize) -> Vec<u8> {
-    let mut buffer = Vec::<u8>::with_capacity(length + ALIGNMENT);
-    buffer.resize(buffer.as_ptr().addr().wrapping_neg() % ALIGNMENT, 0);
-    buffer
-}
-
 /// Reads `length` bytes rounded up to the alignment, or up to the end of the file.
-pub fn read(file: &File, flags: OFlags, offset: u64, length: usize) -> io::Result<Unchecked> {
+pub fn read(file: &File, flags: OFlags, offset: u64, length: usize) -> io::Result<Unchecked<Buffer>> {
     let length = length.next_multiple_of(ALIGNMENT);
-    let mut buffer = aligned_buffer(length);
-    let start = buffer.len();
-    let read = rustix::io::pread(file, &mut buffer.spare_capacity_mut()[..length], offset)?.0.len();
+    let mut buffer = Buffer::aligned(length);
+    let start = buffer.0.len();
+    let read = rustix::io::pread(file, &mut buffer.0.spare_capacity_mut()[..length], offset)?.0.len();
     // SAFETY: the kernel has filled that many bytes. Zeroing them first would cost a pass over each block.
-    unsafe { buffer.set_len(start + read) };
+    unsafe { buffer.0.set_len(start + read) };
     drop_pages(file, flags, offset, length);
     Ok(Unchecked { buffer, start })
 }
@@ -39,10 +30,10 @@ pub fn write(
     length: usize,
     fill: impl FnOnce(&mut Vec<u8>),
 ) -> io::Result<()> {
-    let mut buffer = aligned_buffer(length);
-    let start = buffer.len();
-    fill(&mut buffer);
-    let (pages, tail) = buffer[start..].split_at(length - length % ALIGNMENT);
+    let mut buffer = Buffer::aligned(length);
+    let start = buffer.0.len();
+    fill(&mut buffer.0);
+    let (pages, tail) = buffer.0[start..].split_at(length - length % ALIGNMENT);
     file.write_all_at(pages, offset)?;
     if !tail.is_empty() {
         // Advice does not drop dirty pages, so no more than this one goes through the page cache.

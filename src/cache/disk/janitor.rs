@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::ledger::Tally;
-use super::{Disk, directory};
+use super::{Disk, buffers, directory};
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -34,17 +34,31 @@ pub fn start(disk: &Arc<Disk>) -> io::Result<()> {
 }
 
 fn tick(disk: &Disk, last: &mut LastScan) -> io::Result<()> {
+    buffers::free_idle();
+    let Some(call) = disk.watchdog.enter() else { return Ok(()) };
+    if let Some(directory) = disk.directory.load_full() {
+        directory.open_files.close_all();
+        directory.locks.release_postponed();
+        let postponed = std::mem::take(&mut *disk.postponed_removals.lock());
+        postponed.into_iter().for_each(|key| disk.space.evict(&directory, key));
+    }
     // Only a writer brings deleted parts back, since `rm -rf` fails if they return under its hands.
-    if !disk.has_written.swap(false, Relaxed) && !directory::is_complete(&disk.cache_dir) {
+    let is_incomplete =
+        !disk.has_written.swap(false, Relaxed) && !directory::is_complete(&disk.cache_dir, &disk.watchdog);
+    disk.is_incomplete.store(is_incomplete, Relaxed);
+    if is_incomplete {
         return Ok(());
     }
     let (directory, space) = (disk.repaired_directory()?, &disk.space);
     if directory.ledger.mend() {
-        space.doubt();
+        space.request_rescan();
     }
-    let (was_full, others) = (space.was_full.load(Relaxed), directory.ledger.others());
+    let exchanged = space.exchange_priorities(&directory);
+    let (was_full, others) = (space.was_full(), directory.ledger.others());
+    // No reader waits for a listing of the directory, so a slow one is no reason to bypass the disk.
+    drop(call);
     // Pauses grow with the cost of a scan, so that a huge cache spends a fixed share of time on them.
-    let pause = if space.in_doubt.load(Relaxed) || (was_full && others.added != last.others.added) {
+    let pause = if space.needs_rescan() || (was_full && others.added != last.others.added) {
         last.took * 20
     } else if was_full {
         (last.took * 200).max(Duration::from_secs(1))
@@ -52,11 +66,10 @@ fn tick(disk: &Disk, last: &mut LastScan) -> io::Result<()> {
         (last.took * 2000).max(Duration::from_secs(600))
     };
     if last.ended.elapsed() >= pause {
-        space.in_doubt.store(false, Relaxed);
-        space.was_full.store(false, Relaxed);
         let began = Instant::now();
-        space.scan(&directory).inspect_err(|_| space.doubt())?;
+        space.scan(&directory)?;
         *last = LastScan { ended: Instant::now(), took: began.elapsed(), others };
     }
-    space.enforce(&directory)
+    let Some(_call) = disk.watchdog.enter() else { return exchanged };
+    space.enforce(&directory).and(exchanged)
 }

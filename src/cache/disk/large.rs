@@ -1,156 +1,36 @@
 //! A file of several blocks: a sparse data file with each byte at its own offset, and its checksums beside it.
-//!
-//! The checksum file is a header (magic, file size, their checksum, a stamp) and then eight bytes per
-//! block, all zeros for an absent one and all ones for a damaged one. The stamp is a digest of the data
-//! file's identity and times, taken when all its present blocks were known to be right. While it
-//! matches, passthrough need not read them again.
 
 use std::fs::File;
-use std::io::Result;
-use std::os::unix::fs::FileExt;
-use std::sync::LazyLock;
+use std::io::{ErrorKind, Result};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::{OFlags, Stat, fstat};
 
-use super::directory::{Directory, Part, Usage};
-use super::io::{self, ALIGNMENT};
-use super::space::{Admission, Space};
-use super::{Damage, Found};
-use crate::cache::block::{checksum, number_at};
+use super::buffers::ALIGNMENT;
+use super::directory::{Directory, Part};
+use super::open_files::OpenEntry;
+use super::space::Space;
+use super::sums::{Slot, Sums, stamp_of};
+use super::volume::Usage;
+use super::{Found, io};
+use crate::cache::store::Admission;
 use crate::cache::{Address, BLOCK_SIZE, Block, Key};
 use crate::stats::Op;
 use crate::trace::Span;
 
-const MAGIC: [u8; 8] = *b"warmsum\x01";
-const STAMP_OFFSET: usize = 24;
-const HEADER_SIZE: usize = 32;
-const ABSENT: u64 = 0;
-/// Absent too, but its room is taken already, so that even a full cache lets it be repaired.
-const DAMAGED: u64 = u64::MAX;
-
-/// An open checksum file whose header is sound.
-struct Sums {
-    file: File,
-    stat: Stat,
-    file_size: u64,
-    stamp: u64,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fault {
+    /// Not damage: a removal that overlaps the entry's creation can leave the checksums alone.
+    NoData,
+    Entry,
+    /// The other blocks may be sound.
+    Block(Address),
 }
 
-enum Opened {
-    Sums(Box<Sums>),
-    Nothing,
-    Damaged,
-}
-
-fn header(key: Key, file_size: u64) -> Vec<u8> {
-    let size = file_size.to_le_bytes();
-    [MAGIC, size, checksum(&[&key.0, &size]).to_le_bytes()].concat()
-}
-
-fn is_present(sum: u64) -> bool {
-    sum != ABSENT && sum != DAMAGED
-}
-
-fn sum_offset(index: u64) -> u64 {
-    HEADER_SIZE as u64 + 8 * index
-}
-
-/// The file size and the stamp, if this is the header of a checksum file of `length` bytes for `key`.
-fn decode_header(key: Key, bytes: &[u8], length: u64) -> Option<(u64, u64)> {
-    let file_size = number_at(bytes, MAGIC.len())?;
-    let sound = bytes.starts_with(&header(key, file_size)) && length == sum_offset(file_size.div_ceil(BLOCK_SIZE));
-    Some((file_size, number_at(bytes, STAMP_OFFSET).filter(|_| sound)?))
-}
-
-fn stamp_of(data: &Stat) -> u64 {
-    // After a power cut the stamp may have reached the disk without the data, so it dies with the boot.
-    static BOOT: LazyLock<Vec<u8>> = LazyLock::new(|| {
-        std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| rand::random::<[u8; 16]>().into())
-    });
-    let identity = format!("{:?}", (data.st_dev, data.st_ino, data.st_size, data.st_ctime, data.st_ctime_nsec));
-    checksum(&[&BOOT, identity.as_bytes()])
-}
-
-impl Sums {
-    fn open(directory: &Directory, key: Key, flags: OFlags) -> Result<Opened> {
-        let Some(file) = directory.open_part(key, Part::Sums, flags)? else { return Ok(Opened::Nothing) };
-        let (stat, mut bytes) = (fstat(&file)?, [0; HEADER_SIZE]);
-        let read = file.read_at(&mut bytes, 0)?;
-        Ok(match decode_header(key, &bytes[..read], stat.st_size as u64) {
-            Some((file_size, stamp)) => Opened::Sums(Box::new(Self { file, stat, file_size, stamp })),
-            None => Opened::Damaged,
-        })
-    }
-
-    fn open_for(directory: &Directory, key: Key, file_size: u64, flags: OFlags) -> Result<Option<Self>> {
-        Ok(match Self::open(directory, key, flags)? {
-            Opened::Sums(sums) if sums.file_size == file_size => Some(*sums),
-            _ => None,
-        })
-    }
-
-    fn blocks(&self) -> std::ops::Range<u64> {
-        0..self.file_size.div_ceil(BLOCK_SIZE)
-    }
-
-    fn slot(&self, index: u64) -> Result<u64> {
-        let mut bytes = [0; 8];
-        self.file.read_at(&mut bytes, sum_offset(index))?;
-        Ok(u64::from_le_bytes(bytes))
-    }
-
-    fn get(&self, index: u64) -> Result<Option<u64>> {
-        Ok(Some(self.slot(index)?).filter(|sum| is_present(*sum)))
-    }
-
-    fn set(&self, index: u64, sum: u64) -> Result<()> {
-        self.file.write_all_at(&sum.to_le_bytes(), sum_offset(index))
-    }
-
-    /// Eviction takes the checksums first, so a data file that disagrees with these may be gone or a newer one.
-    fn is_evicted(&self) -> Result<bool> {
-        Ok(fstat(&self.file)?.st_nlink == 0)
-    }
-
-    fn blame<T>(&self, damage: Damage) -> Result<Found<T>> {
-        Ok(if self.is_evicted()? { Found::Nothing } else { Found::Damaged(damage) })
-    }
-
-    fn is_complete(&self) -> bool {
-        let mut chunk = [0; 4096];
-        self.blocks().step_by(chunk.len() / 8).all(|first| {
-            let chunk = &mut chunk[..((self.blocks().end - first) * 8).min(4096) as usize];
-            self.file.read_exact_at(chunk, sum_offset(first)).is_ok()
-                && chunk.as_chunks().0.iter().all(|sum| is_present(u64::from_le_bytes(*sum)))
-        })
-    }
-
-    fn set_stamp(&self, data: &Stat) -> Result<()> {
-        self.file.write_all_at(&stamp_of(data).to_le_bytes(), STAMP_OFFSET as u64)
-    }
-
-    fn usage_with(&self, data: &Stat) -> Usage {
-        let own = Usage::of(&self.stat);
-        Usage { bytes: own.bytes + Usage::of(data).bytes, files: 2, last_used: own.last_used }
-    }
-
-    /// Checks the blocks that are listed as present, up to the first that is wrong.
-    fn find_damage(&self, directory: &Directory, key: Key) -> Result<Option<Damage>> {
-        let data = match directory.open_part(key, Part::Data, directory.direct)? {
-            Some(data) if data.metadata()?.len() == self.file_size => data,
-            _ => return Ok(Some(Damage::Entry)),
-        };
-        for index in self.blocks() {
-            let address = Address::in_file(key, self.file_size, index);
-            if let Some(sum) = self.get(index)?
-                && read_block(directory, &data, &address, sum)?.is_none()
-            {
-                return Ok(Some(Damage::Block(index)));
-            }
-        }
-        Ok(None)
-    }
+/// The block, and what the checksum file and the filesystem's map of the data may grow by.
+pub fn most_bytes(length: usize) -> u64 {
+    (length.next_multiple_of(ALIGNMENT) + 2 * ALIGNMENT) as u64
 }
 
 fn read_block(directory: &Directory, data: &File, address: &Address, sum: u64) -> Result<Option<Block>> {
@@ -158,49 +38,101 @@ fn read_block(directory: &Directory, data: &File, address: &Address, sum: u64) -
     Ok(io::read(data, directory.direct, address.offset(), address.length())?.verify(address, address.length(), sum))
 }
 
+/// The entry's open files and the data's attributes, if neither has been unlinked.
+fn still_open(directory: &Directory, key: Key) -> Option<(Sums, Arc<OpenEntry>, Stat)> {
+    let files = directory.open_files.get(key)?;
+    let (sums, data) = (Sums::read(key, files.sums.clone()).ok()?, fstat(&files.data).ok()?);
+    (sums.stat.st_nlink > 0 && data.st_nlink > 0).then_some((sums, files, data))
+}
+
 pub fn read(directory: &Directory, space: &Space, address: &Address, file_size: u64) -> Result<Found<Block>> {
-    let index_span = Span::start(Op::DiskReadIndex);
-    let sums = match Sums::open(directory, address.key, OFlags::RDONLY)? {
-        Opened::Sums(sums) if sums.file_size == file_size => sums,
-        Opened::Nothing => {
-            space.note_absent(address.key);
+    let (index_span, key) = (Span::start(Op::DiskReadIndex), address.key);
+    let (sums, files, data_stat) = match still_open(directory, key) {
+        Some(open) => open,
+        None => {
+            let Some(sums) = Sums::open(directory, key, OFlags::RDONLY)? else {
+                space.note_absent(key);
+                return Ok(Found::Nothing);
+            };
+            let Some(data) = directory.open_part(key, Part::Data, directory.direct)? else {
+                return discard(directory, space, &sums, Fault::NoData);
+            };
+            let (stat, files) = (fstat(&data)?, Arc::new(OpenEntry { key, sums: sums.file.clone(), data }));
+            directory.open_files.keep(files.clone());
+            (sums, files, stat)
+        }
+    };
+    if sums.file_size() != Some(file_size) || data_stat.st_size as u64 != file_size {
+        return discard(directory, space, &sums, Fault::Entry);
+    }
+    let sum = match sums.slot(address.index)? {
+        Slot::Present(sum) => sum,
+        slot => {
+            space.index.set_damaged(address, slot == Slot::Damaged);
             return Ok(Found::Nothing);
         }
-        _ => return Ok(Found::Damaged(Damage::Entry)),
     };
-    let Some(sum) = sums.get(address.index)? else { return Ok(Found::Nothing) };
-    let Some(data) = directory.open_part(address.key, Part::Data, directory.direct)? else {
-        return sums.blame(Damage::Entry);
-    };
-    let stat = fstat(&data)?;
-    if stat.st_size as u64 != file_size {
-        return sums.blame(Damage::Entry);
-    }
     drop(index_span);
-    let Some(block) = read_block(directory, &data, address, sum)? else {
-        return sums.blame(Damage::Block(address.index));
+    let Some(block) = read_block(directory, &files.data, address, sum)? else {
+        return discard(directory, space, &sums, Fault::Block(*address));
     };
-    space.note_hit(address.key, sums.usage_with(&stat), &sums.file);
+    space.note_hit(key, Usage::of(&sums.stat), &sums.file);
     Ok(Found::Sound(block))
 }
 
-/// Takes one block out of the entry, and keeps the others. False if that cannot be done.
-pub fn mark_damaged(directory: &Directory, key: Key, index: u64) -> bool {
-    matches!(Sums::open(directory, key, OFlags::RDWR), Ok(Opened::Sums(sums)) if sums.set(index, DAMAGED).is_ok())
+/// Takes out what is wrong, and tells whether that was damage.
+fn discard<T>(directory: &Directory, space: &Space, sums: &Sums, fault: Fault) -> Result<Found<T>> {
+    let key = sums.key();
+    directory.open_files.close(key);
+    if sums.is_evicted()? {
+        return Ok(Found::Nothing);
+    }
+    let mark = |index| Sums::open(directory, key, OFlags::RDWR).ok()??.set(index, Slot::Damaged).ok();
+    match fault {
+        Fault::Block(address) if mark(address.index).is_some() => space.index.set_damaged(&address, true),
+        _ => {
+            // The reader of another block may have found the same, and its writer replaced the entry by now.
+            let _lock = directory.locks.lock_entry(key);
+            if !sums.is_evicted()? {
+                space.evict(directory, key);
+            }
+        }
+    }
+    space.request_rescan();
+    Ok(if fault == Fault::NoData { Found::Nothing } else { Found::Damaged })
 }
 
-fn is_marked_damaged(directory: &Directory, address: &Address) -> bool {
-    let sums = Sums::open(directory, address.key, OFlags::RDONLY);
-    matches!(sums, Ok(Opened::Sums(sums)) if matches!(sums.slot(address.index), Ok(DAMAGED)))
+/// Checks the blocks that are listed as present, up to the first that is wrong.
+fn find_fault(directory: &Directory, sums: &Sums) -> Result<Option<Fault>> {
+    let Some(data) = directory.open_part(sums.key(), Part::Data, directory.direct)? else {
+        return Ok(Some(Fault::NoData));
+    };
+    let file_size = data.metadata()?.len();
+    if sums.file_size() != Some(file_size) {
+        return Ok(Some(Fault::Entry));
+    }
+    for index in 0..file_size.div_ceil(BLOCK_SIZE) {
+        let address = Address::in_file(sums.key(), file_size, index);
+        if let Slot::Present(sum) = sums.slot(index)?
+            && read_block(directory, &data, &address, sum)?.is_none()
+        {
+            return Ok(Some(Fault::Block(address)));
+        }
+        directory.watchdog.note_progress();
+    }
+    Ok(None)
+}
+
+fn slot(directory: &Directory, address: &Address, file_size: u64) -> Option<Slot> {
+    Sums::open_for(directory, address.key, file_size, OFlags::RDONLY).ok()??.slot(address.index).ok()
 }
 
 pub fn has(directory: &Directory, address: &Address, file_size: u64) -> bool {
-    let sums = Sums::open_for(directory, address.key, file_size, OFlags::RDONLY);
-    matches!(sums, Ok(Some(sums)) if matches!(sums.get(address.index), Ok(Some(_))))
+    matches!(slot(directory, address, file_size), Some(Slot::Present(_)))
 }
 
-pub fn has_whole(directory: &Directory, key: Key, file_size: u64) -> bool {
-    matches!(Sums::open_for(directory, key, file_size, OFlags::RDONLY), Ok(Some(sums)) if sums.is_complete())
+pub fn cached_bytes(directory: &Directory, key: Key, file_size: u64) -> Option<u64> {
+    Sums::open_for(directory, key, file_size, OFlags::RDONLY).ok()??.present_bytes().ok()
 }
 
 pub fn write(
@@ -212,73 +144,69 @@ pub fn write(
     admission: Admission,
 ) -> Result<bool> {
     let (key, length) = (address.key, block.data().len());
-    // The block, and what the checksum file and the filesystem's map of the data may grow by.
-    let most = (length.next_multiple_of(ALIGNMENT) + 2 * ALIGNMENT) as u64;
-    let room = match space.reserve(directory, key, most, admission)? {
+    let room = match space.reserve(directory, key, most_bytes(length), admission)? {
         Some(room) => room,
-        None if is_marked_damaged(directory, address) => space.reuse(directory, key),
+        None if slot(directory, address, file_size) == Some(Slot::Damaged) => space.reuse(directory, key),
         None => return Ok(false),
     };
     let Some(_lock) = directory.locks.lock_entry(key) else { return Ok(false) };
-
-    let flags = OFlags::RDWR | directory.direct;
-    let (sums, data, bytes_before) = match (
-        Sums::open_for(directory, key, file_size, OFlags::RDWR)?,
-        directory.open_part(key, Part::Data, flags)?,
-    ) {
-        (Some(sums), Some(data)) if data.metadata()?.len() == file_size => {
-            let bytes = sums.usage_with(&fstat(&data)?).bytes;
-            (sums, data, bytes)
-        }
-        _ => match create(directory, key, file_size) {
-            Err(error) if error.kind() == std::io::ErrorKind::FileTooLarge => return Ok(false),
-            created => created.map(|(sums, data)| (sums, data, 0))?,
+    let allocated = |sums: &Stat, data: &Stat| Usage::of(sums).bytes + Usage::of(data).bytes;
+    let (bytes_before, (sums, data, data_before)) = match open_to_write(directory, key, file_size)? {
+        Some(entry) => (allocated(&entry.0.stat, &entry.2), entry),
+        None => match create(directory, key, file_size) {
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(false),
+            created => (0, created?),
         },
     };
-    let untouched = sums.stamp == stamp_of(&fstat(&data)?);
     {
         let _span = Span::start(Op::DiskWriteData);
         io::write(&data, directory.direct, address.offset(), length, |buffer| buffer.extend_from_slice(block.data()))?;
     }
     let _span = Span::start(Op::DiskWriteIndex);
-    sums.set(address.index, block.checksum())?;
-    let (data_stat, sums_stat) = (fstat(&data)?, fstat(&sums.file)?);
-    if untouched {
-        sums.set_stamp(&data_stat)?;
+    sums.set(address.index, Slot::Present(block.checksum()))?;
+    let (data_after, sums_after) = (fstat(&data)?, fstat(&sums.file)?);
+    if data_after.st_nlink == 0 {
+        // Evicted meanwhile, perhaps before there were checksums to take along.
+        space.evict(directory, key);
+        space.request_rescan();
+        return Ok(false);
     }
-    let evicted_meanwhile = data_stat.st_nlink == 0;
-    if !evicted_meanwhile {
-        let bytes = Usage::of(&data_stat).bytes + Usage::of(&sums_stat).bytes;
-        room.commit(bytes.saturating_sub(bytes_before), bytes);
+    if sums.stamp_matches(&data_before) {
+        sums.set_stamp(&data_after)?;
     }
-    Ok(!evicted_meanwhile)
+    room.commit(allocated(&sums_after, &data_after).saturating_sub(bytes_before));
+    space.index.set_damaged(address, false);
+    Ok(true)
 }
 
-fn create(directory: &Directory, key: Key, file_size: u64) -> Result<(Sums, File)> {
-    directory.remove(key);
+fn open_to_write(directory: &Directory, key: Key, file_size: u64) -> Result<Option<(Sums, File, Stat)>> {
+    let Some(sums) = Sums::open_for(directory, key, file_size, OFlags::RDWR)? else { return Ok(None) };
+    let Some(data) = directory.open_part(key, Part::Data, OFlags::RDWR | directory.direct)? else { return Ok(None) };
+    let stat = fstat(&data)?;
+    Ok((stat.st_size as u64 == file_size).then_some((sums, data, stat)))
+}
+
+fn create(directory: &Directory, key: Key, file_size: u64) -> Result<(Sums, File, Stat)> {
+    directory.entry(key).remove();
     let data = directory.publish(key, Part::Data, directory.direct, |data| data.set_len(file_size))?;
-    let stamp = stamp_of(&fstat(&data)?);
-    let file = directory.publish(key, Part::Sums, OFlags::empty(), |sums| {
-        sums.set_len(sum_offset(file_size.div_ceil(BLOCK_SIZE)))?;
-        sums.write_all_at(&[&header(key, file_size)[..], &stamp.to_le_bytes()].concat(), 0)
-    })?;
-    Ok((Sums { stat: fstat(&file)?, file, file_size, stamp }, data))
+    let stat = fstat(&data)?;
+    Ok((Sums::create(directory, key, &stat)?, data, stat))
 }
 
-/// The data file, if it is complete and right. Reads all of it unless the stamp vouches for it.
+/// The data file, if it is complete and right. Reads all of it unless the stamp matches.
 pub fn open_verified(directory: &Directory, space: &Space, key: Key, file_size: u64) -> Result<Found<File>> {
     // The workers of a job open one file together, and all but the first then find its stamp.
     static VERIFYING: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
-    let _turn = VERIFYING[usize::from(key.0[0])].lock();
-    // In this order, so that a data file that replaces this one cannot lend it its checksums' verdict.
+    let Some(_turn) = directory.watchdog.lock(&VERIFYING[usize::from(key.0[0])]) else { return Ok(Found::Nothing) };
+    // Open the data first, so that a replacement's checksums cannot validate the old file.
     let Some(data) = directory.open_part(key, Part::Data, OFlags::RDONLY)? else { return Ok(Found::Nothing) };
     let Some(sums) = Sums::open_for(directory, key, file_size, OFlags::RDWR)?.filter(Sums::is_complete) else {
         return Ok(Found::Nothing);
     };
     let stat = fstat(&data)?;
-    if sums.stamp != stamp_of(&stat) {
-        if let Some(damage) = sums.find_damage(directory, key)? {
-            return sums.blame(damage);
+    if !sums.stamp_matches(&stat) {
+        if let Some(fault) = find_fault(directory, &sums)? {
+            return discard(directory, space, &sums, fault);
         }
         // A block that a reader has marked meanwhile was passed over.
         let after = fstat(&data)?;
@@ -287,39 +215,15 @@ pub fn open_verified(directory: &Directory, space: &Space, key: Key, file_size: 
         }
         sums.set_stamp(&stat)?;
     }
-    space.note_hit(key, sums.usage_with(&stat), &sums.file);
+    space.note_hit(key, Usage::of(&sums.stat), &sums.file);
     Ok(Found::Sound(data))
 }
 
-/// `None` if there is no checksum file.
+/// `None` unless both files are there.
 pub fn is_sound(directory: &Directory, key: Key) -> Result<Option<bool>> {
-    Ok(match Sums::open(directory, key, OFlags::RDONLY)? {
-        Opened::Sums(sums) => Some(sums.find_damage(directory, key)?.is_none() || sums.is_evicted()?),
-        Opened::Nothing => None,
-        Opened::Damaged => Some(false),
+    let Some(sums) = Sums::open(directory, key, OFlags::RDONLY)? else { return Ok(None) };
+    Ok(match find_fault(directory, &sums)? {
+        Some(Fault::NoData) => None,
+        fault => Some(fault.is_none() || sums.is_evicted()?),
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded_cases())]
-
-        #[test]
-        fn only_an_undamaged_header_decodes(size: u64, at in 0..STAMP_OFFSET, flip in 1..=255u8, noise: Vec<u8>) {
-            let (key, length) = (Key([1; 16]), sum_offset(size.div_ceil(BLOCK_SIZE)));
-            let mut bytes = [header(key, size), vec![0; 8]].concat();
-            prop_assert_eq!(decode_header(key, &bytes, length), Some((size, 0)));
-            prop_assert_eq!(decode_header(Key([2; 16]), &bytes, length), None);
-            prop_assert_eq!(decode_header(key, &bytes, length - 1), None);
-            prop_assert_eq!(decode_header(key, &bytes[..at], length), None);
-            prop_assert_eq!(decode_header(key, &noise, length), None);
-            bytes[at] ^= flip;
-            prop_assert_eq!(decode_header(key, &bytes, length), None);
-        }
-    }
 }

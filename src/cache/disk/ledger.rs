@@ -18,6 +18,7 @@ use crate::cache::block::{checksum, number_at};
 
 const SLOT_SIZE: usize = 24;
 const MAX_SLOTS: usize = 4096;
+const SLOTS_PER_READ: usize = 128;
 
 /// Both only grow, and wrap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,14 +40,14 @@ impl Tally {
         Self { added: self.added.wrapping_sub(earlier.added), removed: self.removed.wrapping_sub(earlier.removed) }
     }
 
-    fn encode(self) -> Vec<u8> {
-        let counts = [self.added.to_le_bytes(), self.removed.to_le_bytes()].concat();
-        [&counts[..], &checksum(&[&counts]).to_le_bytes()].concat()
+    fn encode(self) -> [[u8; 8]; 3] {
+        let (added, removed) = (self.added.to_le_bytes(), self.removed.to_le_bytes());
+        [added, removed, checksum(&[&added, &removed]).to_le_bytes()]
     }
 
     fn decode(slot: &[u8]) -> Option<Self> {
         let tally = Self { added: number_at(slot, 0)?, removed: number_at(slot, 8)? };
-        (tally.encode() == slot).then_some(tally)
+        (tally.encode().as_flattened() == slot).then_some(tally)
     }
 }
 
@@ -104,7 +105,7 @@ impl Ledger {
 
     fn write(&self, slot: usize, tally: Tally) {
         // On a full disk this fails, and `mend` catches up later. Our own count stays right meanwhile.
-        let _ = self.file.write_all_at(&tally.encode(), (slot * SLOT_SIZE) as u64);
+        let _ = self.file.write_all_at(tally.encode().as_flattened(), (slot * SLOT_SIZE) as u64);
     }
 
     pub fn total(&self) -> Tally {
@@ -137,10 +138,15 @@ impl Ledger {
 
     fn slots(&self) -> Vec<Option<Tally>> {
         let read = || {
-            let length = self.file.metadata().map_or(0, |metadata| metadata.len());
-            let mut bytes = vec![0; length.min((MAX_SLOTS * SLOT_SIZE) as u64) as usize];
-            let read = self.file.read_at(&mut bytes, 0).unwrap_or(0);
-            bytes[..read].chunks(SLOT_SIZE).map(Tally::decode).collect::<Vec<_>>()
+            let (mut slots, mut bytes) = (Vec::new(), [0; SLOTS_PER_READ * SLOT_SIZE]);
+            for first in (0..MAX_SLOTS).step_by(SLOTS_PER_READ) {
+                let read = self.file.read_at(&mut bytes, (first * SLOT_SIZE) as u64).unwrap_or(0);
+                slots.extend(bytes[..read].chunks(SLOT_SIZE).map(Tally::decode));
+                if read < bytes.len() {
+                    break;
+                }
+            }
+            slots
         };
         // A read can catch a slot half written.
         Some(read()).filter(|slots| slots.iter().all(Option::is_some)).unwrap_or_else(read)
@@ -171,7 +177,7 @@ mod tests {
 
         #[test]
         fn only_an_undamaged_slot_decodes(added: u64, removed: u64, at in 0..SLOT_SIZE, flip in 1..=255u8, noise: Vec<u8>) {
-            let mut slot = Tally { added, removed }.encode();
+            let mut slot = Tally { added, removed }.encode().concat();
             prop_assert_eq!(Tally::decode(&slot), Some(Tally { added, removed }));
             slot[at] ^= flip;
             for damaged in [&slot, &slot[..at], &noise, &[0; SLOT_SIZE]] {

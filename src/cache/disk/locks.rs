@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::watchdog::Watchdog;
 use crate::cache::{Address, Key};
 use crate::source::process_status;
 use crate::stats::Op;
@@ -20,16 +21,21 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// How long a holder that outlasted our patience is not waited for again.
 const STUCK_PERIOD: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(4);
+/// Odd, so that it is no key's.
+const PINS: u64 = 1;
 
 pub struct Locks {
     file: File,
     /// A process's own `fcntl` locks do not exclude its threads.
     entries: [Mutex<()>; 64],
     stuck: Mutex<Vec<(i32, Instant)>>,
+    watchdog: Arc<Watchdog>,
+    /// Positions that could not be unlocked while the disk hung.
+    postponed: Mutex<Vec<u64>>,
 }
 
 /// Held by this process until dropped.
-pub struct Claim {
+pub struct FileLock {
     locks: Arc<Locks>,
     position: u64,
 }
@@ -47,53 +53,78 @@ fn position(key: Key, slot: u64) -> u64 {
 }
 
 impl Locks {
-    pub fn new(file: File) -> Arc<Self> {
-        Arc::new(Self { file, entries: [const { Mutex::new(()) }; 64], stuck: Mutex::default() })
+    pub fn new(file: File, watchdog: Arc<Watchdog>) -> Arc<Self> {
+        let entries = [const { Mutex::new(()) }; 64];
+        Arc::new(Self { file, entries, stuck: Mutex::default(), watchdog, postponed: Mutex::default() })
     }
 
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    pub fn try_claim(self: &Arc<Self>, address: &Address) -> Result<Claim, Contended> {
-        self.try_lock(position(address.key, address.index + 1))
+    pub fn try_lock_block(self: &Arc<Self>, address: &Address) -> Result<FileLock, Contended> {
+        self.try_lock(libc::F_WRLCK, position(address.key, address.index + 1))
     }
 
-    pub fn claim(self: &Arc<Self>, address: &Address) -> Option<Claim> {
-        self.wait_for(position(address.key, address.index + 1))
+    pub fn lock_block(self: &Arc<Self>, address: &Address) -> Option<FileLock> {
+        self.wait_for(libc::F_WRLCK, position(address.key, address.index + 1))
+    }
+
+    /// For changing the pins. The caller keeps this process's other threads out.
+    pub fn lock_pins(self: &Arc<Self>) -> Option<FileLock> {
+        self.wait_for(libc::F_WRLCK, PINS)
+    }
+
+    /// Keeps other processes from changing the pins.
+    pub fn share_pins(self: &Arc<Self>) -> Option<FileLock> {
+        self.wait_for(libc::F_RDLCK, PINS)
     }
 
     /// Makes this thread the only writer of a large entry.
-    pub fn lock_entry(self: &Arc<Self>, key: Key) -> Option<(Claim, MutexGuard<'_, ()>)> {
+    pub fn lock_entry(self: &Arc<Self>, key: Key) -> Option<(FileLock, MutexGuard<'_, ()>)> {
         let among_threads = &self.entries[key.prefix() as usize % self.entries.len()];
         let mut waiting = None;
         let mut start_waiting = || waiting = waiting.take().or_else(|| Some(Span::start(Op::DiskPutLock)));
-        let guard = among_threads.try_lock().unwrap_or_else(|| {
+        let guard = among_threads.try_lock().or_else(|| {
             start_waiting();
-            among_threads.lock()
-        });
-        let claim = self.try_lock(position(key, 0)).ok().or_else(|| {
+            self.watchdog.lock(among_threads)
+        })?;
+        let lock = self.try_lock(libc::F_WRLCK, position(key, 0)).ok().or_else(|| {
             start_waiting();
-            self.wait_for(position(key, 0))
+            self.wait_for(libc::F_WRLCK, position(key, 0))
         });
-        Some((claim?, guard))
+        Some((lock?, guard))
     }
 
-    fn try_lock(self: &Arc<Self>, position: u64) -> Result<Claim, Contended> {
-        match fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(libc::F_WRLCK, position, 1))) {
-            Err(Errno::EAGAIN | Errno::EACCES) => Err(Contended),
-            // Where locks do not work, each process goes its own way.
-            _ => Ok(Claim { locks: self.clone(), position }),
+    pub fn release_postponed(&self) {
+        let postponed = std::mem::take(&mut *self.postponed.lock());
+        postponed.into_iter().for_each(|position| self.unlock(position));
+    }
+
+    fn unlock(&self, position: u64) {
+        match self.watchdog.enter() {
+            // If it cannot be unlocked, others wait out their patience.
+            Some(_call) => _ = fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(libc::F_UNLCK, position, 1))),
+            None => self.postponed.lock().push(position),
         }
     }
 
-    fn wait_for(self: &Arc<Self>, position: u64) -> Option<Claim> {
+    fn try_lock(self: &Arc<Self>, kind: i32, position: u64) -> Result<FileLock, Contended> {
+        match fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(kind, position, 1))) {
+            Err(Errno::EAGAIN | Errno::EACCES) => Err(Contended),
+            // Where locks do not work, each process goes its own way.
+            _ => Ok(FileLock { locks: self.clone(), position }),
+        }
+    }
+
+    fn wait_for(self: &Arc<Self>, kind: i32, position: u64) -> Option<FileLock> {
         let (began, mut pause) = (Instant::now(), Duration::from_micros(250));
-        loop {
-            if let Ok(claim) = self.try_lock(position) {
-                return Some(claim);
+        while !self.watchdog.is_hung() {
+            if let Ok(lock) = self.try_lock(kind, position) {
+                return Some(lock);
             }
-            let mut holder = byte_range(libc::F_WRLCK, position, 1);
+            self.watchdog.note_progress();
+            let mut holder = byte_range(kind, position, 1);
             fcntl(&self.file, FcntlArg::F_GETLK(&mut holder)).ok()?;
             if i32::from(holder.l_type) != libc::F_UNLCK && pause == LONGEST_PAUSE && self.is_stuck(holder.l_pid, began)
             {
@@ -102,6 +133,7 @@ impl Locks {
             std::thread::sleep(pause);
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
+        None
     }
 
     fn is_stuck(&self, holder: i32, waiting_since: Instant) -> bool {
@@ -118,9 +150,8 @@ impl Locks {
     }
 }
 
-impl Drop for Claim {
+impl Drop for FileLock {
     fn drop(&mut self) {
-        // If it cannot be unlocked, others wait out their patience.
-        let _ = fcntl(&self.locks.file, FcntlArg::F_SETLK(&byte_range(libc::F_UNLCK, self.position, 1)));
+        self.locks.unlock(self.position);
     }
 }

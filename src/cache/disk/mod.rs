@@ -2,51 +2,78 @@
 //!
 //! The files are the only index that counts, so each process sees the others' entries as soon as
 //! they exist. Nothing is synced: checksums catch what a crash leaves. A hit takes no lock that
-//! another process can hold.
+//! another process can hold, and none that all threads share.
+//!
+//! Once a call has hung for three seconds, all others are bypassed until it returns. Unless its comment says otherwise,
+//! a method here returns by then even if its own call is the one that hangs; `get` and `put` do not.
 
+mod buffers;
 mod directory;
+mod index;
 mod io;
 mod janitor;
 mod large;
 mod ledger;
+mod legacy;
 mod locks;
 pub mod maintenance;
+mod open_files;
+mod pins;
 mod small;
 mod space;
 mod store;
+mod sums;
+#[cfg(test)]
+mod tests;
+pub mod volume;
+mod watchdog;
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use parking_lot::RwLock;
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 
 use directory::{Directory, Part};
-pub use locks::{Claim, Contended};
+pub use locks::{Contended, FileLock as Claim};
 use space::Space;
-pub use space::{Admission, Limits, MinFree};
+pub use space::{Limits, PinError};
+pub use volume::MinFree;
+use watchdog::Watchdog;
 
 use super::breaker::{Breaker, Verdict};
 use super::policy::Eviction;
-use super::{Address, BLOCK_SIZE, Block, Key};
+pub use super::store::Admission;
+use super::store::{PutError, PutErrorKind};
+use super::{Address, BLOCK_SIZE, Key};
+use crate::clock::wall_ns;
 use crate::source::Filesystem;
-use crate::stats::{Op, Tier};
-use crate::trace::Span;
+use crate::stats::Tier;
 
 /// A call that takes longer counts against the disk like a failure.
 const STALLED: Duration = Duration::from_secs(5);
+const MAX_POSTPONED_REMOVALS: usize = 1 << 20;
 
 pub struct Disk {
+    this: Weak<Disk>,
     cache_dir: PathBuf,
     /// Replaced when someone deletes the directory under us. `None` until the disk has had room for it.
-    directory: RwLock<Option<Arc<Directory>>>,
+    directory: ArcSwapOption<Directory>,
     /// Whether a write has been tried since the janitor last looked.
     has_written: AtomicBool,
+    /// Whether the janitor found parts of the directory missing, and left it so.
+    is_incomplete: AtomicBool,
+    /// What could not be removed while the disk hung.
+    postponed_removals: Mutex<FxHashSet<Key>>,
     space: Space,
+    watchdog: Arc<Watchdog>,
     reads: Breaker,
     /// Apart from `reads`, since a full or read-only disk still serves hits.
     writes: Breaker,
@@ -55,219 +82,218 @@ pub struct Disk {
 enum Found<T> {
     Sound(T),
     Nothing,
-    Damaged(Damage),
+    /// And taken out.
+    Damaged,
 }
 
-enum Damage {
-    Entry,
-    /// This block of a large file, whose others may be sound.
-    Block(u64),
+fn hung() -> std::io::Error {
+    std::io::Error::new(ErrorKind::TimedOut, "the disk does not answer")
+}
+
+fn has(directory: &Directory, address: &Address) -> bool {
+    match address.large_file_size() {
+        Some(size) => large::has(directory, address, size),
+        None => directory.stat(address.key, Part::Small).is_ok(),
+    }
 }
 
 impl Disk {
     /// Returns at once; what the directory holds is counted in the background.
     pub fn open(cache_dir: &Path, limits: Limits, eviction: Eviction) -> anyhow::Result<Arc<Self>> {
-        let directory = match Directory::open(cache_dir) {
-            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
-                log::warn!("{}: {error}; going on without it until there is room", directory::unusable(cache_dir));
-                None
-            }
-            opened => Some(opened.with_context(|| directory::unusable(cache_dir))?),
-        };
-        if let Some(directory) = &directory
-            && Filesystem::of(&directory.root)? != Filesystem::Local
-        {
-            log::warn!(
-                "the cache directory {} is on a network or FUSE filesystem, which is slow; put --cache-dir on a local disk",
-                cache_dir.display()
-            );
-        }
-        let disk = Arc::new(Self {
+        let disk = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
             cache_dir: cache_dir.to_owned(),
-            space: Space::new(limits, eviction, directory.as_ref()),
-            directory: RwLock::new(directory.map(Arc::new)),
+            directory: ArcSwapOption::empty(),
             has_written: AtomicBool::new(false),
+            is_incomplete: AtomicBool::new(false),
+            postponed_removals: Mutex::default(),
+            space: Space::new(limits, eviction),
+            watchdog: Arc::default(),
             reads: Breaker::default(),
             writes: Breaker::default(),
         });
+        let weak = Arc::downgrade(&disk);
+        disk.watchdog.start(move |is_hung| weak.upgrade().iter().for_each(|disk| disk.report_hang(is_hung)))?;
+        match disk.on_helper(Self::open_directory) {
+            Some(Err(error)) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                Tier::Disk.note_error(&error.to_string());
+                log::warn!("{}: {error}; going on without it until there is room", directory::unusable(cache_dir));
+            }
+            opened => opened.unwrap_or(Ok(())).with_context(|| directory::unusable(cache_dir))?,
+        }
         janitor::start(&disk)?;
         Ok(disk)
     }
 
-    fn directory(&self) -> Option<Arc<Directory>> {
-        self.directory.read().clone()
-    }
-
-    /// For the calls that tell nothing of the disk's health, and so must not use up the breaker's probe.
-    fn working_directory(&self) -> Option<Arc<Directory>> {
-        self.directory().filter(|_| !self.reads.is_tripped())
-    }
-
-    pub fn get(&self, address: &Address, path: &Path) -> Option<Block> {
-        let mut span = Span::on(Op::DiskGet, path);
-        match self.find(address)? {
-            Found::Sound(block) => {
-                Tier::Disk.count_hit(block.data().len());
-                span.describe(|args| args.size = Some(block.data().len() as u64));
-                return Some(block);
-            }
-            Found::Nothing => Tier::Disk.count_miss(),
-            Found::Damaged(damage) => {
-                log::warn!("the disk cache held a damaged entry for {}; fetching it again", path.display());
-                self.discard(address.key, damage);
-            }
+    fn open_directory(&self) -> std::io::Result<()> {
+        let directory = Directory::open(&self.cache_dir, &self.watchdog)?;
+        if Filesystem::of(&directory.root)? != Filesystem::Local {
+            log::warn!(
+                "the cache directory {} is on a network or FUSE filesystem, which is slow; put --cache-dir on a local disk",
+                self.cache_dir.display()
+            );
         }
-        None
+        self.space.adopt(&directory)?;
+        self.directory.store(Some(Arc::new(directory)));
+        Ok(())
     }
 
-    fn discard(&self, key: Key, damage: Damage) {
-        Tier::Disk.count_error();
-        let mark = |index| self.directory().is_some_and(|directory| large::mark_damaged(&directory, key, index));
-        if !matches!(damage, Damage::Block(index) if mark(index)) {
-            self.remove(key);
-        }
-        self.space.doubt();
+    /// Whether the index lists the file. Other processes' recent entries may be missing from it. No I/O.
+    pub fn may_have(&self, key: Key) -> bool {
+        self.space.index.contains(key)
     }
 
-    /// Reads a block for our own ends. Counts as neither a hit nor a miss.
-    pub fn read_back(&self, address: &Address) -> Option<Block> {
-        if let Found::Sound(block) = self.find(address)? { Some(block) } else { None }
+    /// What could be stored without evicting anything. No I/O.
+    pub fn free_bytes(&self) -> u64 {
+        if self.is_bypassed() { 0 } else { self.space.free_bytes() }
     }
 
-    fn find(&self, address: &Address) -> Option<Found<Block>> {
-        let directory = self.directory()?;
-        self.guarded(&self.reads, || match address.large_file_size() {
-            Some(size) => large::read(&directory, &self.space, address, size),
-            None => small::read(&directory, &self.space, address),
-        })
+    /// Records a use that a faster tier served. No I/O.
+    pub fn touch(&self, key: Key) {
+        self.space.index.touch(key, wall_ns());
+    }
+
+    /// Unpins a replaced version, and makes it the first to be evicted unless it is read again. No I/O.
+    pub fn demote(&self, key: Key) {
+        self.space.demote(key);
+    }
+
+    /// Does now what [`Disk::demote`] left to the background. For the end of the mount.
+    pub fn flush(&self) {
+        // If it fails, a replaced version only waits its turn.
+        self.on_helper(|disk| disk.if_working(|directory| disk.space.exchange_priorities(directory).ok()));
     }
 
     /// Whether the block seems to be there. Counts as neither a hit nor a miss.
     pub fn has(&self, address: &Address) -> bool {
-        let Some(directory) = self.working_directory() else { return false };
-        match address.large_file_size() {
-            Some(size) => large::has(&directory, address, size),
-            None => directory.stat(address.key, Part::Small).is_ok(),
-        }
+        let address = *address;
+        self.on_helper(move |disk| disk.if_working(|directory| has(directory, &address))) == Some(Some(true))
     }
 
     /// Whether every block of the file seems to be there.
     pub fn has_whole(&self, key: Key, size: u64) -> bool {
-        if size <= BLOCK_SIZE {
-            self.has(&Address::in_file(key, size, 0))
-        } else {
-            self.working_directory().is_some_and(|directory| large::has_whole(&directory, key, size))
-        }
+        size > 0 && self.on_helper(move |disk| disk.cached_bytes(key, size)) == Some(size)
+    }
+
+    /// How much of the file seems to be there. Reads none of its data. To be cheap it stays on the caller's thread,
+    /// which the first call to meet a hang therefore keeps.
+    pub fn cached_bytes(&self, key: Key, size: u64) -> u64 {
+        let cached = |directory: &Directory| match size {
+            ..=BLOCK_SIZE => directory.stat(key, Part::Small).ok().map(|_| size),
+            _ => large::cached_bytes(directory, key, size),
+        };
+        self.if_working(cached).flatten().unwrap_or(0)
     }
 
     /// The data file of a large file that is wholly cached and known to be right, for the kernel to read.
     pub fn verified_file(&self, key: Key, size: u64) -> Option<File> {
         // Not `guarded`: checking a huge file takes long on a sound disk, and if it fails the reads will too.
-        match large::open_verified(&*self.working_directory()?, &self.space, key, size).ok()? {
+        let open =
+            move |disk: &Self| disk.if_working(|directory| large::open_verified(directory, &disk.space, key, size));
+        match self.on_helper(open)??.ok()? {
             Found::Sound(file) => return Some(file),
             Found::Nothing => {}
-            Found::Damaged(damage) => {
-                log::warn!("the disk cache held a damaged entry, which is kept from passthrough until it is repaired");
-                self.discard(key, damage);
-            }
+            Found::Damaged => self.report_damage("a file that was opened for passthrough"),
         }
         None
     }
 
-    /// Whether this much could be stored without evicting anything.
-    pub fn has_room(&self, bytes: u64) -> bool {
-        let directory = self.working_directory().filter(|_| !self.writes.is_tripped());
-        directory.is_some_and(|directory| self.space.has_room(&directory, bytes))
-    }
-
-    /// Whether the index lists the file. Other processes' recent entries may be missing from it. No I/O.
-    pub fn may_have(&self, key: Key) -> bool {
-        self.space.contains(key)
-    }
-
-    /// What could be stored without evicting anything. No I/O.
-    pub fn free_bytes(&self) -> u64 {
-        if self.reads.is_tripped() || self.writes.is_tripped() { 0 } else { self.space.free_bytes() }
-    }
-
-    /// Makes a replaced version the first to be evicted. No I/O.
-    pub fn demote(&self, key: Key) {
-        self.space.demote(key);
-    }
-
-    /// Records a use that a faster tier served.
-    pub fn touch(&self, key: Key) {
-        self.space.touch(key);
-    }
-
-    /// Stores a block, evicting for it if `admission` allows. False if it was not stored.
-    pub fn put(&self, address: &Address, block: &Block, admission: Admission, path: &Path) -> bool {
-        let mut span = Span::on(Op::DiskPut, path);
-        let write = |directory: &Directory| match address.large_file_size() {
-            Some(size) => large::write(directory, &self.space, address, size, block, admission),
-            None => small::write(directory, &self.space, address, block, admission),
-        };
-        self.has_written.store(true, Relaxed);
-        let stored = self.guarded(&self.writes, || match self.directory().map(|directory| write(&directory)) {
-            Some(result) if !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) => result,
-            _ => write(&*self.repaired_directory()?),
-        });
-        if stored == Some(true) {
-            Tier::Disk.count_written(block.data().len());
-            span.describe(|args| args.size = Some(block.data().len() as u64));
-        } else {
-            Tier::Disk.count_dropped();
-        }
-        stored == Some(true)
-    }
-
+    /// Removes the entry even if it is pinned. The pin stays.
     pub fn remove(&self, key: Key) {
-        if let Some(directory) = self.directory() {
-            self.space.evict(&directory, key);
+        let evict = move |disk: &Self| disk.directory.load().iter().for_each(|found| disk.space.evict(found, key));
+        if self.on_helper(evict).is_none() {
+            let mut postponed = self.postponed_removals.lock();
+            if postponed.len() < MAX_POSTPONED_REMOVALS {
+                postponed.insert(key);
+            }
         }
     }
 
-    /// Tells other processes that this one is fetching the block, unless one of them is.
-    pub fn try_claim(&self, address: &Address) -> Result<Option<Claim>, Contended> {
-        self.working_directory().map(|directory| directory.locks.try_claim(address)).transpose()
+    /// Keeps these files, given with their sizes, from eviction by any mount. Pins all of them or none. They need not
+    /// be stored yet, and displace whatever is not pinned when they are. An empty file has nothing to pin.
+    pub fn pin(&self, files: &[(Key, u64)]) -> Result<(), PinError> {
+        let mut files = files.to_vec();
+        files.sort_unstable();
+        files.dedup_by_key(|(key, _)| *key);
+        self.on_helper(move |disk| disk.space.pin(&*disk.repaired_directory()?, files)).ok_or_else(hung)?
     }
 
-    /// Waits for the process that is fetching the block, but not for one that is stopped or stuck.
-    pub fn claim(&self, address: &Address, path: &Path) -> Option<Claim> {
-        let _span = Span::on(Op::DiskGetLock, path);
-        self.directory()?.locks.claim(address)
+    pub fn unpin(&self, keys: &[Key]) -> Result<(), PinError> {
+        let keys = keys.to_vec();
+        Ok(self.on_helper(move |disk| disk.space.unpin(&*disk.repaired_directory()?, &keys)).ok_or_else(hung)??)
+    }
+
+    /// Another process's change shows within a second. No I/O.
+    pub fn is_pinned(&self, key: Key) -> bool {
+        self.space.index.is_pinned(key)
+    }
+
+    fn is_bypassed(&self) -> bool {
+        self.watchdog.is_hung() || self.reads.is_tripped() || self.writes.is_tripped()
+    }
+
+    /// `None` if the disk hangs.
+    fn on_helper<T: Send + 'static>(&self, call: impl FnOnce(&Self) -> T + Send + 'static) -> Option<T> {
+        let disk = self.this.upgrade()?;
+        self.watchdog.run(move || call(&disk))
+    }
+
+    /// For the calls that tell nothing of the disk's health, and so must not use up the breaker's probe.
+    fn if_working<T>(&self, call: impl FnOnce(&Directory) -> T) -> Option<T> {
+        let _call = self.watchdog.enter().filter(|_| !self.reads.is_tripped())?;
+        self.directory.load().as_deref().map(call)
     }
 
     /// The directory, made anew if parts of it have been deleted.
     fn repaired_directory(&self) -> std::io::Result<Arc<Directory>> {
-        let current = self.directory();
+        let current = self.directory.load_full();
         if let Some(intact) = current.as_ref().filter(|current| current.is_intact(&self.cache_dir)) {
             return Ok(intact.clone());
         }
-        let fresh = Arc::new(Directory::open(&self.cache_dir)?);
-        let mut directory = self.directory.write();
-        if directory.as_ref().map(Arc::as_ptr) == current.as_ref().map(Arc::as_ptr) {
-            *directory = None;
-            self.space.distrust();
-        }
-        Ok(directory.get_or_insert(fresh).clone())
+        let fresh = Arc::new(Directory::open(&self.cache_dir, &self.watchdog)?);
+        self.space.block_writes_until_scan();
+        self.directory.compare_and_swap(&current, Some(fresh.clone()));
+        // A scan of the old directory may have begun in between.
+        self.space.request_rescan();
+        Ok(self.directory.load_full().unwrap_or(fresh))
     }
 
-    fn guarded<T>(&self, breaker: &Breaker, call: impl FnOnce() -> std::io::Result<T>) -> Option<T> {
-        if breaker.verdict() == Verdict::Bypass {
-            return None;
-        }
+    fn guarded<T>(&self, breaker: &Breaker, call: impl FnOnce() -> std::io::Result<T>) -> Result<T, PutError> {
+        let Some(_call) = self.watchdog.enter().filter(|_| breaker.verdict() != Verdict::Bypass) else {
+            return Err(PutError { kind: PutErrorKind::Bypassed, message: "the disk cache is bypassed".into() });
+        };
         let began = Instant::now();
         let result = call();
         if let Err(error) = &result {
             Tier::Disk.count_error();
+            Tier::Disk.note_error(&error.to_string());
             log::warn!("the disk cache in {} failed: {error}; going on without it meanwhile", self.cache_dir.display());
         }
         if result.is_err() || began.elapsed() > STALLED {
             breaker.failed();
+            Tier::Disk.set_bypassed(self.is_bypassed());
         } else if breaker.succeeded() {
             log::info!("the disk cache works again");
+            Tier::Disk.set_bypassed(self.is_bypassed());
         }
-        result.ok()
+        result.map_err(|error| PutError { kind: PutErrorKind::Transient, message: error.to_string() })
+    }
+
+    fn report_hang(&self, is_hung: bool) {
+        Tier::Disk.set_bypassed(self.is_bypassed());
+        if is_hung {
+            Tier::Disk.count_error();
+            Tier::Disk.note_error(&hung().to_string());
+            log::warn!("the disk cache in {} does not answer; going on without it meanwhile", self.cache_dir.display());
+        } else {
+            log::info!("the disk cache answers again");
+        }
+    }
+
+    fn report_damage(&self, owner: impl Display) {
+        Tier::Disk.count_error();
+        // Other users may read the stats, so the name goes only to the log.
+        Tier::Disk.note_error("an entry was damaged");
+        log::warn!("the disk cache held a damaged entry for {owner}; fetching it again");
     }
 }

@@ -2,14 +2,21 @@
 
 use std::io::Result;
 
-use super::directory::{Directory, Part, Usage};
-use super::io::{self, ALIGNMENT};
-use super::space::{Admission, Space};
-use super::{Damage, Found};
+use super::buffers::ALIGNMENT;
+use super::directory::{Directory, Part};
+use super::space::Space;
+use super::volume::Usage;
+use super::{Found, io};
 use crate::cache::block::entry_size;
+use crate::cache::store::Admission;
 use crate::cache::{Address, Block};
 use crate::stats::Op;
 use crate::trace::Span;
+
+/// What the entry of a block of this length takes.
+pub fn bytes(length: usize) -> u64 {
+    entry_size(length, ALIGNMENT) as u64
+}
 
 pub fn read(directory: &Directory, space: &Space, address: &Address) -> Result<Found<Block>> {
     let index_span = Span::start(Op::DiskReadIndex);
@@ -19,12 +26,14 @@ pub fn read(directory: &Directory, space: &Space, address: &Address) -> Result<F
     };
     let stat = rustix::fs::fstat(&file)?;
     drop(index_span);
-    if stat.st_size as u64 > entry_size(address.length(), ALIGNMENT) as u64 {
-        return Ok(Found::Damaged(Damage::Entry));
-    }
     let _span = Span::start(Op::DiskReadData);
-    let entry = io::read(&file, directory.direct, 0, stat.st_size as usize)?;
-    let Some(block) = entry.decode(address, ALIGNMENT) else { return Ok(Found::Damaged(Damage::Entry)) };
+    let is_plausible = stat.st_size as u64 <= bytes(address.length());
+    let entry = is_plausible.then(|| io::read(&file, directory.direct, 0, stat.st_size as usize)).transpose()?;
+    let Some(block) = entry.and_then(|entry| entry.decode(address, ALIGNMENT)) else {
+        space.evict(directory, address.key);
+        space.request_rescan();
+        return Ok(Found::Damaged);
+    };
     space.note_hit(address.key, Usage::of(&stat), &file);
     Ok(Found::Sound(block))
 }
@@ -46,7 +55,6 @@ pub fn write(
         index_span = Some(Span::start(Op::DiskWriteIndex));
         Ok(())
     })?;
-    let bytes = Usage::of(&rustix::fs::fstat(&file)?).bytes;
-    room.commit(bytes, bytes);
+    room.commit(Usage::of(&rustix::fs::fstat(&file)?).bytes);
     Ok(true)
 }

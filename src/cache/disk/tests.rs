@@ -1,0 +1,240 @@
+//! The tier without a mount. Two `Disk`s on one directory stand for two processes, except for `fcntl` locks.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::cache::Block;
+use crate::cache::store::{Item, Leasing, Lookup, Store};
+
+const SIZE: u64 = 100_000;
+const LARGE: u64 = 2 * BLOCK_SIZE + 5;
+/// Holds ten entries of `SIZE`.
+const CAP: u64 = 1 << 20;
+
+fn key(number: u32) -> Key {
+    Key::from_hash(blake3::hash(&number.to_le_bytes()).as_bytes())
+}
+
+fn item(number: u32, size: u64, index: u64, admission: Admission) -> Item {
+    let address = Address::in_file(key(number), size, index);
+    Item { address, path: Path::new("file").into(), is_public: true, admission }
+}
+
+fn store(disk: &Disk, item: &Item) -> bool {
+    Store::put(disk, item, &Block::from_source(&item.address, vec![7; item.address.length()])).is_ok()
+}
+
+fn put(disk: &Disk, number: u32, admission: Admission) -> bool {
+    store(disk, &item(number, SIZE, 0, admission))
+}
+
+fn stored(disk: &Disk, numbers: std::ops::Range<u32>) -> Vec<u32> {
+    numbers.filter(|number| disk.has_whole(key(*number), SIZE)).collect()
+}
+
+fn files(numbers: std::ops::Range<u32>, size: u64) -> Vec<(Key, u64)> {
+    numbers.map(|number| (key(number), size)).collect()
+}
+
+#[track_caller]
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(30), "gave up waiting");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// In memory, where other tests' load cannot make the disk seem hung.
+fn scratch() -> TempDir {
+    TempDir::new_in("/dev/shm").unwrap()
+}
+
+fn open(cache: &TempDir, cap: u64) -> Arc<Disk> {
+    let disk = Disk::open(cache.path(), Limits { size: Some(cap), min_free: MinFree::Bytes(0) }, Eviction::Epoch);
+    let disk = disk.unwrap();
+    disk.space.scan(&disk.repaired_directory().unwrap()).unwrap();
+    disk
+}
+
+/// Holds the entries 0 to 9.
+fn full(cache: &TempDir) -> Arc<Disk> {
+    let disk = open(cache, CAP);
+    assert_eq!((0..12).filter(|number| put(&disk, *number, Admission::FREE_ROOM)).count(), 10);
+    disk
+}
+
+fn file_of(cache: &TempDir, number: u32, suffix: &str) -> PathBuf {
+    let key = key(number).to_string();
+    directory::path_in(cache.path()).join(&key[..1]).join(key + suffix)
+}
+
+#[test]
+fn miss_brings_a_lease_if_asked_and_anothers_block_is_a_hit() {
+    let cache = scratch();
+    let (disk, other) = (open(&cache, 8 * CAP), open(&cache, 8 * CAP));
+    for item in [(0, SIZE, 0), (1, LARGE, 0), (1, LARGE, 2)].map(|at| item(at.0, at.1, at.2, Admission::ALWAYS)) {
+        let get = |leasing| Store::get(&*disk, &item, leasing);
+        assert!(matches!(get(Leasing::No), Lookup::Miss(None)));
+        assert!([Leasing::Try, Leasing::Wait].into_iter().all(|how| matches!(get(how), Lookup::Miss(Some(_)))));
+        assert!(store(&other, &item));
+        for leasing in [Leasing::Try, Leasing::Wait, Leasing::No] {
+            assert!(get(leasing).block().unwrap().data() == &vec![7; item.address.length()]);
+        }
+        assert!(disk.may_have(item.address.key));
+    }
+    let cached = [(0, SIZE), (1, LARGE), (2, SIZE), (3, LARGE)].map(|(at, size)| disk.cached_bytes(key(at), size));
+    assert_eq!(cached, [SIZE, BLOCK_SIZE + 5, 0, 0]);
+}
+
+#[test]
+fn free_bytes_follow_puts_and_removals() {
+    let cache = scratch();
+    let disk = open(&cache, CAP);
+    wait_until(|| (CAP - 8192..=CAP).contains(&disk.free_bytes()));
+    assert!((0..5).all(|number| put(&disk, number, Admission::FREE_ROOM)));
+    assert!(disk.free_bytes() <= CAP - 4 * SIZE);
+    (0..5).for_each(|number| disk.remove(key(number)));
+    wait_until(|| disk.free_bytes() >= CAP - 8192);
+}
+
+#[test]
+fn asking_whether_a_block_would_be_kept_counts_as_a_use() {
+    let cache = scratch();
+    let disk = full(&cache);
+    let pass = || item(20, SIZE, 0, Admission::Policy { pass: wall_ns() });
+    assert_eq!([(); 3].map(|()| disk.would_keep(&pass())), [false, false, true]);
+    assert!(store(&disk, &pass()));
+    assert!(!disk.would_keep(&item(21, SIZE, 0, Admission::FREE_ROOM)));
+}
+
+#[test]
+fn racing_writers_of_two_processes_keep_the_cap_exactly() {
+    let cache = scratch();
+    let disks = [open(&cache, 4 * CAP), open(&cache, 4 * CAP)];
+    std::thread::scope(|scope| {
+        for writer in 0..8u32 {
+            let disk = &disks[writer as usize % 2];
+            let put = move |number| store(disk, &item(writer * 1000 + number, 1, 0, Admission::FREE_ROOM));
+            scope.spawn(move || (0..200).filter(|number| put(*number)).count());
+        }
+    });
+    let files = walkdir::WalkDir::new(cache.path()).into_iter().flatten();
+    let used: u64 = files.map(|file| file.metadata().unwrap().blocks() * 512).sum();
+    assert!((4 * CAP - SIZE..=4 * CAP).contains(&used), "{used}");
+}
+
+#[test]
+fn replaced_version_goes_first_here_in_a_running_mount_and_in_a_later_one() {
+    let cache = scratch();
+    let (disk, running) = (full(&cache), open(&cache, CAP));
+    let first_pass = || Admission::Policy { pass: wall_ns() };
+    disk.demote(key(5));
+    assert!(!put(&disk, 20, Admission::FREE_ROOM) && put(&disk, 20, first_pass()));
+    disk.demote(key(6));
+    disk.flush();
+    assert!(put(&running, 21, first_pass()));
+    disk.demote(key(7));
+    disk.flush();
+    let later = open(&cache, CAP);
+    assert!(put(&later, 22, first_pass()) && !put(&later, 23, first_pass()));
+    assert_eq!(stored(&disk, 0..30), [0, 1, 2, 3, 4, 8, 9, 20, 21, 22]);
+}
+
+#[test]
+fn pinned_files_get_in_and_no_mount_evicts_them() {
+    let cache = scratch();
+    let (disk, other) = (open(&cache, CAP), full(&cache));
+    disk.pin(&[files(0..2, SIZE), files(20..23, SIZE)].concat()).unwrap();
+    assert!(disk.would_keep(&item(20, SIZE, 0, Admission::FREE_ROOM)));
+    assert!((20..23).all(|number| put(&disk, number, Admission::FREE_ROOM)));
+    for (disk, numbers) in [(other, 100..120), (open(&cache, CAP), 200..220), (disk.clone(), 300..320)] {
+        disk.space.scan(&disk.repaired_directory().unwrap()).unwrap();
+        assert!(numbers.into_iter().all(|number| put(&disk, number, Admission::ALWAYS)));
+        assert_eq!(stored(&disk, 0..30), [0, 1, 20, 21, 22]);
+    }
+    disk.unpin(&[key(0)]).unwrap();
+    disk.demote(key(20));
+    assert!((400..420).all(|number| put(&disk, number, Admission::ALWAYS)));
+    assert_eq!(stored(&disk, 0..30), [1, 21, 22]);
+    let survey = maintenance::info(cache.path()).unwrap();
+    assert_eq!([survey.pinned_files, survey.pinned_bytes], [3, 3 * SIZE]);
+    maintenance::clear(cache.path()).unwrap();
+    wait_until(|| !disk.is_pinned(key(1)));
+}
+
+#[test]
+fn pins_that_do_not_fit_together_are_refused_whole_and_those_that_do_are_stored() {
+    let cache = scratch();
+    let (disk, other) = (open(&cache, 3 * CAP), open(&cache, 3 * CAP));
+    disk.pin(&files(0..1, LARGE)).unwrap();
+    for too_much in [files(1..10, SIZE), files(1..2, u64::MAX)] {
+        assert!(matches!(other.pin(&too_much), Err(PinError::DoesNotFit { limit: "--disk-size", .. })));
+        assert!(!other.is_pinned(key(1)));
+    }
+    other.pin(&[files(0..1, LARGE), files(1..9, SIZE), files(1..9, SIZE)].concat()).unwrap();
+    assert!((1..9).all(|number| put(&other, number, Admission::FREE_ROOM)));
+    assert!((0..3).all(|index| store(&other, &item(0, LARGE, index, Admission::FREE_ROOM))));
+}
+
+#[test]
+fn pins_outlive_a_damaged_log_and_its_compaction() {
+    let cache = scratch();
+    let (disk, other) = (open(&cache, 16 * CAP), open(&cache, 16 * CAP));
+    let log = directory::path_in(cache.path()).join(directory::PINS);
+    disk.pin(&files(0..1, 1)).unwrap();
+    fs::write(&log, [fs::read(&log).unwrap(), vec![9; 50]].concat()).unwrap();
+    disk.pin(&files(1..1000, 1)).unwrap();
+    wait_until(|| (0..1000).all(|number| other.is_pinned(key(number))));
+    disk.unpin(&(2..1000).map(key).collect::<Vec<_>>()).unwrap();
+    assert_eq!(fs::metadata(&log).unwrap().len(), 2 * pins::RECORD_SIZE);
+    wait_until(|| (0..1000).filter(|number| other.is_pinned(key(*number))).eq(0..2));
+}
+
+#[test]
+fn large_entry_that_is_removed_whole_or_in_part_is_absent_and_not_damaged() {
+    let cache = scratch();
+    let (disk, item) = (open(&cache, 8 * CAP), item(0, LARGE, 1, Admission::ALWAYS));
+    for suffixes in [&[".data"][..], &[".sums"], &[".sums", ".data"]] {
+        assert!(store(&disk, &item) && disk.read_back(&item.address).is_some());
+        suffixes.iter().for_each(|suffix| fs::remove_file(file_of(&cache, 0, suffix)).unwrap());
+        assert!(matches!(disk.find(&item.address), Some(Found::Nothing)), "{suffixes:?}");
+        assert!(!disk.has(&item.address));
+    }
+}
+
+#[test]
+fn full_cache_would_keep_the_repair_of_a_damaged_block() {
+    let cache = scratch();
+    let (disk, item) = (open(&cache, CAP + SIZE), item(0, LARGE, 0, Admission::FREE_ROOM));
+    assert!(store(&disk, &item));
+    wait_until(|| !disk.would_keep(&item));
+    let data = File::options().write(true).open(file_of(&cache, 0, ".data")).unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&data, b"wrong", 0).unwrap();
+    assert!(matches!(disk.find(&item.address), Some(Found::Damaged)));
+    assert!(disk.would_keep(&item) && store(&disk, &item) && disk.read_back(&item.address).is_some());
+}
+
+#[test]
+fn every_call_is_bypassed_during_a_hang_and_what_was_put_off_is_done_after_it() {
+    let cache = scratch();
+    let (disk, item) = (open(&cache, CAP), item(0, SIZE, 0, Admission::ALWAYS));
+    assert!(store(&disk, &item) && put(&disk, 1, Admission::ALWAYS));
+    let call = disk.watchdog.enter();
+    while !disk.watchdog.is_hung() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let bypassed = || {
+        assert!(matches!(Store::get(&*disk, &item, Leasing::Try), Lookup::Miss(None)));
+        assert!(!store(&disk, &item) && !disk.would_keep(&item) && disk.free_bytes() == 0);
+        assert!(!disk.has(&item.address) && !disk.has_whole(key(0), SIZE) && disk.pin(&files(0..1, SIZE)).is_err());
+        disk.remove(key(1));
+    };
+    std::thread::scope(|scope| drop(scope.spawn(bypassed)));
+    assert!(file_of(&cache, 1, "").exists());
+    drop(call);
+    wait_until(|| stored(&disk, 0..2) == [0]);
+}
