@@ -92,3 +92,18 @@ fn notes(snapshot: &Snapshot) -> String {
     lines.push(format!("daemon: version {version}, pid {pid}, restarts {}", snapshot.restarts));
     lines.iter().map(|line| text::printable(line) + "\n").collect::<String>() + "\n"
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn table_tells_a_bypassed_tier_and_its_last_error_as_plain_text() {
+        let snapshot = serde_json::json!({
+            "pid": 7, "version": "1.2.3", "restarts": 2,
+            "read_ahead": {"bytes_fetched": 2048, "bytes_used": 1024},
+            "tiers": {"http": {"bypassed": true, "last_error": "401\x1b[2J"}},
+        });
+        let expected = "read-ahead: 2.0 KiB fetched, 1.0 KiB used\nhttp: bypassed for now\n\
+                        http: last error: 401\\u{1b}[2J\ndaemon: version 1.2.3, pid 7, restarts 2\n";
+        assert!(super::tables(&serde_json::from_value(snapshot).unwrap(), None).contains(expected));
+    }
+}

@@ -5,16 +5,17 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use super::attribution::{Attribution, Findings};
 use super::event::{Event, SpanArgs};
 use super::passes::Passes;
 use super::ranking::{Load, Ranking};
 use super::remote::RemoteFailures;
 use super::replay::Replay;
 use super::timeline::Timeline;
-use super::waits::{Cause, Ledger};
-use super::{Caller, Report, Settings, SlowFile, TierUse, reader, verdict};
+use super::waits::Cause;
+use super::{Caller, Report, Settings, SlowFile, TierUse, advice, reader, verdict};
 use crate::cache::policy::Eviction;
-use crate::stats::{Latencies, Op, Tier};
+use crate::stats::{Latencies, Op, Tier, read_ahead};
 
 /// Other tools put step numbers in their span names. Those past the limit share one row.
 const MAX_OPERATIONS: usize = 1000;
@@ -43,7 +44,8 @@ struct Analysis {
     /// The track, name and start of each span that awaits its `E` event.
     begun: Vec<(String, String, i64)>,
     extent_ns: Option<(i64, i64)>,
-    ledger: Ledger,
+    recorded_ns: u64,
+    attribution: Attribution,
     tiers: [Load; 4],
     timeline: Timeline,
     files: Ranking,
@@ -54,6 +56,8 @@ struct Analysis {
     malformed_spans: u64,
     /// Each process gives a running total.
     dropped: HashMap<String, u64>,
+    read_ahead: HashMap<String, read_ahead::Totals>,
+    was_resumed: bool,
     ended_early: Option<String>,
     settings: Option<Settings>,
 }
@@ -83,6 +87,7 @@ impl Analysis {
         let track = || format!("{} {}", shortened(event.process()), shortened(event.thread()));
         match (&*event.phase, event.ts.map(|time| time.nanoseconds), event.dur.map(|time| time.nanoseconds)) {
             ("M", ..) => self.metadata(event),
+            ("C", ..) if event.name == "read-ahead bytes" => self.read_ahead(event),
             ("X", Some(start_ns), Some(duration_ns @ 0..)) => {
                 self.span(&event.name, event, start_ns, start_ns + duration_ns)
             }
@@ -107,15 +112,30 @@ impl Analysis {
         struct Notice {
             dropped_events: u64,
             reason: String,
+            recorded_ns: u64,
         }
         let notice = || event.args::<Notice>().unwrap_or_default();
         match &*event.name {
             "warmfs_settings" if self.settings.is_none() => self.settings = event.args(),
+            "warmfs_checkpoint" => self.recorded_ns = self.recorded_ns.max(notice().recorded_ns),
+            "warmfs_resumed" => self.was_resumed = true,
             "warmfs_ended_early" => self.ended_early = Some(shortened(&notice().reason).to_owned()),
             "warmfs_dropped" if self.dropped.len() < MAX_TRACKED => {
                 self.dropped.insert(shortened(event.process()).to_owned(), notice().dropped_events);
             }
             _ => {}
+        }
+    }
+
+    fn read_ahead(&mut self, event: &Event) {
+        #[derive(Deserialize)]
+        struct Sample {
+            fetched: u64,
+            used: u64,
+        }
+        if let Some(Sample { fetched, used }) = event.args().filter(|_| self.read_ahead.len() < MAX_TRACKED) {
+            let totals = read_ahead::Totals { bytes_fetched: fetched, bytes_used: used };
+            self.read_ahead.insert(shortened(event.process()).to_owned(), totals);
         }
     }
 
@@ -127,8 +147,16 @@ impl Analysis {
         distribution.0[Distribution::position(microseconds) as usize] += 1;
         let (first, last) = self.extent_ns.unwrap_or((start_ns, end_ns));
         self.extent_ns = Some((first.min(start_ns), last.max(end_ns)));
-        let tier = if name.starts_with("fs:") { self.request(name, event, start_ns, end_ns) } else { None };
-        self.ledger.add(name, tier, microseconds);
+        if name.starts_with("fs:") {
+            let is_known = |tier: &str| Tier::ALL.iter().any(|known| known.name() == tier);
+            let args = event.args().filter(|args: &SpanArgs| args.tier.is_none_or(is_known));
+            self.malformed_spans += u64::from(args.is_none());
+            let args = args.unwrap_or_default();
+            let tier = self.request(name, event, &args, start_ns, end_ns);
+            self.attribution.request(name, event, &args, tier, (start_ns, end_ns));
+        } else {
+            self.attribution.work(name, event, (start_ns, end_ns));
+        }
         self.remote_failures.add(name, event);
     }
 
@@ -141,12 +169,7 @@ impl Analysis {
     }
 
     /// Counts one request of the kernel's, and returns the tier that answered it.
-    fn request(&mut self, name: &str, event: &Event, start_ns: i64, end_ns: i64) -> Option<Tier> {
-        let tier_of = |args: &SpanArgs| Tier::ALL.into_iter().find(|tier| Some(tier.name()) == args.tier);
-        let Some(args) = event.args().filter(|args: &SpanArgs| args.tier.is_none() || tier_of(args).is_some()) else {
-            self.malformed_spans += 1;
-            return None;
-        };
+    fn request(&mut self, name: &str, event: &Event, args: &SpanArgs, start_ns: i64, end_ns: i64) -> Option<Tier> {
         let (path, microseconds) = (args.path_bytes(), end_ns.abs_diff(start_ns) as f64 / 1e3);
         let (is_read, size) = (name == Op::Read.name(), args.size.unwrap_or(0));
         let bytes_read = if is_read { size } else { 0 };
@@ -167,7 +190,7 @@ impl Analysis {
         } else if is_read {
             self.passes.read(file, start_ns, args.file_size.unwrap_or(0), args.offset.unwrap_or(0), size);
         }
-        let tier = tier_of(&args).filter(|_| is_read)?;
+        let tier = Tier::ALL.into_iter().find(|tier| is_read && Some(tier.name()) == args.tier)?;
         self.tiers[tier as usize].add(microseconds, size);
         self.timeline.add(tier, start_ns, end_ns, size);
         Some(tier)
@@ -178,7 +201,16 @@ impl Analysis {
         let eviction = self.settings.as_ref().map_or(Eviction::Epoch, Settings::eviction);
         let sizes = cache_sizes.iter().copied().chain(self.settings.as_ref().and_then(|settings| settings.disk_size));
         let dropped_events = self.dropped.into_values().fold(0, u64::saturating_add);
+        let spans: u64 = self.operations.values().filter_map(|(latencies, _)| Some(latencies.summary()?.count)).sum();
+        let has_opens = self.operations.contains_key(Op::Open.name());
+        let no_prediction = replay.lack(has_opens, dropped_events as f64 / spans.max(1) as f64);
+        let duration_s = self.extent_ns.map_or(0.0, |(first, last)| last.abs_diff(first) as f64 / 1e9);
+        let Findings { all, foreground, lookups_us, source_bytes, workers } = self.attribution.finish();
+        let read_ahead = self.read_ahead.into_values().fold(read_ahead::Totals::default(), read_ahead::Totals::plus);
         let warnings = [
+            self.was_resumed.then(|| {
+                format!("the daemon was replaced during {}, and a moment of it may be missing", path.display())
+            }),
             cut_off.then(|| reader::cut_off_warning(path)),
             self.ended_early.map(|reason| format!("{} ended before its run did: {reason}", path.display())),
             (self.malformed_spans > 0).then(|| {
@@ -209,26 +241,33 @@ impl Analysis {
             verdict: String::new(),
             advice: Vec::new(),
             warnings: warnings.into_iter().flatten().collect(),
-            duration_s: self.extent_ns.map_or(0.0, |(first, last)| last.abs_diff(first) as f64 / 1e9),
+            duration_s,
+            recorded_s: duration_s.max(self.recorded_ns as f64 / 1e9),
+            workers,
             dropped_events,
             failed_requests: self.failed_requests,
             cut_off,
-            waits: self.ledger.waits(),
-            lock_against_io: self.ledger.lock_against_io(),
+            waits: foreground.waits(),
+            lookups_us,
+            lock_against_io: all.lock_against_io(),
             tiers: Tier::ALL.into_iter().map(tier_use).collect(),
+            source: source_bytes,
+            read_ahead,
             operations,
             slowest_files: self.files.longest().into_iter().map(slow_file).collect(),
             slowest_files_approximate: self.files.approximate,
             busiest_callers: self.callers.longest().into_iter().filter_map(caller).collect(),
-            predicted_hit_rates: replay.predictions(eviction, sizes),
+            predicted_hit_rates: if no_prediction.is_none() { replay.predictions(eviction, sizes) } else { Vec::new() },
+            no_prediction,
             working_set: replay.working_set,
             settings: self.settings,
             distributions,
             timeline: self.timeline,
         };
-        verdict::judge(&mut report, &self.ledger);
+        report.bottleneck = verdict::bottleneck(&report, &foreground);
+        report.verdict = verdict::verdict(&report, &foreground);
         // First, since it may be why the source was read at all.
-        report.advice.splice(..0, self.remote_failures.advice());
+        report.advice = self.remote_failures.advice().into_iter().chain(advice::advice(&report, &foreground)).collect();
         report
     }
 }

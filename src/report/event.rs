@@ -50,6 +50,8 @@ pub struct SpanArgs<'a> {
     #[serde(deserialize_with = "whole")]
     pub pid: Option<u32>,
     #[serde(deserialize_with = "whole")]
+    pub tid: Option<u32>,
+    #[serde(deserialize_with = "whole")]
     pub errno: Option<i32>,
     #[serde(deserialize_with = "whole")]
     pub offset: Option<u64>,

@@ -46,12 +46,15 @@ impl Report {
         let warnings = self.warnings.iter().chain(baseline.into_iter().flat_map(|baseline| &baseline.warnings));
         html! {
             section.wide {
-                h1 { (self.verdict) }
+                @let (lead, finding) = self.verdict.split_once(". ").unwrap_or(("", &self.verdict));
+                @if !lead.is_empty() { p.lead { (lead) "." } }
+                h1 { (finding) }
                 @if self.waits.total_us > 0.0 {
                     div.shares { @for (label, share) in shares { i class=(label) style={ "width:" (percent(share)) } {} } }
                     (plots::legend(shares.map(|(label, share)| (label, format!("{label} {}", percent(share))))))
                 }
                 ul { @for advice in &self.advice { li { (with_code(advice)) } } }
+                @if let Some(basis) = self.basis() { p.note { (basis) } }
                 @for warning in warnings { p.warning { (printable(warning)) } }
             }
         }

@@ -3,7 +3,10 @@
 //! `reader` streams events, `analysis` reduces them to a [`Report`] in bounded memory, and `sections`
 //! words it as the tables that both the terminal and `html` show.
 
+mod advice;
 mod analysis;
+mod attribution;
+mod awaited;
 mod closing;
 mod event;
 mod files;
@@ -16,11 +19,13 @@ mod ranking;
 mod reader;
 mod remote;
 mod replay;
+mod rules;
 mod sections;
 mod timeline;
 mod verdict;
 mod waits;
 mod window;
+mod workers;
 
 use std::collections::BTreeMap;
 
@@ -33,7 +38,7 @@ pub use merge::merge;
 pub use output::Output;
 
 use crate::cache::policy::Eviction;
-use crate::stats::LatencySummary;
+use crate::stats::{LatencySummary, read_ahead};
 
 /// This is the JSON of `warmfs report`.
 #[derive(Serialize)]
@@ -45,19 +50,28 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// From the first span to the last.
     duration_s: f64,
+    /// With the quiet time before and after, where the trace tells it.
+    recorded_s: f64,
+    workers: workers::WorkerTime,
     dropped_events: u64,
     failed_requests: u64,
     cut_off: bool,
     settings: Option<Settings>,
     waits: waits::Waits,
+    /// The part of the waiting that was for names and attributes.
+    lookups_us: f64,
     lock_against_io: Option<waits::LockAgainstIo>,
     tiers: BTreeMap<&'static str, TierUse>,
+    source: attribution::SourceBytes,
+    read_ahead: read_ahead::Totals,
     operations: BTreeMap<String, LatencySummary>,
     slowest_files: Vec<SlowFile>,
     slowest_files_approximate: bool,
     busiest_callers: Vec<Caller>,
     working_set: replay::WorkingSet,
     predicted_hit_rates: Vec<replay::Prediction>,
+    /// What the trace lacks for a prediction, and how to record it.
+    no_prediction: Option<&'static str>,
     #[serde(skip)]
     distributions: BTreeMap<String, analysis::Distribution>,
     #[serde(skip)]
@@ -72,6 +86,7 @@ struct Settings {
     disk_size: Option<u64>,
     eviction: String,
     remote: bool,
+    read_ahead: Option<String>,
 }
 
 /// The reads that one tier answered.
@@ -105,6 +120,10 @@ impl Settings {
 }
 
 impl Report {
+    fn is_immutable(&self) -> bool {
+        self.settings.as_ref().is_some_and(|settings| settings.immutable)
+    }
+
     pub fn json(&self, baseline: Option<&Report>) -> serde_json::Result<String> {
         #[derive(Serialize)]
         struct Compared<'a> {
@@ -115,8 +134,11 @@ impl Report {
         }
         let Some(baseline) = baseline else { return serde_json::to_string_pretty(self) };
         let figures = |report: &Report| {
-            let Report { duration_s, waits, tiers, operations, .. } = report;
-            serde_json::json!({"duration_s": duration_s, "waits": waits, "tiers": tiers, "operations": operations})
+            let Report { duration_s, workers, waits, tiers, source, read_ahead, operations, .. } = report;
+            serde_json::json!({
+                "duration_s": duration_s, "workers": workers, "waits": waits, "tiers": tiers,
+                "source": source, "read_ahead": read_ahead, "operations": operations,
+            })
         };
         let change_percent = changes(&figures(baseline), &figures(self));
         serde_json::to_string_pretty(&Compared { report: self, baseline, change_percent })

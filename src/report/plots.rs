@@ -151,9 +151,6 @@ fn colour(operation: &str) -> &'static str {
 }
 
 pub fn hit_rates(report: &Report) -> Option<Markup> {
-    if report.working_set.repeated_share == 0.0 {
-        return None;
-    }
     // The curve is flat beyond the working set, and a far larger size would squeeze it into a corner.
     let limit = report.working_set.disk_bytes.saturating_mul(2);
     let points: Vec<&Prediction> =

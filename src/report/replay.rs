@@ -14,6 +14,11 @@ const PAGE_SIZE: u64 = 4096;
 const ENTRY_HEADER_SIZE: u64 = 24;
 /// The curve has a point at each eighth of the working set.
 const STEPS: u64 = 8;
+/// One epoch repeats a little too, such as an index that each worker reads.
+const MIN_REPEATED_SHARE: f64 = 0.05;
+/// Without opens, a use that the page cache served leaves no mark. It served few if nearly all came back.
+const MIN_REREAD_SHARE: f64 = 0.9;
+const MAX_DROPPED_SHARE: f64 = 0.05;
 
 #[derive(Default, Serialize)]
 pub struct WorkingSet {
@@ -43,6 +48,8 @@ struct File {
     weight: u64,
     /// The bytes read so far.
     seen: u64,
+    /// The bytes read again, as often as they were.
+    repeated: u64,
 }
 
 struct Use {
@@ -79,7 +86,7 @@ impl Replay {
         for pass in &passes.finished {
             let Some(recorded) = passes.files.get(&pass.file) else { continue };
             let index = *indexes.entry(pass.file).or_insert_with(|| {
-                files.push(File { size: recorded.size, weight: passes.weight(recorded.size), seen: 0 });
+                files.push(File { size: recorded.size, weight: passes.weight(recorded.size), seen: 0, repeated: 0 });
                 files.len() - 1
             });
             let file = &mut files[index];
@@ -90,6 +97,7 @@ impl Replay {
             let time_ns = since_first.max(uses.last().map_or(0, |last| last.time_ns) + 1);
             uses.push(Use { file: index as u32, time_ns, bytes, repeated, seen_before: file.seen });
             file.seen += bytes - repeated;
+            file.repeated = file.repeated.saturating_add(repeated);
             total_bytes += bytes as f64 * file.weight as f64;
             repeated_bytes += repeated as f64 * file.weight as f64;
         }
@@ -105,11 +113,30 @@ impl Replay {
         Self { files, uses, total_bytes, working_set }
     }
 
+    /// What the trace lacks for a prediction, and how to record it.
+    pub fn lack(&self, has_opens: bool, dropped_share: f64) -> Option<&'static str> {
+        let reread: f64 = self.files.iter().map(|file| file.repeated.min(file.seen) as f64 * file.weight as f64).sum();
+        if self.uses.is_empty() {
+            Some("This trace has no reads of a warmfs mount. Record two epochs or more with `mount --trace`.")
+        } else if dropped_share > MAX_DROPPED_SHARE {
+            Some("Too many events were dropped. Record again, to a faster disk or with fewer workers.")
+        } else if !has_opens && reread < MIN_REREAD_SHARE * self.working_set.bytes as f64 {
+            Some(
+                "This trace has no opens, so it misses every read that the page cache answered. \
+                 To compare sizes, record two epochs or more with `mount --trace`.",
+            )
+        } else if self.working_set.repeated_share < MIN_REPEATED_SHARE {
+            Some(
+                "Hardly anything in this trace was read twice. To compare sizes, record two epochs or more. \
+                 A file that stays open shows only the reads that miss the page cache.",
+            )
+        } else {
+            None
+        }
+    }
+
     /// The curve up to the whole working set, with `also` among its sizes.
     pub fn predictions(&self, eviction: Eviction, also: impl Iterator<Item = u64>) -> Vec<Prediction> {
-        if self.uses.is_empty() {
-            return Vec::new();
-        }
         let mut sizes: Vec<u64> = (1..=STEPS).map(|step| self.working_set.disk_bytes / STEPS * step).collect();
         sizes.extend(also);
         sizes.sort_unstable();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::ranking::Load;
 use super::{Report, change_percent};
-use crate::stats::{LatencySummary, Tier};
+use crate::stats::{LatencySummary, Op, Tier};
 use crate::text::{self, latency, printable, size};
 
 pub struct Section {
@@ -41,6 +41,7 @@ impl Report {
             text += &format!("  - {advice}\n");
         }
         text += &format!("\n{}\n", self.overview());
+        text.extend(self.basis().map(|basis| basis + "\n"));
         for Section { title, note, rows } in self.sections(baseline) {
             let note = if note.is_empty() { note } else { format!("{note}\n") };
             text += &format!("\n== {title} ==\n{note}{}", text::table(&rows));
@@ -65,7 +66,7 @@ impl Report {
         if let Some(baseline) = baseline {
             sections.extend([self.totals_against(baseline), self.operations_against(baseline)]);
         }
-        sections.extend([self.causes(), self.tiers(), self.lock_against_io(), self.cache_sizes()]);
+        sections.extend([self.causes(), self.tiers(), self.source_reads(), self.lock_against_io(), self.cache_sizes()]);
         sections.extend([self.operations(), self.files(), self.callers()]);
         sections.retain(|section| section.rows.len() > 1);
         sections
@@ -90,6 +91,21 @@ impl Report {
         section("Reads by tier", note, &["tier", "hits", "bytes", "share", "time"], rows)
     }
 
+    fn source_reads(&self) -> Section {
+        let (source, ahead) = (self.source, self.read_ahead);
+        let from_source =
+            [("read from the source", source.bytes_read), ("of that, while a request waited", source.bytes_awaited)];
+        let read_ahead = [("read ahead", ahead.bytes_fetched), ("of that, used", ahead.bytes_used)];
+        let rows = [from_source, read_ahead].into_iter().filter(|pair| pair[0].1 > 0).flatten();
+        let note = "Prefetch counts only in the first. Read-ahead may come from the remote.";
+        section(
+            "Source and read-ahead",
+            note,
+            &["", "bytes"],
+            rows.map(|(label, bytes)| vec![label.into(), size(bytes)]),
+        )
+    }
+
     fn lock_against_io(&self) -> Section {
         let times = self.lock_against_io.into_iter().flat_map(|times| {
             [
@@ -109,12 +125,11 @@ impl Report {
     fn cache_sizes(&self) -> Section {
         let set = &self.working_set;
         let traced_size = self.settings.as_ref().and_then(|settings| settings.disk_size);
-        let has_repeats = set.repeated_share > 0.0;
-        let meaning = if has_repeats {
+        let meaning = self.no_prediction.unwrap_or(if self.operations.contains_key(Op::Open.name()) {
             "Rates are shares of all bytes read, starting from an empty cache."
         } else {
-            "Nothing in this trace was read twice. To compare sizes, record two epochs or more with `mount --trace`."
-        };
+            "Rates are shares of the bytes that got past the page cache, starting from an empty cache."
+        });
         let note = format!(
             "The working set is {}{} in {} files{}, and needs {} of disk.\n{meaning}",
             if set.sampled { "about " } else { "" },
@@ -128,8 +143,8 @@ impl Report {
             vec![size(point.cache_size) + mark, percent(point.epoch_hit_rate), percent(point.lru_hit_rate)]
         });
         let mut rows: Vec<_> = rows.collect();
-        if !has_repeats && !rows.is_empty() {
-            rows = vec![vec!["any".into(), percent(0.0), percent(0.0)]];
+        if self.no_prediction.is_some() && set.files > 0 {
+            rows = vec![["any", "unknown", "unknown"].map(String::from).to_vec()];
         }
         section("Predicted hit rate", &note, &["--disk-size", "epoch", "lru"], rows)
     }
@@ -163,6 +178,7 @@ impl Report {
         };
         let mut rows = vec![
             row("duration".into(), baseline.duration_s * 1e6, self.duration_s * 1e6, latency),
+            row("a worker's time waiting".into(), baseline.workers.waiting_share, self.workers.waiting_share, percent),
             row("waiting".into(), baseline.waits.total_us, self.waits.total_us, latency),
         ];
         for ((cause, before), (_, after)) in baseline.waits.by_cause().into_iter().zip(self.waits.by_cause()) {

@@ -7,6 +7,8 @@ mod op;
 mod per_cpu;
 mod prometheus;
 pub mod read_ahead;
+#[cfg(test)]
+mod tests;
 mod tier;
 
 use std::collections::BTreeMap;

@@ -34,6 +34,13 @@ pub fn totals() -> Totals {
 }
 
 impl Totals {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            bytes_fetched: self.bytes_fetched.saturating_add(other.bytes_fetched),
+            bytes_used: self.bytes_used.saturating_add(other.bytes_used),
+        }
+    }
+
     pub fn bytes_unused(self) -> u64 {
         self.bytes_fetched.saturating_sub(self.bytes_used)
     }

@@ -12,6 +12,9 @@ pub const NAME: &str = "warmfs_checkpoint";
 pub struct Checkpoint {
     /// Of the first process. Its successors use it too, so that viewers show one timeline.
     pub pid: u32,
+    pub began_ns: u64,
+    /// Quiet time included, which no span shows.
+    pub recorded_ns: u64,
     pub spans: u64,
     pub dropped: u64,
     pub tracks: u32,

@@ -7,6 +7,8 @@ mod checkpoint;
 mod file;
 mod queue;
 mod span;
+#[cfg(test)]
+mod tests;
 mod tracks;
 mod writer;
 

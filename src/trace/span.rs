@@ -13,7 +13,9 @@ use crate::stats::{self, Op, Tier};
 pub struct Args {
     /// Relative to the source.
     pub path: Option<Arc<Path>>,
+    /// The process that made the request, and its thread.
     pub pid: Option<u32>,
+    pub tid: Option<u32>,
     pub errno: Option<i32>,
     pub offset: Option<u64>,
     pub size: Option<u64>,

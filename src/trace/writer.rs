@@ -46,7 +46,8 @@ impl Writer {
         }
         let (file, pid) = (ArrayFile::create(path)?, std::process::id());
         let handover = Handover { path: path.into(), max_size, inode: file.inode()? };
-        let mut writer = Self::new(file, handover, Checkpoint { pid, ..Checkpoint::default() });
+        let mut writer =
+            Self::new(file, handover, Checkpoint { pid, began_ns: clock::monotonic_ns(), ..Checkpoint::default() });
         let first = json!({"name": "process_name", "ph": "M", "pid": pid, "tid": 0, "args": {"name": "warmfs"}});
         writer.text(&format!("[\n{first}"));
         writer.metadata("warmfs_clock", 0, json!({"monotonic_ns": clock::monotonic_ns(), "wall_ns": clock::wall_ns()}));
@@ -92,7 +93,8 @@ impl Writer {
                 self.metadata("warmfs_ended_early", 0, json!({"reason": error.to_string()}));
                 self.state.ended_early = Some(error.to_string());
             }
-            if let Err(error) = self.flush(queue) {
+            self.sample(queue);
+            if let Err(error) = self.append() {
                 self.state.ended_early.get_or_insert(error.to_string());
             }
         }
@@ -134,17 +136,22 @@ impl Writer {
     }
 
     fn flush(&mut self, queue: &Queue) -> io::Result<()> {
+        self.sample(queue);
+        if self.pending.is_empty() { Ok(()) } else { self.append() }
+    }
+
+    fn sample(&mut self, queue: &Queue) {
         self.sample_counters();
         let dropped = queue.take_dropped();
         if dropped > 0 {
             self.state.dropped += dropped;
             self.metadata("warmfs_dropped", 0, json!({"dropped_events": self.state.dropped}));
         }
-        if self.pending.is_empty() { Ok(()) } else { self.append() }
     }
 
     fn append(&mut self) -> io::Result<()> {
         self.state.tracks = self.tracks.count();
+        self.state.recorded_ns = clock::monotonic_ns().saturating_sub(self.state.began_ns);
         self.metadata(checkpoint::NAME, 0, json!(self.state));
         self.file.append(&mut self.pending).inspect_err(|_| self.discard_from(0))
     }
@@ -229,6 +236,7 @@ impl Writer {
             self.arg("\"path_hex\":", path.to_str().is_none().then(|| hex::encode(path.as_os_str().as_bytes())));
         }
         self.arg("\"pid\":", args.pid);
+        self.arg("\"tid\":", args.tid);
         self.arg("\"errno\":", args.errno);
         self.arg("\"offset\":", args.offset);
         self.arg("\"size\":", args.size);

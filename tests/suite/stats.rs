@@ -45,13 +45,20 @@ fn table_json_and_prometheus_give_the_same_counts() {
     let times = ["min_us", "p50_us", "p95_us", "p99_us", "max_us"].map(|field| reads[field].as_f64().unwrap());
     assert!(times[0] > 0.0 && times.is_sorted() && (times[0]..=times[4]).contains(&reads["mean_us"].as_f64().unwrap()));
 
+    assert_eq!((&json.0["version"], &json.0["restarts"]), (&env!("CARGO_PKG_VERSION").into(), &0.into()));
+    assert!(fs::read_to_string(format!("/proc/{}/cmdline", json.0["pid"])).unwrap().contains("warmfs"));
+    assert_eq!(json.0["read_ahead"], serde_json::json!({"bytes_fetched": 0, "bytes_used": 0}));
+    assert!(json.0["tiers"]["disk"]["bypassed"] == false && json.0["tiers"]["disk"]["last_error"].is_null());
+
     let table = stats(&sandbox, &[]).succeed();
     assert_eq!(row(&table, "source")[..7], ["source", "3", "0", "0", "0", "3.0", "KiB"]);
     assert_eq!(row(&table, "fs:read")[1], "4");
+    assert_eq!(row(&table, "read-ahead:")[1..4], ["0", "B", "fetched,"]);
 
     let metrics = stats(&sandbox, &["--prometheus"]).succeed();
     assert_eq!(row(&metrics, r#"warmfs_tier_read_bytes_total{tier="source"}"#)[1], "3072");
     assert_eq!(row(&metrics, r#"warmfs_operation_duration_seconds_count{operation="fs:read"}"#)[1], "4");
+    assert_eq!(row(&metrics, "warmfs_read_ahead_fetched_bytes_total")[1], "0");
     let mut family = "none";
     for line in metrics.lines().filter(|line| !line.starts_with("# HELP ")) {
         match line.split(' ').collect::<Vec<_>>()[..] {
@@ -103,5 +110,7 @@ fn other_users_may_read_the_files_but_not_query_or_control_the_mount() {
 fn wrong_places_and_flags_are_refused() {
     let sandbox = Sandbox::new();
     stats(&sandbox, &[]).run().expect_error(1, "warmfs mount");
+    let _mount = sandbox.mount(&[]);
+    stats(&sandbox, &["--json"]).succeed();
     stats(&sandbox, &["--json", "--watch"]).run().expect_code(2);
 }

@@ -1,5 +1,6 @@
 //! `warmfs report` and `warmfs trace merge`.
 
+mod advice;
 mod merge;
 mod mounts;
 mod page;

@@ -68,6 +68,7 @@ fn remote_that_refuses_or_is_gone_comes_first_in_the_advice() {
     };
     assert!(advice(&["--remote", &server.url()]).contains("answered 401: check --token-file"));
     assert!(!advice(&["--remote", &server.url(), "--token-file", "token"]).contains("The remote failed"));
+    assert!(number(&report(&sandbox.path("trace"))["operations"]["cache.http:put"]["count"]) >= 4.0);
     let url = server.url();
     server.stop();
     assert!(advice(&["--remote", &url]).contains("got no answer"));

@@ -140,7 +140,8 @@ fn extreme_numbers_and_an_empty_trace_still_give_every_output() {
             .warmfs()
             .args(["report", trace, "--baseline", baseline, "--html", "page", "--disk-size", "0,1"])
             .succeed();
-        assert!(!std::fs::read_to_string(sandbox.path("page")).unwrap().contains("NaN"));
+        let page = std::fs::read_to_string(sandbox.path("page")).unwrap();
+        assert!(page.contains("<td>fs:read</td>") && !page.contains("NaN"));
     }
     assert_eq!(report(&sandbox.path("empty"))["bottleneck"], "none");
 }

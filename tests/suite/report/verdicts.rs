@@ -107,3 +107,74 @@ fn one_epoch_is_said_to_predict_nothing() {
         assert_eq!(page.contains("Hit rate against cache size"), !is_explained);
     }
 }
+
+/// Sixteen workers that each read from the disk tier for `wait_us` of every 10 ms.
+fn steps(wait_us: f64, caller: impl Fn(u32) -> Value) -> String {
+    let events = (0..100).flat_map(|step| (0..16).map(move |worker| (step, worker))).flat_map(|(step, worker)| {
+        let (path, ts) = (format!("{step}-{worker}"), f64::from(step) * 1e4);
+        let mut request = read(&path, "disk", ts, wait_us);
+        request["args"].as_object_mut().unwrap().extend(caller(worker).as_object().unwrap().clone());
+        [span("cache.disk:get", ts, wait_us - 1.0, json!({"path": path})), request]
+    });
+    text_of(&Vec::from_iter(events))
+}
+
+#[test]
+fn many_workers_that_each_wait_little_are_healthy_and_the_verdict_leads_with_their_share() {
+    let callers: [fn(u32) -> Value; 3] =
+        [|n| json!({"pid": 10 + n}), |n| json!({"tid": 10 + n}), |_| json!({"pid": 10})];
+    for caller in callers {
+        for (wait_us, bottleneck, share) in [(400.0, "none", "4.0%"), (6000.0, "disk", "60.2%")] {
+            let found = assert_bottleneck(bottleneck, steps(wait_us, caller));
+            let lead = format!("Workers waited {share} of their time.");
+            assert!(found["verdict"].as_str().unwrap().starts_with(&lead), "{found:#}");
+            assert_eq!(found["workers"]["count"], 16);
+        }
+    }
+}
+
+#[test]
+fn moment_of_waiting_in_a_long_quiet_recording_is_no_bottleneck() {
+    for (recorded_s, bottleneck) in [(0.1, "source"), (60.0, "none")] {
+        let end = metadata("warmfs_checkpoint", json!({"recorded_ns": (recorded_s * 1e9) as u64}));
+        assert_bottleneck(bottleneck, text_of(&[read("a", "source", 0.0, 9000.0), call("source:read", 8900.0), end]));
+    }
+}
+
+#[test]
+fn read_ahead_is_blamed_only_where_a_reader_waited_for_it() {
+    let on = |name, path: &str, ts, dur| span(name, ts, dur, json!({"path": path, "size": 1 << 20}));
+    let ahead = Vec::from_iter((0..64).map(|index| on("source:read", &format!("next-{index}"), 0.0, 9000.0)));
+    assert_bottleneck("none", text_of(&ahead));
+
+    let from_server = [on("cache.http:get", "a", 0.0, 4900.0), read("a", "http", 0.0, 5000.0)];
+    let found = assert_bottleneck("http", text_of(&[&ahead[..], &from_server].concat()));
+    assert_eq!(found["waits"]["source_us"], 0.0);
+    assert_eq!(found["source"], json!({"bytes_read": 64 << 20, "bytes_awaited": 0}));
+    assert!(!found["advice"].to_string().contains("times as much"), "{found:#}");
+
+    let joined = [on("fetch:lock", "next-7", 4000.0, 5000.0), read("next-7", "source", 4000.0, 5100.0)];
+    assert_bottleneck("source", text_of(&[&ahead[..], &joined].concat()));
+    // Its block had come long before.
+    assert_bottleneck("none", text_of(&[&ahead[..], &[read("next-7", "source", 20_000.0, 500.0)]].concat()));
+}
+
+#[test]
+fn lookup_is_charged_to_the_listing_that_it_waited_for() {
+    let on = |name, path: &str, dur| span(name, 0.0, dur, json!({"path": path}));
+    let stats = Vec::from_iter((0..50).map(|index| on("source:stat", &format!("d/{index}"), 5000.0)));
+    let lookup = on("fs:lookup", "d/wanted", 5000.0);
+    assert_bottleneck("source", text_of(&[&stats[..], std::slice::from_ref(&lookup)].concat()));
+    assert_bottleneck("http", text_of(&[&stats[..], &[on("cache.http:get", "d", 4900.0), lookup]].concat()));
+}
+
+#[test]
+fn trace_that_lost_many_events_predicts_nothing() {
+    for (dropped_events, is_predicted) in [(0, true), (2, false)] {
+        let notice = metadata("warmfs_dropped", json!({"dropped_events": dropped_events}));
+        let events = [read("a", "memory", 0.0, 1.0), read("a", "memory", 9.0, 1.0), notice];
+        let found = assert_bottleneck("none", text_of(&events));
+        assert_eq!(found["predicted_hit_rates"] != json!([]), is_predicted);
+        assert_eq!(found["no_prediction"].to_string().contains("dropped"), !is_predicted);
+    }
+}

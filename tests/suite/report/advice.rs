@@ -1,0 +1,168 @@
+//! Advice on traces of real mounts, and that following it helps: by what the source is then asked for.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use rand::prelude::*;
+use serde_json::Value;
+
+use super::report;
+use crate::support::{
+    Answer, Call, Dataset, KIB, MIB, Mount, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, drop_pages,
+    seeded_bytes, settle,
+};
+
+/// A source, and a job that is run on it again and again.
+struct Trial {
+    slow: SlowSource,
+    sandbox: Sandbox,
+}
+
+impl Trial {
+    fn new(sandbox: Sandbox, delay_ms: u64) -> Self {
+        settle(&sandbox.source);
+        Self { slow: sandbox.slow_source(SlowOptions::delay_ms(delay_ms)), sandbox }
+    }
+
+    /// Runs the job with an empty cache, and gives its report. The source's counts are then the job's.
+    fn run(&self, flags: &[&str], job: impl Fn(&Mount)) -> Value {
+        let cache = tempfile::tempdir_in(&self.sandbox.cache).unwrap();
+        let flags = [flags, &["--trace", "trace"]].concat();
+        let mount = self.sandbox.mount_with(self.slow.path(), &self.sandbox.mountpoint, cache.path(), &flags);
+        self.slow.reset_counts();
+        job(&mount);
+        mount.unmount();
+        report(&self.sandbox.path("trace"))
+    }
+}
+
+fn advice_with<'a>(report: &'a Value, words: &str) -> Option<&'a str> {
+    report["advice"].as_array().unwrap().iter().filter_map(Value::as_str).find(|advice| advice.contains(words))
+}
+
+/// The word that follows `words` in the advice.
+#[track_caller]
+fn advised_value<'a>(report: &'a Value, words: &str) -> &'a str {
+    let advice = advice_with(report, words).unwrap_or_else(|| panic!("no `{words}` in {report:#}"));
+    advice.split_once(words).unwrap().1.split([' ', ':', ',', '.']).next().unwrap()
+}
+
+#[test]
+fn live_mount_that_waits_for_lookups_is_told_the_flags_that_end_them() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 6, KIB..=KIB);
+    let trial = Trial::new(sandbox, 1);
+    let job = |mount: &Mount| (0..12).for_each(|epoch| dataset.read_epoch(&mount.path, epoch));
+    let calls = || trial.slow.count(Call::Stat);
+    let found = trial.run(&["--ttl", "0"], job);
+    assert_eq!(advice_with(&found, "--ttl"), found["advice"][0].as_str(), "{found:#}");
+    assert!(advice_with(&found, "--immutable").is_some() && advice_with(&found, "prefetch").is_none(), "{found:#}");
+    let before = calls();
+    trial.run(&["--ttl", "1h"], job);
+    assert!(calls() * 3 < before, "{} against {before}", calls());
+    let found = trial.run(&["--immutable"], job);
+    assert!(calls() * 3 < before, "{} against {before}", calls());
+    assert_eq!(advice_with(&found, "--ttl"), None);
+}
+
+#[test]
+fn advised_disk_size_prefetch_and_remote_each_spare_the_job_the_source() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 12, 60 * KIB..=60 * KIB);
+    let trial = Trial::new(sandbox, 2);
+    let job = |mount: &Mount| {
+        for epoch in 0..3 {
+            dataset.read_epoch(&mount.path, epoch);
+            dataset.drop_pages(&mount.path);
+        }
+    };
+    let on_disk = |size| ["--immutable", "--memory-size", "0", "--disk-size", size];
+    let found = trial.run(&on_disk("200KiB"), job);
+    assert!(trial.slow.bytes_read() > 2 * dataset.bytes());
+    assert!(advice_with(&found, "prefetch --from-trace").is_some() && advice_with(&found, "--remote").is_some());
+    std::fs::rename(trial.sandbox.path("trace"), trial.sandbox.path("first")).unwrap();
+
+    trial.run(&on_disk(advised_value(&found, "Raise --disk-size to ")), job);
+    assert!(trial.slow.bytes_read() <= dataset.bytes() * 5 / 4, "{}", trial.slow.bytes_read());
+
+    trial.run(&["--immutable"], |mount| {
+        trial.sandbox.warmfs().args(["prefetch", "mount", "--from-trace", "first"]).succeed();
+        assert_eq!(trial.slow.bytes_read(), dataset.bytes());
+        job(mount);
+    });
+    assert_eq!(trial.slow.bytes_read(), dataset.bytes());
+
+    let server = ScriptedServer::start(|_| Answer::Store);
+    for expected in [dataset.bytes(), 0] {
+        trial.run(&["--immutable", "--remote", &server.url()], job);
+        assert_eq!(trial.slow.bytes_read(), expected);
+    }
+}
+
+#[test]
+fn scattered_rows_that_each_fetch_a_block_are_told_how_to_read_less() {
+    let sandbox = Sandbox::new();
+    sandbox.write("table", seeded_bytes(1, 24 * MIB));
+    let trial = Trial::new(sandbox, 1);
+    let job = |mount: &Mount| {
+        let (file, mut random) = (File::open(mount.join("table")).unwrap(), StdRng::seed_from_u64(1));
+        for _ in 0..12 {
+            file.read_exact_at(&mut [0; 4 * KIB], random.random_range(1..6000) * 4096).unwrap();
+        }
+    };
+    let found = trial.run(&["--immutable"], job);
+    let before = trial.slow.bytes_read();
+    assert!(advice_with(&found, "times as much").is_some(), "{found:#}");
+    let found = trial.run(&["--immutable", "--read-ahead", advised_value(&found, "the rest, use --read-ahead ")], job);
+    assert!(trial.slow.bytes_read() * 10 < before, "{} against {before}", trial.slow.bytes_read());
+    assert_eq!(advice_with(&found, "times as much"), None);
+}
+
+#[test]
+fn read_ahead_that_goes_unused_is_shown_and_the_advised_mode_ends_it() {
+    let sandbox = Sandbox::new();
+    for index in 0..600 {
+        sandbox.write(format!("{index:03}"), seeded_bytes(index, 32 * KIB));
+    }
+    let trial = Trial::new(sandbox, 5);
+    let counted = std::cell::RefCell::new(Value::Null);
+    let job = |mount: &Mount| {
+        (0..60).for_each(|index| drop(mount.read(format!("{:03}", index * 277 % 600))));
+        counted.replace(mount.stats().0["read_ahead"].clone());
+    };
+    let asked = 60 * 32 * KIB as u64;
+    let found = trial.run(&["--immutable"], job);
+    assert!(trial.slow.bytes_read() > 3 * asked / 2, "{}", trial.slow.bytes_read());
+    let fetched = found["read_ahead"]["bytes_fetched"].as_u64().unwrap();
+    assert!((counted.borrow()["bytes_fetched"].as_u64().unwrap()..=trial.slow.bytes_read()).contains(&fetched));
+    assert_eq!(found["read_ahead"]["bytes_used"], counted.borrow()["bytes_used"]);
+    assert!(trial.sandbox.warmfs().args(["report", "trace"]).succeed().contains("of that, used"));
+
+    let found = trial.run(&["--immutable", "--read-ahead", advised_value(&found, "later, use --read-ahead ")], job);
+    assert_eq!((trial.slow.bytes_read(), advice_with(&found, "unused")), (asked, None));
+}
+
+#[test]
+fn epochs_that_the_page_cache_hid_predict_nothing_and_the_advised_recording_does() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 50, 10 * KIB..=20 * KIB);
+    settle(&sandbox.source);
+    let job = |mount: Mount| {
+        for epoch in 0..3 {
+            dataset.read_epoch(&mount.path, epoch);
+            drop_pages(&mount.join(&dataset.files[0].0));
+        }
+        mount.unmount();
+        report(&sandbox.path("trace"))
+    };
+    let mount = sandbox.mount(&["--immutable"]);
+    sandbox.warmfs().args(["trace", "start", "mount", "trace"]).succeed();
+    let found = job(mount);
+    assert_eq!(found["predicted_hit_rates"], serde_json::json!([]));
+    let text = sandbox.warmfs().args(["report", "trace"]).succeed();
+    assert!(text.contains("has no opens") && text.contains("`mount --trace`"), "{text}");
+
+    let found = job(sandbox.mount(&["--immutable", "--trace", "trace"]));
+    let largest = found["predicted_hit_rates"].as_array().unwrap().last().unwrap();
+    assert!((super::number(&largest["hit_rate"]) - 2.0 / 3.0).abs() < 0.01 && found["no_prediction"].is_null());
+}
