@@ -1,1 +1,211 @@
-//! Machines that start together read the source once.
+//! One fetch for a cluster: mounts that start together read the source once, whatever becomes of one of them.
+
+use std::io::{Read, Write};
+use std::sync::Barrier;
+use std::thread;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::node;
+use super::recipes::three_servers;
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug)]
+enum Job {
+    LargeFile,
+    OneOrder,
+    OwnOrders,
+}
+
+fn metric(server: &Serve, name: &str) -> u64 {
+    let (mut stream, mut text) = (server.connect(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    stream.read_to_string(&mut text).unwrap();
+    text.split(&format!("\nwarmfs_server_{name}_total ")).nth(1).unwrap().lines().next().unwrap().parse().unwrap()
+}
+
+fn together(mounts: &[Mount], job: impl Fn(usize, &Mount) + Sync) {
+    let (start, job) = (&Barrier::new(mounts.len()), &job);
+    thread::scope(|scope| {
+        for (index, mount) in mounts.iter().enumerate() {
+            scope.spawn(move || (start.wait(), job(index, mount)));
+        }
+    });
+}
+
+fn source_bytes(mounts: &[Mount]) -> u64 {
+    mounts.iter().map(|mount| mount.stats().tier("source", "bytes_read")).sum()
+}
+
+/// Each job has a directory of its own, so one set of mounts is cold for all three.
+#[track_caller]
+fn read_about_one_copy(sandbox: &Sandbox, machines: usize, url: &str) {
+    let jobs = [Job::LargeFile, Job::OneOrder, Job::OwnOrders].map(|job| {
+        let (count, size) = if matches!(job, Job::LargeFile) { (1, 16 * MIB) } else { (60, 4 * KIB) };
+        let root = sandbox.directory(sandbox.source.join(format!("{job:?}")));
+        (job, Dataset::create(&root, 1, count, size..=size))
+    });
+    settle(&sandbox.source);
+    let source = sandbox.slow_source(SlowOptions::delay_ms(2));
+    let mount = |index| node(sandbox, source.path(), &format!("node{index}"), &["--remote", url]);
+    let mounts: Vec<_> = (0..machines).map(mount).collect();
+    let mut bytes = 0;
+    for (job, data) in &jobs {
+        let before = source_bytes(&mounts);
+        together(&mounts, |index, mount| {
+            data.read_epoch(
+                &mount.join(format!("{job:?}")),
+                if matches!(job, Job::OwnOrders) { index as u64 } else { 0 },
+            );
+        });
+        // Read-ahead may have begun on the next job's files, so the copies are of all that has been read.
+        bytes += data.bytes();
+        let (read, total) = (source_bytes(&mounts) - before, source_bytes(&mounts));
+        assert!(total >= bytes && read * 100 <= data.bytes() * 115, "{job:?}: {read} bytes for {}", data.bytes());
+    }
+    assert!(mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
+}
+
+#[test]
+fn four_cold_mounts_read_one_copy() {
+    let sandbox = Sandbox::new();
+    let server = Serve::start(&sandbox.cache, &[]);
+    read_about_one_copy(&sandbox, 4, &server.url());
+}
+
+#[test]
+fn sixteen_cold_mounts_read_one_copy() {
+    let sandbox = Sandbox::new();
+    let server = Serve::start(&sandbox.cache, &[]);
+    read_about_one_copy(&sandbox, 16, &server.url());
+}
+
+#[test]
+fn four_cold_mounts_read_one_copy_through_nginx_over_three_servers() {
+    let sandbox = Sandbox::new();
+    let (servers, front) = three_servers(&sandbox);
+    read_about_one_copy(&sandbox, 4, &front.url());
+    assert!(servers.iter().all(|server| metric(server, "leases") > 0));
+}
+
+#[test]
+fn sixteen_cold_mounts_read_one_copy_through_nginx_over_three_servers() {
+    let sandbox = Sandbox::new();
+    let (_servers, front) = three_servers(&sandbox);
+    read_about_one_copy(&sandbox, 16, &front.url());
+}
+
+#[test]
+fn mounts_that_list_a_directory_together_build_one_listing() {
+    let sandbox = Sandbox::new();
+    Dataset::create(&sandbox.source, 1, 20, 1..=1);
+    settle(&sandbox.source);
+    let (server, source) = (Serve::start(&sandbox.cache, &[]), sandbox.slow_source(SlowOptions::delay_ms(5)));
+    let mounts = ["a", "b", "c", "d"].map(|name| node(&sandbox, source.path(), name, &["--remote", &server.url()]));
+    together(&mounts, |_, mount| assert_eq!(names_in(&mount.join("d00")).len(), 20));
+    // A busy machine may make the first builder late.
+    assert!(source.count_under(Call::List, "d00") <= 1 + metric(&server, "lease_takeovers").min(1));
+}
+
+/// Machines with a view of the source each, so that one alone can be made slow.
+struct Cluster {
+    mounts: Vec<Mount>,
+    sources: Vec<SlowSource>,
+    data: Dataset,
+}
+
+impl Cluster {
+    /// One machine for each remote. They have listed the files and read none.
+    fn start(sandbox: &Sandbox, files: usize, remotes: &[&str]) -> Self {
+        let data = Dataset::create(&sandbox.source, 1, files, 8 * KIB..=8 * KIB);
+        settle(&sandbox.source);
+        let machine = |(index, remote): (usize, &&str)| {
+            let view = sandbox.directory(format!("view{index}"));
+            let source = SlowSource::mount(&sandbox.source, &view, SlowOptions::default()).unwrap();
+            let mount = node(sandbox, &view, &format!("node{index}"), &["--namespace=shared", "--remote", remote]);
+            names_in(&mount.join("d00"));
+            (mount, source)
+        };
+        let (mounts, sources) = remotes.iter().enumerate().map(machine).unzip();
+        Self { mounts, sources, data }
+    }
+
+    /// Has the first machine take the lease of one more file, and hang in its source.
+    fn stall_on(&self, file: usize) -> Process {
+        let (name, hung) = (&self.data.files[file].0, self.sources[0].hung_calls());
+        self.sources[0].inject(Call::Read, name, Fault::Hang);
+        let reader = program("cksum").arg(self.mounts[0].join(name)).start();
+        wait_until("the holder is reading", || self.sources[0].hung_calls() > hung);
+        reader
+    }
+}
+
+#[test]
+fn holder_that_is_killed_or_stopped_delays_the_others_once() {
+    for signal in [Signal::KILL, Signal::STOP] {
+        let sandbox = Sandbox::new();
+        let server = Serve::start(&sandbox.cache, &[]);
+        let cluster = Cluster::start(&sandbox, 8, &[&server.url(), &server.url()]);
+        let stats = warmfs().args(["stats", "--json"]).arg(&cluster.mounts[0].path).run().json();
+        let _readers: Vec<_> = (0..8).map(|file| cluster.stall_on(file)).collect();
+        let before = ["held", "lease_takeovers"].map(|name| metric(&server, name));
+        // So that no keeper starts another.
+        cluster.mounts[0].signal(signal);
+        let _already_gone = kill_process(Pid::from_raw(stats["pid"].as_i64().unwrap() as i32).unwrap(), signal);
+        cluster.data.read_epoch(&cluster.mounts[1].path, 0);
+        assert!(metric(&server, "held") - before[0] <= 1, "{signal:?}");
+        assert_eq!(metric(&server, "lease_takeovers") - before[1], 8, "{signal:?}");
+        assert_eq!(cluster.mounts[1].stats().tier("http", "errors"), 0);
+        cluster.sources[0].heal();
+        cluster.mounts[0].signal(Signal::KILL);
+    }
+}
+
+#[test]
+fn holder_that_alone_is_slow_is_not_waited_for_at_each_block() {
+    let sandbox = Sandbox::new();
+    let server = Serve::start(&sandbox.cache, &[]);
+    let cluster = Cluster::start(&sandbox, 12, &[&server.url(), &server.url()]);
+    let before = ["held", "lease_takeovers"].map(|name| metric(&server, name));
+    let race = |(file, (name, content)): (usize, &(_, Vec<u8>))| {
+        let reader = cluster.stall_on(file);
+        assert!(cluster.mounts[1].read(name) == *content);
+        reader
+    };
+    let _readers: Vec<_> = cluster.data.files.iter().enumerate().map(race).collect();
+    // Once, unless a busy machine makes the waiter slow too.
+    assert!(metric(&server, "held") - before[0] <= 4);
+    assert_eq!(metric(&server, "lease_takeovers") - before[1], 12);
+    cluster.sources[0].heal();
+}
+
+#[test]
+fn holder_whose_puts_are_refused_gives_its_leases_back_and_takes_no_more() {
+    let sandbox = Sandbox::new();
+    let server = Serve::start(&sandbox.cache, &[]);
+    let rules = format!("if ($request_method = PUT) {{ return 403; }} proxy_pass {};", server.url());
+    let refusing = Nginx::with_config(&sandbox, &format!("server {{ listen @ADDRESS@; location / {{ {rules} }} }}"));
+    let cluster = Cluster::start(&sandbox, 20, &[&server.url(), &refusing.url()]);
+    let (refused, before) = (&cluster.mounts[1], metric(&server, "leases"));
+    refused.read(&cluster.data.files[0].0);
+    wait_until("the lease is given back", || refusing.count("PUT", 403) > 0 && refusing.count("HEAD", 204) > 0);
+    wait_until("the refusal is counted", || refused.stats().tier("http", "errors") > 0);
+    cluster.data.read_epoch(&refused.path, 0);
+    assert_eq!(metric(&server, "leases") - before, 1);
+    cluster.data.read_epoch(&cluster.mounts[0].path, 0);
+    assert_eq!(metric(&server, "lease_takeovers"), 0);
+}
+
+#[test]
+fn source_that_takes_longer_than_a_hold_is_still_read_about_once() {
+    let sandbox = Sandbox::new();
+    let server = Serve::start(&sandbox.cache, &[]);
+    let rules = format!("proxy_pass {}; proxy_read_timeout 2s;", server.url());
+    let front = Nginx::with_config(&sandbox, &format!("server {{ listen @ADDRESS@; location / {{ {rules} }} }}"));
+    let cluster = Cluster::start(&sandbox, 3, &[front.url().as_str(); 4]);
+    cluster.sources.iter().for_each(|source| source.set_bandwidth(4 * KIB as u64));
+    together(&cluster.mounts, |_, mount| cluster.data.read_epoch(&mount.path, 0));
+    // Without leases, 12. It takes one second fetch to learn that the source is what is slow.
+    assert!(source_bytes(&cluster.mounts) <= 4 * 8 * KIB as u64, "{}", source_bytes(&cluster.mounts));
+    assert!(cluster.mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
+}

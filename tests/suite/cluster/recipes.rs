@@ -13,6 +13,19 @@ fn nginx_from(sandbox: &Sandbox, recipe: &str) -> Nginx {
     Nginx::with_config(sandbox, &local)
 }
 
+/// The servers, and the nginx before them.
+pub fn three_servers(sandbox: &Sandbox) -> (Vec<Serve>, Nginx) {
+    let servers: Vec<_> = (0..3).map(|index| Serve::start(&sandbox.path(format!("server{index}")), &[])).collect();
+    let recipe = servers
+        .iter()
+        .zip(7481..)
+        .fold(HASH_RECIPE.replace("127.0.0.1:7479", "@ADDRESS@"), |recipe, (server, port)| {
+            recipe.replace(&format!("127.0.0.1:{port} "), &format!("{} ", server.address))
+        });
+    let front = Nginx::with_config(sandbox, &recipe);
+    (servers, front)
+}
+
 /// Four empty mounts read at once, racing to PUT the same keys. Then four more must not need the source.
 fn four_mounts_share(sandbox: &Sandbox, flags: &[&str]) {
     let mut dataset = Dataset::create(&sandbox.source, 1, 150, 0..=50_000);
@@ -57,14 +70,7 @@ fn four_mounts_share_nginx_with_its_token_on() {
 #[test]
 fn losing_one_of_three_servers_mid_epoch_costs_only_its_share() {
     let sandbox = Sandbox::new();
-    let mut servers: Vec<_> = (0..3).map(|index| Serve::start(&sandbox.path(format!("server{index}")), &[])).collect();
-    let recipe = servers
-        .iter()
-        .zip(7481..)
-        .fold(HASH_RECIPE.replace("127.0.0.1:7479", "@ADDRESS@"), |recipe, (server, port)| {
-            recipe.replace(&format!("127.0.0.1:{port} "), &format!("{} ", server.address))
-        });
-    let front = Nginx::with_config(&sandbox, &recipe);
+    let (mut servers, front) = three_servers(&sandbox);
     let flags = ["--remote", &front.url()];
     four_mounts_share(&sandbox, &flags);
     assert!((0..3).all(|index| files_under(&sandbox.path(format!("server{index}"))).len() > 20));
