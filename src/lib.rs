@@ -8,6 +8,7 @@ mod cli;
 mod clock;
 mod control;
 mod daemon;
+mod descriptors;
 mod fetch;
 mod fs;
 mod fuse;
@@ -21,7 +22,6 @@ mod source;
 mod stats;
 mod text;
 mod trace;
-mod workers;
 
 /// Runs the `warmfs` command with this process's arguments.
 pub fn run() -> std::process::ExitCode {

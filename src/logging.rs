@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Write};
+use std::process::ExitCode;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -12,6 +14,12 @@ use parking_lot::Mutex;
 use crate::text::printable;
 
 const QUIET_PERIOD: Duration = Duration::from_secs(60);
+
+/// The target of a statement that is never held back, since something else bounds how often it runs.
+pub const EVERY_TIME: &str = "warmfs::every_time";
+
+/// Whether a user is waiting for the mount, and should see warnings that go to a file.
+static IS_STARTING: AtomicBool = AtomicBool::new(false);
 
 enum Sink {
     Stderr,
@@ -40,8 +48,18 @@ pub fn init() {
     }
 }
 
+/// Tells the user why the command has failed.
+pub fn complain(error: anyhow::Error) -> ExitCode {
+    let _ = writeln!(io::stderr(), "warmfs: {}", printable(&format!("{error:#}")));
+    ExitCode::FAILURE
+}
+
 pub fn to_file(file: File) {
     *LOGGER.sink.lock() = Sink::File(file);
+}
+
+pub fn set_starting(is_starting: bool) {
+    IS_STARTING.store(is_starting, Relaxed);
 }
 
 /// Moves a log that goes to standard error to syslog, for a process that has left its terminal.
@@ -56,6 +74,9 @@ pub fn detach() {
 impl Logger {
     /// How many lines of this statement were held back before this one, or `None` to hold it back too.
     fn admit(&self, record: &Record) -> Option<u64> {
+        if record.target() == EVERY_TIME {
+            return Some(0);
+        }
         let place = (record.file_static().unwrap_or(""), record.line().unwrap_or(0));
         let mut statements = self.statements.lock();
         if let Some(statement) = statements.get_mut(&place)
@@ -89,9 +110,13 @@ impl Log for Logger {
             _ => "",
         };
         // A log that cannot be written has nowhere to say so.
+        let to_stderr = || io::stderr().write_all(format!("warmfs: {label}{message}\n").as_bytes());
         let _ = match &mut *self.sink.lock() {
-            Sink::Stderr => io::stderr().write_all(format!("warmfs: {label}{message}\n").as_bytes()),
+            Sink::Stderr => to_stderr(),
             Sink::File(file) => {
+                if IS_STARTING.load(Relaxed) && record.level() <= Level::Warn {
+                    let _ = to_stderr();
+                }
                 let now = humantime::format_rfc3339_seconds(SystemTime::now());
                 file.write_all(format!("{now} {label}{message}\n").as_bytes())
             }

@@ -29,7 +29,8 @@ impl Head {
     }
 
     pub fn encode(&self, listing: &[u8]) -> Vec<u8> {
-        [&postcard::to_stdvec(self).unwrap_or_default()[..], if self.spans_blocks() { &[][..] } else { listing }].concat()
+        [&postcard::to_stdvec(self).unwrap_or_default()[..], if self.spans_blocks() { &[][..] } else { listing }]
+            .concat()
     }
 
     /// The head, and what follows it.

@@ -4,32 +4,38 @@ mod bench;
 mod cache;
 mod cache_dir;
 mod completions;
+mod list;
 #[cfg(test)]
 mod manual;
 mod merge;
 mod mount;
+mod mount_flags;
 mod mount_options;
 mod prefetch;
 mod refresh;
 mod report;
+mod run;
 mod serve;
 mod stats;
 mod trace;
 mod unmount;
+mod upgrade;
 mod values;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
-
-use crate::text::printable;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 const INTERRUPTED: u8 = 130;
 
 /// Serve a slow directory at the speed of a local disk, and see why a job waits
 #[derive(Parser)]
-#[command(name = "warmfs", version, after_help = "Example:\n  warmfs mount /nfs/imagenet /mnt/imagenet --immutable")]
+#[command(
+    name = "warmfs",
+    version,
+    after_help = "Examples:\n  warmfs run --immutable /nfs/imagenet -- python train.py\n  warmfs mount /nfs/imagenet /mnt/imagenet --immutable"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -37,8 +43,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(Box<run::Args>),
     Mount(Box<mount::Args>),
     Unmount(unmount::Args),
+    Upgrade(Box<upgrade::Args>),
+    List(list::Args),
     Prefetch(prefetch::Args),
     Refresh(refresh::Args),
     Stats(stats::Args),
@@ -52,10 +61,23 @@ enum Command {
 
 pub fn run() -> ExitCode {
     crate::logging::init();
+    crate::daemon::resume(mount_flags::parse).unwrap_or_else(run_command).unwrap_or_else(crate::logging::complain)
+}
+
+fn run_command() -> anyhow::Result<ExitCode> {
     let arguments = mount_options::rewrite(std::env::args_os().collect(), &Cli::command());
-    let Some(arguments) = arguments.unwrap_or_else(|error| error.exit()) else { return ExitCode::SUCCESS };
-    let result = match Cli::parse_from(arguments).command {
-        Command::Mount(args) => args.run(),
+    let Some(arguments) = arguments.unwrap_or_else(|error| error.exit()) else { return Ok(ExitCode::SUCCESS) };
+    let matches = Cli::command().get_matches_from(&arguments);
+    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    let matches = matches.subcommand().map_or(&matches, |(_, matches)| matches);
+    if matches!(command, Command::Run(_) | Command::Mount(_) | Command::Upgrade(_)) {
+        mount_flags::warn_of_two_cache_dirs(&arguments);
+    }
+    match command {
+        Command::Run(args) => args.run(matches),
+        Command::Mount(args) => args.run(matches),
+        Command::Upgrade(args) => args.run(matches),
+        Command::List(args) => args.run(),
         Command::Unmount(args) => args.run(),
         Command::Prefetch(args) => args.run(),
         Command::Refresh(args) => args.run(),
@@ -66,11 +88,7 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => args.run(),
         Command::Bench(args) => args.run(),
         Command::Completions(args) => args.run(),
-    };
-    result.unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "warmfs: {}", printable(&format!("{error:#}")));
-        ExitCode::FAILURE
-    })
+    }
 }
 
 /// For a command that has nothing to finish when it gets Ctrl-C.

@@ -7,12 +7,13 @@ use std::path::Path;
 use clap::ValueEnum;
 use clap::error::ErrorKind;
 
-use crate::fuse::KernelOption;
+use crate::fuse::device::KernelOption;
 
 /// Meant for mount(8) or systemd, or true of every mount of ours.
 const IGNORED: &str = "rw defaults auto noauto user users nouser owner group nofail _netdev comment relatime norelatime \
                        strictatime nostrictatime diratime nodiratime lazytime nolazytime iversion noiversion mand nomand \
-                       silent loud default_permissions nonempty";
+                       silent loud default_permissions nonempty user_id group_id seclabel";
+const SECURITY_LABELS: [&str; 4] = ["context", "fscontext", "defcontext", "rootcontext"];
 
 /// `None` if mount(8) asks us to do nothing.
 pub fn rewrite(mut arguments: Vec<OsString>, cli: &clap::Command) -> Result<Option<Vec<OsString>>, clap::Error> {
@@ -24,9 +25,8 @@ pub fn rewrite(mut arguments: Vec<OsString>, cli: &clap::Command) -> Result<Opti
     if is_helper || (has_options && !names_command) {
         arguments.splice(..1, ["warmfs".into(), "mount".into()]);
     }
-    let Some(mount) =
-        cli.find_subcommand("mount").filter(|_| arguments.get(1).is_some_and(|command| command == "mount"))
-    else {
+    let takes_options = |command: &&OsString| ["mount", "run", "upgrade"].iter().any(|name| command == name);
+    let Some(mount) = arguments.get(1).filter(takes_options).and_then(|command| cli.find_subcommand(command)) else {
         return Ok(Some(arguments));
     };
 
@@ -89,6 +89,8 @@ fn translate(option: &[u8], mount: &clap::Command) -> Option<Option<OsString>> {
     let long = if name == "ro" { "read-only".to_owned() } else { name.replace('_', "-") };
     if mount.get_arguments().any(|flag| flag.get_long() == Some(&long)) {
         Some(Some(OsStr::from_bytes(&[b"--", long.as_bytes(), value].concat()).to_owned()))
+    } else if SECURITY_LABELS.contains(&name) {
+        Some(Some(OsStr::from_bytes(&[b"--security-label=", option].concat()).to_owned()))
     } else if KernelOption::from_str(name, false).is_ok() {
         Some(Some(format!("-o{name}").into()))
     } else {

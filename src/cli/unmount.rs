@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::control::Connection;
 use crate::fuse::mounts::{self, Mount, WhenBusy};
+use crate::service::wait_for_exit;
 
 /// Longer than the daemon takes to flush.
-const PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Unmount, and wait until the daemon has flushed and gone
 #[derive(clap::Args)]
@@ -28,12 +29,11 @@ impl Args {
         let mount = Mount::at(&mounts::resolve(&self.mountpoint)?)?;
         let mount = mount.with_context(|| format!("{} is not a warmfs mount point", self.mountpoint.display()))?;
         // A dead mount has no daemon to wait for.
-        let daemon = Connection::open(mount.clone()).and_then(|connection| connection.daemon()).ok();
+        let daemon = Connection::over_socket(&mount).ok().flatten().and_then(|connection| connection.daemon());
         let is_lazy = self.lazy || (daemon.is_none() && mount.is_dead());
         mount.unmount(if is_lazy { WhenBusy::Detach } else { WhenBusy::Fail })?;
         if let Some(daemon) = daemon.filter(|_| !is_lazy) {
-            let has_gone =
-                rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&daemon, PollFlags::IN)], Some(&PATIENCE)))? > 0;
+            let has_gone = wait_for_exit(daemon, PATIENCE);
             ensure!(has_gone, "unmounted, but the daemon lives on: a bind mount or a container still holds the mount");
         }
         Ok(ExitCode::SUCCESS)

@@ -1,17 +1,19 @@
 //! The command's end of the control socket.
 
 use std::ffi::OsString;
-use std::io::{BufReader, BufWriter, Write};
-use std::os::fd::OwnedFd;
+use std::io::{self, BufReader, BufWriter, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use rustix::net::sockopt::socket_peercred;
-use rustix::process::{PidfdFlags, geteuid, pidfd_open};
+use rustix::process::{Pid, geteuid};
 
-use super::{Reply, Request, receive, send, socket_prefix};
+use super::tunnel::Entrance;
+use super::{Description, Reply, Request, peer_of, receive, send, socket_prefix};
+use crate::descriptors;
 use crate::fuse::mounts::{self, Mount};
 use crate::stats::Snapshot;
 
@@ -22,7 +24,16 @@ pub struct Connection {
 
 /// The counters of the mount that holds `path`, or `None` if that is no warmfs mount.
 pub fn stats_at(path: &Path) -> anyhow::Result<Option<Snapshot>> {
-    Mount::containing(&mounts::resolve(path)?)?.map(|mount| Connection::open(mount)?.stats()).transpose()
+    holding(&mounts::resolve(path)?)?.map(|mount| Connection::open(mount)?.stats()).transpose()
+}
+
+/// A mount that someone else made for us, as `/dev/fd/N`, need not bear our name, so it is asked.
+pub fn is_warmfs(mount: &Mount) -> bool {
+    mount.is_named_warmfs || Entrance::find(&mount.mountpoint).is_some()
+}
+
+fn holding(path: &Path) -> io::Result<Option<Mount>> {
+    Ok(Mount::any_containing(path)?.filter(is_warmfs))
 }
 
 impl Connection {
@@ -34,37 +45,55 @@ impl Connection {
 
     pub fn locate(path: &Path) -> anyhow::Result<(Mount, PathBuf)> {
         let resolved = mounts::resolve(path).with_context(|| format!("cannot use the path '{}'", path.display()))?;
-        let located = Mount::containing(&resolved)?.and_then(|mount| Some((mount.relative(&resolved)?, mount)));
+        let located = holding(&resolved)?.and_then(|mount| Some((mount.relative(&resolved)?, mount)));
         let (relative, mount) = located.with_context(|| format!("{} is not in a warmfs mount", path.display()))?;
         Ok((mount, relative))
     }
 
     pub fn open(mount: Mount) -> anyhow::Result<Self> {
-        let place = mount.mountpoint.display();
-        ensure!(
-            geteuid().is_root() || geteuid().as_raw() == mount.owner,
-            "permission denied: only root and the owner of {place} may query or control it"
-        );
-        let sockets = std::fs::read("/proc/net/unix")?;
-        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), socket_prefix(&mount.device));
-        let connect = |name: &str| {
-            let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
-            let peer = socket_peercred(&stream).ok()?.uid;
-            (peer.is_root() || peer.as_raw() == mount.owner).then_some(stream)
-        };
-        let mut names =
-            sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1)).filter(|name| name.starts_with(&prefix));
-        let stream = names.find_map(connect).with_context(|| {
+        Self::over_socket(&mount)?.or_else(|| Self::through_mount(&mount)).with_context(|| {
+            let place = mount.mountpoint.display();
             format!(
                 "the daemon of {place} does not answer: it has died (mount again), or is in another network namespace"
             )
-        })?;
-        Ok(Self { stream: BufReader::new(stream), mount })
+        })
     }
 
-    /// A descriptor that becomes readable when the daemon has gone.
-    pub fn daemon(&self) -> anyhow::Result<OwnedFd> {
-        Ok(pidfd_open(socket_peercred(self.stream.get_ref())?.pid, PidfdFlags::empty())?)
+    /// Never touches the mount. `None` if no socket of it is in reach.
+    pub fn over_socket(mount: &Mount) -> anyhow::Result<Option<Self>> {
+        ensure!(
+            geteuid().is_root() || geteuid().as_raw() == mount.owner || mount.allows_others,
+            "permission denied: only root and the owner of {} may query or control it",
+            mount.mountpoint.display()
+        );
+        let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
+        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), socket_prefix(&mount.device));
+        let mut names =
+            sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1)).filter(|name| name.starts_with(&prefix));
+        Ok(names.find_map(|name| Self::to_socket(name.as_bytes(), mount)))
+    }
+
+    fn to_socket(name: &[u8], mount: &Mount) -> Option<Self> {
+        let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+        let is_genuine = [0, mount.owner].contains(&peer_of(&stream).ok()?.uid);
+        is_genuine.then(|| Self { stream: BufReader::new(stream), mount: mount.clone() })
+    }
+
+    fn through_mount(mount: &Mount) -> Option<Self> {
+        let entrance = Entrance::find(&mount.mountpoint)?;
+        Self::to_socket(&entrance.socket_name, mount)
+            .or_else(|| Some(Self { stream: BufReader::new(entrance.connect()?), mount: mount.clone() }))
+    }
+
+    /// The process that opened the socket, if we can see it: the keeper.
+    pub fn daemon(&self) -> Option<Pid> {
+        Pid::from_raw(peer_of(self.stream.get_ref()).ok()?.tid as i32)
+    }
+
+    /// Limits the wait for each reply.
+    pub fn with_patience(self, patience: Duration) -> anyhow::Result<Self> {
+        self.stream.get_ref().set_read_timeout(Some(patience))?;
+        Ok(self)
     }
 
     pub fn request(&mut self, request: &Request) -> anyhow::Result<Reply> {
@@ -83,15 +112,55 @@ impl Connection {
         }
     }
 
-    pub fn stats(mut self) -> anyhow::Result<Snapshot> {
-        match self.request(&Request::Stats)? {
+    /// For a request that changes nothing: asks the next worker if this one goes before it has answered.
+    fn query(mut self, request: &Request) -> anyhow::Result<Reply> {
+        let has_hung_up = |error: &anyhow::Error| {
+            let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+            matches!(kind, Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
+        };
+        for _ in 0..3 {
+            match self.request(request) {
+                Err(error) if has_hung_up(&error) => self = Self::open(self.mount)?,
+                result => return result,
+            }
+        }
+        self.request(request)
+    }
+
+    pub fn stats(self) -> anyhow::Result<Snapshot> {
+        match self.query(&Request::Stats)? {
             Reply::Stats(snapshot) => Ok(snapshot),
             _ => bail!("the mount's daemon sent no stats"),
         }
     }
 
+    /// Fails for a daemon from before this request.
+    pub fn describe(self) -> anyhow::Result<Description> {
+        match self.query(&Request::Describe)? {
+            Reply::Described(description) => Ok(description),
+            _ => bail!("the mount's daemon did not describe itself"),
+        }
+    }
+
+    /// Hands the mount over to `binary`, and gives what that warned of.
+    pub fn upgrade(mut self, binary: BorrowedFd, flags: Vec<OsString>) -> anyhow::Result<String> {
+        if let Err(error) = self.request(&Request::Upgrade { flags }) {
+            ensure!(
+                !error.to_string().contains("remount to upgrade"),
+                "the daemon of {} is from before `warmfs upgrade`; unmount it and mount it again",
+                self.mount.mountpoint.display()
+            );
+            return Err(error);
+        }
+        descriptors::send(self.stream.get_ref().as_fd(), &[0], &[binary])?;
+        match self.reply()? {
+            Reply::Upgraded { warnings } => Ok(warnings),
+            _ => bail!("the mount's daemon did not say how the upgrade went"),
+        }
+    }
+
     /// Sends a prefetch its paths from another thread, since the daemon takes them only as it gets on.
-    pub fn send_paths(&self, paths: Vec<PathBuf>) -> anyhow::Result<()> {
+    pub fn send_paths(&self, paths: impl IntoIterator<Item = PathBuf> + Send + 'static) -> anyhow::Result<()> {
         let mut stream = BufWriter::new(self.stream.get_ref().try_clone()?);
         // A daemon that hangs up shows in the replies.
         std::thread::Builder::new().spawn(move || {

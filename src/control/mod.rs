@@ -1,21 +1,28 @@
-//! How `stats`, `trace`, `prefetch`, `refresh` and `unmount` reach a running mount.
+//! How commands reach a running mount.
 //!
 //! The daemon listens on an abstract Unix socket named for the mount's device number, so that it is
 //! found without touching the mount. Such a socket has no permissions, so each side checks the
-//! other's user. A connection carries one request and its replies, as lines of JSON.
+//! other's user. A connection carries one request and its replies, as lines of JSON. Where the socket is
+//! out of reach, as in a container, the same lines go through the mount.
 
 mod client;
+mod handler;
 mod server;
+mod tunnel;
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use client::{Connection, stats_at};
-pub use server::Server;
+pub use client::{Connection, is_warmfs, stats_at};
+pub use handler::{Handler, Supervisor};
+pub use server::{Server, listen};
 
+use crate::fs::Caller;
 use crate::readahead::Progress;
 use crate::stats::Snapshot;
 use crate::trace;
@@ -38,16 +45,48 @@ pub enum Request {
     Prefetch {
         jobs: usize,
     },
+    Describe,
+    /// After [`Reply::SendBinary`], a byte follows that carries the descriptor of the new binary.
+    Upgrade {
+        flags: Vec<OsString>,
+    },
+}
+
+impl Request {
+    /// Whether any user may ask it of a mount that lets other users in.
+    fn is_open_to_others(&self) -> bool {
+        matches!(self, Self::Stats | Self::Describe)
+    }
+}
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Description {
+    pub source: OsString,
+    pub immutable: bool,
+    pub read_only: bool,
+    pub cache_dir: Option<OsString>,
+    pub remote: Option<String>,
+    /// The worker's.
+    pub pid: u32,
+    pub version: String,
 }
 
 #[derive(Deserialize, Serialize)]
 pub enum Reply {
     Stats(Snapshot),
-    TraceStarted { shows_opens: bool },
+    TraceStarted {
+        shows_opens: bool,
+    },
     TraceStopped(trace::Summary),
     Refreshed,
     Prefetching(Progress),
     Prefetched(Progress),
+    Described(Description),
+    SendBinary,
+    /// With what the new binary warned of.
+    Upgraded {
+        warnings: String,
+    },
     Failed(String),
 }
 
@@ -56,7 +95,19 @@ fn socket_prefix(device: &str) -> String {
     format!("warmfs/{device}/")
 }
 
-fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+/// The process at the other end has the id 0 if it is outside our PID namespace, which rustix cannot express.
+fn peer_of(stream: &UnixStream) -> io::Result<Caller> {
+    let (mut peer, mut length) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes.
+    match unsafe {
+        libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
+    } {
+        0 => Ok(Caller { uid: peer.uid, gid: peer.gid, tid: peer.pid as u32 }),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     stream.write_all(&line)

@@ -1,126 +1,86 @@
-//! The daemon's end of the control socket: a thread for each connection.
+//! The daemon's end of the control socket: who is let in, and a thread for each connection.
 
-use std::ffi::OsString;
-use std::io::{self, BufReader};
+use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use crossbeam_channel::RecvTimeoutError;
-use rustix::net::sockopt::socket_peercred;
+use super::handler::{Handler, Peer};
+use super::tunnel::Tunnels;
+use super::{Reply, peer_of, send, socket_prefix};
+use crate::fuse::Ioctl;
 
-use super::{Reply, Request, receive, send, socket_prefix};
-use crate::fs::Fs;
-use crate::fuse::mounts::{self, Mount};
-use crate::readahead::PrefetchHandle;
-use crate::stats::Snapshot;
-use crate::trace;
-use crate::workers::Pool;
+const MAX_OWNERS: usize = 256;
+const MAX_OTHERS: usize = 32;
+/// So that other users cannot keep their share of the connections by saying nothing.
+const PATIENCE_WITH_OTHERS: Duration = Duration::from_secs(10);
 
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// The socket of a mount. The keeper has it, so that a command waits while there is no worker.
+pub fn listen(device_number: Option<&str>) -> io::Result<UnixListener> {
+    let name = format!("{}{:016x}", socket_prefix(device_number.unwrap_or("unknown")), rand::random::<u64>());
+    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
+}
 
-/// Stops listening when dropped, since the next mount may get this one's device number.
-pub struct Server(UnixListener);
-
-struct Handler {
-    fs: Arc<Fs>,
-    mount: Mount,
-    trace_settings: serde_json::Value,
-    shows_opens: bool,
+pub struct Server {
+    listener: UnixListener,
+    handler: Handler,
+    /// Each connection holds a reference to one of these.
+    owners: Arc<()>,
+    others: Arc<()>,
 }
 
 impl Server {
-    pub fn start(fs: Arc<Fs>, mount: Mount, trace_settings: serde_json::Value) -> io::Result<Self> {
-        let name = format!("{}{:016x}", socket_prefix(&mount.device), rand::random::<u64>());
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-        let server = Self(listener.try_clone()?);
-        let handler = Arc::new(Handler { shows_opens: crate::fuse::gets_opens(&*fs), fs, mount, trace_settings });
-        let connections = Pool::new("control", 64);
-        thread::Builder::new().name("control".into()).spawn(move || {
-            for stream in listener.incoming() {
-                match stream {
-                    Ok(stream) if handler.admits(&stream) => {
-                        let handler = handler.clone();
-                        connections.run(move || handler.serve(&stream));
-                    }
-                    Ok(_) => {}
+    pub fn new(listener: UnixListener, handler: Handler) -> Arc<Self> {
+        Arc::new(Self { listener, handler, owners: Arc::default(), others: Arc::default() })
+    }
+
+    pub fn start(self: &Arc<Self>) -> io::Result<()> {
+        let server = self.clone();
+        let accept = move || {
+            for stream in server.listener.incoming() {
+                match stream.and_then(|stream| Ok((peer_of(&stream)?, stream))) {
+                    Ok((caller, stream)) => _ = server.accept(stream, Peer { caller, is_tunnelled: false }),
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
                     // Out of descriptors, for now.
-                    Err(_) => thread::sleep(PROGRESS_INTERVAL),
+                    Err(_) => thread::sleep(Duration::from_millis(100)),
                 }
             }
-        })?;
-        Ok(server)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        // If this fails, the socket goes with the process.
-        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
-    }
-}
-
-impl Handler {
-    fn admits(&self, stream: &UnixStream) -> bool {
-        socket_peercred(stream).is_ok_and(|peer| peer.uid.is_root() || peer.uid == rustix::process::geteuid())
+        };
+        thread::Builder::new().name("control".into()).spawn(accept).map(drop)
     }
 
-    fn serve(&self, stream: &UnixStream) {
-        let reply = self.answer(stream).unwrap_or_else(|error| Reply::Failed(format!("{error:#}")));
-        // A client that has gone needs no answer.
-        let _ = send(stream, &reply);
+    /// What takes connections that come through the mount.
+    pub fn tunnels(self: &Arc<Self>) -> io::Result<Ioctl> {
+        let name = self.listener.local_addr()?.as_abstract_name().unwrap_or_default().to_vec();
+        let (server, tunnels) = (self.clone(), Tunnels::new(name));
+        Ok(Box::new(move |caller, command, input| {
+            tunnels.answer(command, input, |stream| server.accept(stream, Peer { caller, is_tunnelled: true }))
+        }))
     }
 
-    fn answer(&self, stream: &UnixStream) -> anyhow::Result<Reply> {
-        let mut lines = BufReader::new(stream);
-        Ok(match receive(&mut lines).context("the daemon does not know this request; remount to upgrade it")? {
-            Request::Stats => Reply::Stats(Snapshot::take()),
-            Request::TraceStart { file, max_size } => {
-                let file = mounts::resolve(Path::new(&file))?;
-                let is_inside = Mount::containing(&file)?.is_some_and(|mount| mount.device == self.mount.device);
-                ensure!(!is_inside, "the trace {} would be inside the mount; put it elsewhere", file.display());
-                trace::start(&file, max_size, self.trace_settings.clone())
-                    .with_context(|| format!("cannot trace to {}", file.display()))?;
-                Reply::TraceStarted { shows_opens: self.shows_opens }
+    /// For good and for every process, since the next mount may get this one's device number.
+    pub fn close(&self) {
+        // If this fails, the socket goes with the keeper.
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+    }
+
+    fn accept(self: &Arc<Self>, stream: UnixStream, peer: Peer) -> bool {
+        let (place, most) = if peer.is_owner() { (&self.owners, MAX_OWNERS) } else { (&self.others, MAX_OTHERS) };
+        if Arc::strong_count(place) > most {
+            // It fits the socket's buffer, and a client that has gone needs no answer.
+            let _ = send(&stream, &Reply::Failed("the mount has too many commands running; try again".into()));
+            return false;
+        }
+        let patience = (!peer.is_owner()).then_some(PATIENCE_WITH_OTHERS);
+        let (server, place) = (self.clone(), place.clone());
+        let serve = move || {
+            let _place = place;
+            if stream.set_read_timeout(patience).and(stream.set_write_timeout(patience)).is_ok() {
+                server.handler.serve(&stream, peer);
             }
-            Request::TraceStop => Reply::TraceStopped(trace::stop().context("this mount is not tracing")?),
-            Request::Refresh { path } => {
-                let is_plain = Path::new(&path).components().all(|component| matches!(component, Component::Normal(_)));
-                ensure!(is_plain, "{} does not exist", path.display());
-                self.fs.refresh(Path::new(&path)).map(|()| Reply::Refreshed)?
-            }
-            Request::Prefetch { jobs } => {
-                let paths = std::iter::from_fn(|| receive::<Option<OsString>>(&mut lines).ok()?.map(PathBuf::from));
-                self.prefetch(stream, paths.fuse(), jobs)?
-            }
-        })
-    }
-
-    fn prefetch(
-        &self,
-        stream: &UnixStream,
-        mut paths: impl Iterator<Item = PathBuf>,
-        jobs: usize,
-    ) -> anyhow::Result<Reply> {
-        let prefetch = &PrefetchHandle::default();
-        let progress = || prefetch.progress.lock().clone();
-        thread::scope(|scope| {
-            let (_running, ended) = crossbeam_channel::bounded::<()>(0);
-            thread::Builder::new().name("progress".into()).spawn_scoped(scope, move || {
-                while ended.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                    if send(stream, &Reply::Prefetching(progress())).is_err() {
-                        return prefetch.is_cancelled.store(true, Relaxed);
-                    }
-                }
-            })?;
-            self.fs.prefetch(&mut paths, jobs.max(1), prefetch)
-        })?;
-        Ok(Reply::Prefetched(progress()))
+        };
+        thread::Builder::new().name("control".into()).spawn(serve).is_ok()
     }
 }

@@ -10,7 +10,8 @@ use crate::cache::disk::Disk;
 use crate::fetch::scheduler::Scheduler;
 use crate::fetch::{Fetcher, Tiers};
 use crate::fs::dataset::Dataset;
-use crate::fs::{self, Config, Context, Fs, Handover, Keys};
+use crate::fs::live::Live;
+use crate::fs::{Config, Context, Fs, Handover, Keys, Notifier};
 use crate::readahead::ReadAhead;
 use crate::source::Source;
 
@@ -20,7 +21,6 @@ pub fn filesystem(settings: &Settings, source: &Arc<Source>, handover: Handover)
     let (namespace, http) = remote::open(settings, source)?;
     let config = Config {
         mountpoint: settings.mountpoint.clone(),
-        immutable: settings.immutable,
         read_only: settings.read_only || settings.immutable,
         allow_other: settings.allow_other,
         passthrough: settings.passthrough,
@@ -29,19 +29,13 @@ pub fn filesystem(settings: &Settings, source: &Arc<Source>, handover: Handover)
         trust_listings: settings.trust_listings,
         keys: Keys { namespace, is_explicit: settings.namespace.is_some() },
     };
-    if !settings.immutable {
-        let fetcher = fs::live::fetch::Fetcher::new(
-            source.clone(),
-            settings.memory_size,
-            Stores { disk, http },
-            settings.max_file_size,
-        );
-        return Ok(fs::live::Fs::new(config, source.clone(), fetcher)
-            .with_context(|| format!("cannot use the source {}", source.path().display()))?);
-    }
     let tiers = Tiers::new(settings.memory_size, Stores { disk, http }, settings.max_file_size);
     let fetcher = Fetcher::new(tiers, Scheduler::global().clone());
     let read_ahead = ReadAhead::new(settings.read_ahead, settings.background_rate, fetcher.clone());
-    let context = Context { config, source: source.clone(), fetcher, read_ahead, table: handover.table.clone() };
-    Ok(Dataset::new(context)?)
+    let (table, kernel) = (handover.table.clone(), Notifier::new(&fetcher.scheduler));
+    let context = Context { config, source: source.clone(), fetcher, read_ahead, table, kernel };
+    if settings.immutable {
+        return Ok(Dataset::new(context)?);
+    }
+    Ok(Live::new(context, handover).with_context(|| format!("cannot use the source {}", source.path().display()))?)
 }

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{PipeWriter, Read, Write};
+use std::os::fd::RawFd;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
@@ -19,11 +20,23 @@ pub enum Side {
 /// The command that is waiting for the daemon.
 pub struct Parent(PipeWriter);
 
-/// Must run before any thread is started or any file is opened.
-pub fn fork() -> anyhow::Result<Side> {
-    // A pipe or a lock that the shell handed down would stay open for as long as the mount.
-    // SAFETY: nothing in this process owns a descriptor above standard error yet.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+/// Closes what the shell handed down: a pipe or a lock would stay open for as long as the mount.
+///
+/// # Safety
+/// No descriptor above standard error may be used again, other than `kept`.
+pub unsafe fn close_inherited(kept: Option<RawFd>) {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for number in numbers.into_iter().filter(|number| *number > 2 && Some(*number) != kept) {
+        // SAFETY: the caller's promise. The one that listed them is closed already, which does no harm.
+        unsafe { libc::close(number) };
+    }
+}
+
+/// Must run before any thread is started, or any file but `kept` is opened.
+pub fn fork(kept: Option<RawFd>) -> anyhow::Result<Side> {
+    // SAFETY: nothing in this process owns another descriptor above standard error yet.
+    unsafe { close_inherited(kept) };
     let (mut ready, announce) = std::io::pipe()?;
     // SAFETY: this is the only thread.
     let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }.context("cannot start the daemon")? else {
@@ -39,21 +52,31 @@ pub fn fork() -> anyhow::Result<Side> {
     }
 }
 
+/// Lets go of the terminal and the streams, for which `$(warmfs mount …)` waits.
+///
+/// Not before the mount answers: autofs lets just the mounting process group at the mount point, and Ctrl-C must
+/// reach a daemon that is still starting.
+pub fn leave_terminal() {
+    logging::detach();
+    // It fails only for a process that has left already.
+    let _ = rustix::process::setsid();
+    if let Err(error) = silence_input_and_output().and_then(|null| Ok(rustix::stdio::dup2_stderr(null)?)) {
+        log::warn!("cannot detach from the command that mounted: {error}");
+    }
+}
+
+/// Gives /dev/null.
+pub fn silence_input_and_output() -> std::io::Result<File> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(null)
+}
+
 impl Parent {
-    /// Lets go of the command's streams, for which `$(warmfs mount …)` waits, and lets it return.
+    /// Lets the command return.
     pub fn release(mut self) {
-        logging::detach();
-        let let_go = || -> std::io::Result<()> {
-            // Only now: autofs lets just the mounting process group at the mount point, and Ctrl-C must
-            // reach a daemon that is still starting.
-            rustix::process::setsid()?;
-            let null = File::options().read(true).write(true).open("/dev/null")?;
-            rustix::stdio::dup2_stdin(&null)?;
-            rustix::stdio::dup2_stdout(&null)?;
-            Ok(rustix::stdio::dup2_stderr(&null)?)
-        };
-        if let Err(error) = let_go().and(self.0.write_all(&[1])) {
-            log::warn!("cannot detach from the command that mounted: {error}");
-        }
+        // One that has been killed needs no answer.
+        let _ = self.0.write_all(&[1]);
     }
 }

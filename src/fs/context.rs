@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::table::Table;
-use super::{Caller, Config, Result};
+use super::{Caller, Config, Notifier, Result};
 use crate::fetch::{CachedFile, Check, FetchError, Fetcher, Origin, SourceBytes};
 use crate::readahead::ReadAhead;
 use crate::source::{Attrs, Description, Source, SourceFile, User, Version};
@@ -16,6 +16,7 @@ pub struct Context {
     pub fetcher: Arc<Fetcher>,
     pub read_ahead: Arc<ReadAhead>,
     pub table: Arc<Table>,
+    pub kernel: Notifier,
 }
 
 /// How a filesystem gets at a file in the source.

@@ -9,13 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use rustix::fs::{OFlags, RenameFlags, SeekFrom, StatVfs};
+use rustix::fs::{OFlags, RenameFlags, SeekFrom};
 
 use super::{
     Caller, Config, Context, DirEntry, Entry, HandleId, LockRequest, NodeId, Opened, Result, SourceTree, Stat,
 };
 use crate::fetch::Served;
-use crate::readahead::PrefetchHandle;
 use crate::readahead::prefetch::walk::Tree;
 use crate::source::{AttrChanges, Errno, NewEntry, RangeLock, User};
 
@@ -43,29 +42,20 @@ pub trait Kernel: Send + Sync {
 
 /// The methods that have a body are those that a read-only filesystem without handles can leave out.
 pub trait Filesystem: Send + Sync {
-    fn context(&self) -> &Context {
-        unreachable!("the old core has none")
-    }
+    fn context(&self) -> &Context;
     fn config(&self) -> &Config {
         &self.context().config
     }
     fn needs(&self) -> Needs;
-    fn attach(&self, kernel: Box<dyn Kernel>);
     /// Waits for what is on its way to the disk and the remote. False if time ran out.
-    fn drain(&self, deadline: Instant) -> bool;
+    fn drain(&self, deadline: Instant) -> bool {
+        self.context().read_ahead.stop();
+        self.context().fetcher.drain(deadline)
+    }
     /// The path of a node, or of a name in it, for the trace.
     fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>>;
     /// Forgets what we and the kernel know at and below a path. Goes on past a failure, and returns the first.
     fn refresh(&self, path: &Path) -> anyhow::Result<()>;
-    /// Returns when everything that `paths` names is stored or has failed.
-    fn prefetch(
-        &self,
-        paths: &mut dyn Iterator<Item = PathBuf>,
-        jobs: usize,
-        handle: &PrefetchHandle,
-    ) -> anyhow::Result<()> {
-        self.context().read_ahead.prefetch(&*self.tree(User::default()), paths, jobs, handle)
-    }
     /// The files by path, as `user` sees them.
     fn tree(&self, user: User) -> Box<dyn Tree + '_> {
         Box::new(SourceTree { context: self.context(), user })
@@ -82,7 +72,6 @@ pub trait Filesystem: Send + Sync {
         None
     }
     fn read_link(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>>;
-    fn statfs(&self) -> Result<StatVfs>;
     fn try_xattr(&self, _: NodeId, _name: &OsStr) -> Option<Result<Vec<u8>>> {
         None
     }
@@ -95,7 +84,7 @@ pub trait Filesystem: Send + Sync {
     fn try_open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened>;
     fn open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Result<Opened>;
     /// `done` is called at once on a hit, and otherwise later.
-    fn read(&self, caller: Caller, node: NodeId, handle: HandleId, flags: OFlags, range: (u64, u32), done: ReadDone);
+    fn read(&self, caller: Caller, node: NodeId, handle: HandleId, range: (u64, u32), done: ReadDone);
     /// Finds the next data or hole.
     fn seek(&self, caller: Caller, node: NodeId, to: SeekFrom) -> Result<u64>;
     /// Closes the handle. What is returned closes descriptors of the source when dropped, and so may wait.
@@ -179,6 +168,8 @@ pub trait Filesystem: Send + Sync {
     fn lock(&self, _: LockRequest, _interrupted: Option<&AtomicBool>) -> Result<()> {
         Err(Errno::NOLCK)
     }
+    /// Undoes a `lock` whose caller will never hear that it succeeded.
+    fn abandon_lock(&self, _: LockRequest) {}
     /// The lock that stands in the way of `range`.
     fn test_lock(&self, _: HandleId, _owner: u64, _range: RangeLock) -> Result<RangeLock> {
         Err(Errno::NOLCK)

@@ -2,6 +2,7 @@
 //! otherwise derived from the path. Either way it is the same after forgetting or remounting.
 
 use std::ffi::OsStr;
+use std::iter::{once_with, successors};
 use std::path::Path;
 
 use super::NodeId;
@@ -27,7 +28,11 @@ pub fn hash_path(path: &Path) -> u64 {
 
 /// The ids that a file may have, without end. It takes the first that is free: two versions that the kernel knows
 /// at once need two ids.
-pub fn candidates(source: &Source, path_hash: u64, attrs: &Attrs) -> impl Iterator<Item = NodeId> + use<> {
+pub fn candidates<F: FnOnce() -> u64>(
+    source: &Source,
+    path_hash: F,
+    attrs: &Attrs,
+) -> impl Iterator<Item = NodeId> + use<F> {
     let own = if !source.filesystem(attrs).has_stable_inodes {
         None
     } else if attrs.device == 0 {
@@ -36,7 +41,7 @@ pub fn candidates(source: &Source, path_hash: u64, attrs: &Attrs) -> impl Iterat
         // Its number may be that of another file on another device, and the device's differs between machines.
         attrs.is_hard_linked().then(|| derived(mix(attrs.inode, &attrs.mtime.seconds.to_le_bytes())))
     };
-    let by_path = std::iter::successors(Some(path_hash), |hash| Some(mix(*hash, b"/")));
+    let by_path = once_with(path_hash).flat_map(|hash| successors(Some(hash), |hash| Some(mix(*hash, b"/"))));
     own.into_iter().chain(by_path.map(derived)).map(NodeId)
 }
 

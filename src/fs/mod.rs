@@ -9,31 +9,51 @@ mod filesystem;
 mod handover;
 pub mod ids;
 pub mod live;
+mod notifier;
 mod source_tree;
 pub mod table;
 #[cfg(test)]
 pub mod testing;
 mod types;
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use rustix::fs::OFlags;
 
 pub use context::{Context, Opener};
 pub use filesystem::{Filesystem, Kernel, Needs, ReadDone};
 pub use handover::{Handover, Keeper};
+pub use notifier::Notifier;
 pub use source_tree::SourceTree;
 pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Opened, Room, Stat};
 
 use crate::cache::{Key, Namespace};
 pub use crate::source::Result;
-use crate::source::{Attrs, Source, Timestamp};
+use crate::source::{Attrs, Errno, Source, SourceFile, Timestamp, User};
 
 pub type Fs = dyn Filesystem;
+
+fn is_writing(flags: OFlags) -> bool {
+    flags.intersects(OFlags::WRONLY | OFlags::RDWR)
+}
+
+fn is_acl(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b"system.posix_acl_")
+}
+
+fn read_xattr(file: &SourceFile, user: &User, name: &OsStr) -> Result<Vec<u8>> {
+    match file.xattr(user, name) {
+        // The kernel fails the permission check that asked, unless told that there is no ACL.
+        Err(Errno::NOTSUP) if is_acl(name) => Err(Errno::NODATA),
+        value => value,
+    }
+}
 
 #[derive(Clone)]
 pub struct Config {
     pub mountpoint: PathBuf,
-    pub immutable: bool,
     pub read_only: bool,
     pub allow_other: bool,
     pub passthrough: bool,

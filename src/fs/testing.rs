@@ -6,10 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::fs::OFlags;
 
 use super::table::Table;
-use super::{Caller, Config, Context, Fs, HandleId, Kernel, Keys, NodeId, Result, Stat};
+use super::{Caller, Config, Context, Fs, HandleId, Kernel, Keys, NodeId, Notifier, Result, Stat};
 use crate::cache::Namespace;
 use crate::fetch::testing::{FakeStore, Pending, bytes_of, fetcher};
 use crate::readahead::{ReadAhead, ReadAheadMode};
@@ -22,7 +21,6 @@ pub fn context(source: Arc<Source>, stores: &[&Arc<FakeStore>], immutable: bool)
     let hour = Duration::from_secs(3600);
     let config = Config {
         mountpoint: "/mount".into(),
-        immutable,
         read_only: immutable,
         allow_other: false,
         passthrough: false,
@@ -32,7 +30,15 @@ pub fn context(source: Arc<Source>, stores: &[&Arc<FakeStore>], immutable: bool)
         keys: Keys { namespace: Namespace::new(b"test"), is_explicit: false },
     };
     let (fetcher, table) = (fetcher(0, stores), Arc::new(Table::open(Table::create().unwrap()).unwrap()));
-    Context { config, source, read_ahead: ReadAhead::new(ReadAheadMode::Off, None, fetcher.clone()), fetcher, table }
+    let kernel = Notifier::new(&fetcher.scheduler);
+    Context {
+        config,
+        source,
+        kernel,
+        read_ahead: ReadAhead::new(ReadAheadMode::Off, None, fetcher.clone()),
+        fetcher,
+        table,
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,13 +83,6 @@ pub fn look_up(fs: &Fs, path: impl AsRef<Path>) -> Result<Stat> {
 
 pub fn start_read(fs: &Fs, node: NodeId, handle: HandleId, range: (u64, u32)) -> Pending<Result<Vec<u8>>> {
     let (done, pending) = Pending::new();
-    fs.read(
-        CALLER,
-        node,
-        handle,
-        OFlags::RDONLY,
-        range,
-        Box::new(|read| done(read.map(|(served, _)| bytes_of(&served)))),
-    );
+    fs.read(CALLER, node, handle, range, Box::new(|read| done(read.map(|(served, _)| bytes_of(&served)))));
     pending
 }

@@ -112,6 +112,13 @@ pub enum Lock {
     Range(RangeLock),
 }
 
+impl Lock {
+    pub fn kind(self) -> LockKind {
+        let (Self::Whole(kind) | Self::Range(RangeLock { kind, .. })) = self;
+        kind
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct LockRequest {
     pub handle: HandleId,

@@ -6,23 +6,31 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags,
-    Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLock,
-    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
+    WriteFlags,
 };
 use rustix::fs::{OFlags, SeekFrom, Timespec, Timestamps};
 
 use super::answer::{Answer, Reply};
-use super::dispatch::Shared;
-use crate::fs::{Caller, Fs, HandleId, Lock, LockRequest, NodeId, Result};
+use super::dispatch::{Dispatcher, Subject, caller_of};
+use super::journal::Effect;
+use super::owners::ACL;
+use super::terms::Terms;
+use crate::fetch::scheduler::{Lane, Scheduler};
+use crate::fs::{Caller, Fs, HandleId, Lock, LockRequest, NodeId, Opened, Result};
 use crate::source::{AttrChanges, Errno, LockKind, NewEntry, RangeLock};
 use crate::stats::Op;
 
+/// Answers an ioctl, given its number and its input. It runs on a FUSE thread, and must not wait.
+pub type Ioctl = Box<dyn Fn(Caller, u32, &[u8]) -> Result<Vec<u8>> + Send + Sync>;
+
 pub struct Adapter {
     fs: Arc<Fs>,
-    shared: Arc<Shared>,
-    /// Refusing the first open makes the kernel send no more.
-    refuses_opens: bool,
+    dispatcher: &'static Dispatcher,
+    terms: Terms,
+    ioctl: Ioctl,
 }
 
 fn id(node: INodeNo) -> NodeId {
@@ -46,9 +54,8 @@ fn timespec(time: Option<TimeOrNow>) -> Timespec {
 }
 
 impl Adapter {
-    pub fn new(fs: Arc<Fs>) -> Self {
-        let refuses_opens = !super::gets_opens(&*fs);
-        Self { shared: Shared::new(fs.clone()), fs, refuses_opens }
+    pub fn new(dispatcher: &'static Dispatcher, terms: Terms, ioctl: Ioctl) -> Self {
+        Self { fs: dispatcher.context.fs.clone(), dispatcher, terms, ioctl }
     }
 
     /// A request about a node that always needs the source.
@@ -60,11 +67,25 @@ impl Adapter {
         reply: R,
         work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
     ) {
-        self.shared.begin(op, request, (node, None), reply, |call| call.offload(work));
+        self.dispatcher.begin(op, request, Subject::node(node), reply, |call| call.offload(work));
+    }
+
+    /// The same, where doing it twice would not be doing it once.
+    fn change<R: Reply, T: Answer<R>>(
+        &self,
+        op: Op,
+        request: &Request,
+        node: INodeNo,
+        reply: R,
+        work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
+    ) {
+        self.dispatcher.begin(op, request, Subject::node(node), reply, |call| {
+            call.offload_to(Lane::Metadata, Effect::Change, work)
+        });
     }
 
     /// The same, about a name in a directory.
-    fn offload_named<R: Reply, T: Answer<R>>(
+    fn change_name<R: Reply, T: Answer<R>>(
         &self,
         op: Op,
         request: &Request,
@@ -73,77 +94,85 @@ impl Adapter {
         work: impl FnOnce(&Arc<Fs>, Caller, &OsStr) -> Result<T> + Send + 'static,
     ) {
         let owned = name.to_owned();
-        self.shared.begin(op, request, (parent, Some(name)), reply, |call| {
-            call.offload(move |fs, caller| work(fs, caller, &owned))
+        self.dispatcher.begin(op, request, Subject::name(parent, name), reply, |call| {
+            call.offload_to(Lane::Metadata, Effect::Change, move |fs, caller| work(fs, caller, &owned))
         });
     }
 
     fn make(&self, op: Op, request: &Request, (parent, name): (INodeNo, &OsStr), entry: NewEntry, reply: ReplyEntry) {
-        self.offload_named(op, request, (parent, name), reply, move |fs, caller, name| {
+        self.change_name(op, request, (parent, name), reply, move |fs, caller, name| {
             fs.make(caller, id(parent), name, &entry)
         });
     }
 
     fn lock(&self, request: &Request, node: INodeNo, lock: Result<LockRequest>, may_wait: bool, reply: ReplyEmpty) {
-        self.shared.begin(Op::Lock, request, (node, None), reply, |call| match lock {
+        let subject =
+            Subject::node(node).with_effect(if may_wait { Effect::LockWait } else { Effect::Repeatable }, 0, 0);
+        self.dispatcher.begin(Op::Lock, request, subject, reply, |call| match lock {
             Ok(lock) if may_wait => {
                 let (fs, ticket) = (self.fs.clone(), call.ticket());
-                self.shared.lock_waits.run(move || {
+                Scheduler::global().run(Lane::FileLock, move || {
                     let result = fs.lock(lock, Some(ticket.interrupted()));
-                    ticket.answer(result);
+                    ticket.answer(result.map(|()| lock));
                 });
             }
-            _ => call.offload(move |fs, _| fs.lock(lock?, None)),
+            _ => call.offload(move |fs, _| fs.lock(lock?, None).and(lock)),
         });
     }
 }
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
-        let config = &self.fs.config();
-        let mut wanted = InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_DO_READDIRPLUS
-            | InitFlags::FUSE_CACHE_SYMLINKS
-            | InitFlags::FUSE_ASYNC_DIO;
-        if self.fs.needs().sees_changes {
-            wanted |= InitFlags::FUSE_AUTO_INVAL_DATA | InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS;
-            // We act as the caller, so the source itself applies the umask and clears set-id bits.
-            wanted |= InitFlags::FUSE_DONT_MASK | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
-        }
-        // Without it the kernel would take an ACL's mask for the group's bits.
-        wanted.set(InitFlags::FUSE_POSIX_ACL, config.checks_acls());
-        wanted.set(InitFlags::FUSE_PASSTHROUGH, config.passthrough);
-        // What this kernel lacks, we do without, and the values are within fuser's ranges.
-        let _ = kernel.add_capabilities(wanted & kernel.capabilities());
+        // The kernel has these, and the values are within fuser's ranges.
+        let _ = kernel.add_capabilities(self.terms.capabilities());
         let _ = (kernel.set_max_background(1024), kernel.set_max_write(1 << 20));
-        if let Some(passthrough) = &self.shared.passthrough {
+        if let Some(passthrough) = &self.dispatcher.context.passthrough {
             // 2, so that the cache may be on overlayfs.
             let _ = kernel.set_max_stack_depth(2);
-            if !kernel.capabilities().contains(InitFlags::FUSE_PASSTHROUGH) {
+            if !self.terms.capabilities().contains(InitFlags::FUSE_PASSTHROUGH) {
                 passthrough.give_up("this kernel lacks it");
             }
         }
         Ok(())
     }
 
+    fn ioctl(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        input: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        self.dispatcher.note_id(request);
+        match (self.ioctl)(caller_of(request), command, input) {
+            Ok(output) => reply.ioctl(0, &output),
+            Err(errno) => reply.error(fuser::Errno::from_i32(errno.raw_os_error())),
+        }
+    }
+
     fn interrupt(&self, _: &Request, request: RequestId) -> std::result::Result<(), fuser::Errno> {
         // The kernel interrupts a request once. EAGAIN has fuser ask again, in case a SIGKILL follows.
-        if self.shared.interrupt(request) { Ok(()) } else { Err(fuser::Errno::EAGAIN) }
+        if self.dispatcher.interrupt(request) { Ok(()) } else { Err(fuser::Errno::EAGAIN) }
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.shared.begin(Op::Lookup, request, (parent, Some(name)), reply, |call| {
+        self.dispatcher.begin(Op::Lookup, request, Subject::name(parent, name), reply, |call| {
             let (known, name) = (self.fs.try_lookup(call.caller, id(parent), name), name.to_owned());
             call.answer_or(known, move |fs, caller| fs.lookup(caller, id(parent), &name));
         });
     }
 
-    fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
+    fn forget(&self, request: &Request, node: INodeNo, lookups: u64) {
+        self.dispatcher.note_id(request);
         self.fs.forget(id(node), lookups);
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.shared.begin(Op::Stat, request, (node, None), reply, |call| {
+        self.dispatcher.begin(Op::Stat, request, Subject::node(node), reply, |call| {
             let known = self.fs.try_stat(call.caller, id(node));
             call.answer_or(known, move |fs, caller| fs.stat(caller, id(node)));
         });
@@ -171,19 +200,19 @@ impl Filesystem for Adapter {
         let times =
             atime.or(mtime).map(|_| Timestamps { last_access: timespec(atime), last_modification: timespec(mtime) });
         let (changes, handle) = (AttrChanges { mode, uid, gid, size, times }, handle.map(|handle| HandleId(handle.0)));
-        self.offload(Op::Setattr, request, node, reply, move |fs, caller| {
+        self.change(Op::Setattr, request, node, reply, move |fs, caller| {
             fs.set_attrs(caller, id(node), handle, &changes)
         });
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        self.shared.begin(Op::Readlink, request, (node, None), reply, |call| {
+        self.dispatcher.begin(Op::Readlink, request, Subject::node(node), reply, |call| {
             call.answer_or(self.fs.try_read_link(id(node)), move |fs, caller| fs.read_link(caller, id(node)));
         });
     }
 
     fn statfs(&self, request: &Request, node: INodeNo, reply: ReplyStatfs) {
-        self.offload(Op::Statfs, request, node, reply, |fs, _| fs.statfs());
+        self.offload(Op::Statfs, request, node, reply, |fs, _| fs.context().source.statfs());
     }
 
     fn mknod(
@@ -218,19 +247,19 @@ impl Filesystem for Adapter {
     }
 
     fn link(&self, request: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.offload_named(Op::Link, request, (parent, name), reply, move |fs, caller, name| {
+        self.change_name(Op::Link, request, (parent, name), reply, move |fs, caller, name| {
             fs.link(caller, id(node), id(parent), name)
         });
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.offload_named(Op::Unlink, request, (parent, name), reply, move |fs, caller, name| {
+        self.change_name(Op::Unlink, request, (parent, name), reply, move |fs, caller, name| {
             fs.remove(caller, id(parent), name, false)
         });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.offload_named(Op::Rmdir, request, (parent, name), reply, move |fs, caller, name| {
+        self.change_name(Op::Rmdir, request, (parent, name), reply, move |fs, caller, name| {
             fs.remove(caller, id(parent), name, true)
         });
     }
@@ -247,7 +276,7 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let (new_name, flags) = (new_name.to_owned(), rustix::fs::RenameFlags::from_bits_retain(flags.bits()));
-        self.offload_named(Op::Rename, request, (parent, name), reply, move |fs, caller, name| {
+        self.change_name(Op::Rename, request, (parent, name), reply, move |fs, caller, name| {
             fs.rename(caller, (id(parent), name), (id(new_parent), &new_name), flags)
         });
     }
@@ -264,7 +293,7 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.offload_named(Op::Create, request, (parent, name), reply, move |fs, caller, name| {
+        self.change_name(Op::Create, request, (parent, name), reply, move |fs, caller, name| {
             fs.create(caller, (id(parent), Some(name)), open_flags(flags), (mode, umask))
         });
     }
@@ -280,16 +309,19 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.offload(Op::Create, request, parent, reply, move |fs, caller| {
+        self.change(Op::Create, request, parent, reply, move |fs, caller| {
             fs.create(caller, (id(parent), None), open_flags(flags), (mode, umask))
         });
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        if self.refuses_opens {
+        if !self.terms.gets_opens {
             return reply.error(fuser::Errno::ENOSYS);
         }
-        self.shared.begin(Op::Open, request, (node, None), reply, |call| {
+        self.dispatcher.begin(Op::Open, request, Subject::node(node), reply, |call| {
+            if self.fs.config().read_only && open_flags(flags.0).intersects(OFlags::WRONLY | OFlags::RDWR) {
+                return call.answer::<Opened>(Err(Errno::ROFS));
+            }
             let known = self.fs.try_open(call.caller, id(node), open_flags(flags.0));
             call.answer_or(known, move |fs, caller| fs.open(caller, id(node), open_flags(flags.0)));
         });
@@ -302,15 +334,15 @@ impl Filesystem for Adapter {
         handle: FileHandle,
         offset: u64,
         size: u32,
-        flags: OpenFlags,
+        _: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.shared.begin(Op::Read, request, (node, None), reply, |mut call| {
+        self.dispatcher.begin(Op::Read, request, Subject::node(node), reply, |mut call| {
             call.describe(|args| args.offset = Some(offset));
             let (caller, ticket) = (call.caller, call.ticket());
             let done = Box::new(move |result| ticket.answer(result));
-            self.fs.read(caller, id(node), HandleId(handle.0), open_flags(flags.0), (offset, size), done);
+            self.fs.read(caller, id(node), HandleId(handle.0), (offset, size), done);
         });
     }
 
@@ -326,12 +358,15 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        // The pages of a shared mapping go where they belong, whichever handle carries them.
-        let append = open_flags(flags.0).contains(OFlags::APPEND) && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
-        self.shared.begin(Op::Write, request, (node, None), reply, |mut call| {
+        // The pages of a shared mapping go where they belong, whichever handle carries them. Nobody would
+        // write them again after an error, so a successor must.
+        let is_page = how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let append = open_flags(flags.0).contains(OFlags::APPEND) && !is_page;
+        let effect = if is_page { Effect::Repeatable } else { Effect::Change };
+        self.dispatcher.begin(Op::Write, request, Subject::node(node), reply, |mut call| {
             call.describe(|args| args.offset = Some(offset));
             let data = data.to_vec();
-            call.offload_to(&self.shared.writes, move |fs, _| fs.write(HandleId(handle.0), offset, &data, append));
+            call.offload_to(Lane::Write, effect, move |fs, _| fs.write(HandleId(handle.0), offset, &data, append));
         });
     }
 
@@ -339,7 +374,10 @@ impl Filesystem for Adapter {
         if !self.fs.needs().sees_changes {
             return reply.error(fuser::Errno::ENOSYS);
         }
-        self.offload(Op::Flush, request, node, reply, move |fs, _| fs.flush(HandleId(handle.0), owner.0));
+        let subject = Subject::node(node).with_effect(Effect::Flush, handle.0, owner.0);
+        self.dispatcher.begin(Op::Flush, request, subject, reply, |call| {
+            call.offload(move |fs, _| fs.flush(HandleId(handle.0), owner.0))
+        });
     }
 
     fn release(
@@ -352,10 +390,14 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.shared.begin(Op::Release, request, (node, None), reply, |call| {
-            self.shared.passthrough.iter().for_each(|passthrough| passthrough.release(id(node)));
+        let subject = Subject::node(node).with_effect(Effect::Release, handle.0, 0);
+        self.dispatcher.begin(Op::Release, request, subject, reply, |call| {
+            // Counting a close twice would take the backing file from another open. Missing one only keeps it.
+            if let Some(passthrough) = self.dispatcher.context.passthrough.as_ref().filter(|_| !call.is_repeated()) {
+                passthrough.release(id(node));
+            }
             if let Some(descriptors) = self.fs.release(HandleId(handle.0)) {
-                self.shared.metadata.run(move || drop(descriptors));
+                Scheduler::global().run(Lane::Metadata, move || drop(descriptors));
             }
             call.answer(Ok(()));
         });
@@ -375,7 +417,7 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.offload(Op::Fallocate, request, node, reply, move |fs, _| {
+        self.change(Op::Fallocate, request, node, reply, move |fs, _| {
             fs.allocate(HandleId(handle.0), mode as u32, offset, length)
         });
     }
@@ -404,7 +446,7 @@ impl Filesystem for Adapter {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        self.offload(Op::Copy, request, node, reply, move |fs, _| {
+        self.change(Op::Copy, request, node, reply, move |fs, _| {
             fs.copy((HandleId(from.0), from_offset), (HandleId(to.0), offset), length)
         });
     }
@@ -413,7 +455,7 @@ impl Filesystem for Adapter {
         if !self.fs.needs().sees_changes {
             return reply.error(fuser::Errno::ENOSYS);
         }
-        self.shared.begin(Op::Opendir, request, (node, None), reply, |call| {
+        self.dispatcher.begin(Op::Opendir, request, Subject::node(node), reply, |call| {
             call.answer_or(self.fs.try_open_directory(id(node)), move |fs, caller| fs.open_directory(caller, id(node)));
         });
     }
@@ -427,7 +469,7 @@ impl Filesystem for Adapter {
         reply: ReplyDirectoryPlus,
     ) {
         let bytes = reply.remaining_capacity();
-        self.shared.begin(Op::Readdir, request, (node, None), reply, |call| {
+        self.dispatcher.begin(Op::Readdir, request, Subject::node(node), reply, |call| {
             let known = self.fs.try_read_directory(call.caller, id(node), offset, bytes);
             call.answer_or(known, move |fs, caller| {
                 fs.read_directory(caller, id(node), HandleId(handle.0), offset, bytes)
@@ -445,7 +487,11 @@ impl Filesystem for Adapter {
     }
 
     fn getxattr(&self, request: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        self.shared.begin(Op::Getxattr, request, (node, None), reply, |call| {
+        self.dispatcher.begin(Op::Getxattr, request, Subject::node(node), reply, |call| {
+            // The mode that we show stands for it, and the kernel would choke on its unmapped ids.
+            if self.terms.maps_owners && name == ACL {
+                return call.answer::<(Vec<u8>, u32)>(Err(Errno::NODATA));
+            }
             if let Some(known) = self.fs.try_xattr(id(node), name) {
                 return call.answer(known.map(|value| (value, room)));
             }
@@ -455,7 +501,7 @@ impl Filesystem for Adapter {
     }
 
     fn listxattr(&self, request: &Request, node: INodeNo, room: u32, reply: ReplyXattr) {
-        self.shared.begin(Op::Listxattr, request, (node, None), reply, |call| {
+        self.dispatcher.begin(Op::Listxattr, request, Subject::node(node), reply, |call| {
             let known = self.fs.try_xattr_names(id(node)).map(|names| (names, room));
             call.answer_or(known, move |fs, caller| Ok((fs.xattr_names(caller, id(node))?, room)));
         });
@@ -472,14 +518,14 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let (name, value) = (name.to_owned(), value.to_vec());
-        self.offload(Op::Setxattr, request, node, reply, move |fs, caller| {
+        self.change(Op::Setxattr, request, node, reply, move |fs, caller| {
             fs.set_xattr(caller, id(node), &name, Some((&value, flags as u32)))
         });
     }
 
     fn removexattr(&self, request: &Request, node: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        self.offload(Op::Removexattr, request, node, reply, move |fs, caller| {
+        self.change(Op::Removexattr, request, node, reply, move |fs, caller| {
             fs.set_xattr(caller, id(node), &name, None)
         });
     }

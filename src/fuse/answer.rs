@@ -9,13 +9,13 @@ use fuser::{
 };
 use rustix::fs::StatVfs;
 
-use super::dispatch::Shared;
+use super::context::Context;
 use crate::fetch::Served;
-use crate::fs::{DirEntry, Entry, HandleId, NodeId, Opened, Stat};
+use crate::fs::{DirEntry, Entry, HandleId, LockRequest, NodeId, Opened, Stat};
 use crate::source::{Attrs, Errno, Kind, RangeLock, Timestamp};
 use crate::trace::Args;
 
-/// Node ids are never reused, so one generation does.
+/// A node id is reused only once the kernel has forgotten it, so one generation does.
 const GENERATION: Generation = Generation(0);
 
 pub trait Reply: Send + 'static {
@@ -26,8 +26,6 @@ macro_rules! replies {
     ($($reply:ty),*) => {$(
         impl Reply for $reply {
             fn fail(self, errno: Errno) {
-                // To the kernel, ENOSYS would mean that we lack the operation for good.
-                let errno = if errno == Errno::NOSYS { Errno::NOTSUP } else { errno };
                 self.error(fuser::Errno::from_i32(errno.raw_os_error()));
             }
         }
@@ -39,12 +37,20 @@ replies!(ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr);
 
 /// A result that can be sent as a reply of kind `R`.
 pub trait Answer<R>: Sized + Send + 'static {
-    fn send(self, reply: R, shared: &Shared);
+    /// True for locks, which the kernel goes on sending after ENOSYS, and whose callers tell it from EOPNOTSUPP.
+    const PASSES_ENOSYS: bool = false;
+
+    fn send(self, reply: R, context: &Context);
+
+    /// Whether `send` would wait for the source.
+    fn waits_to_send(&self, _: &Context) -> bool {
+        false
+    }
 
     fn describe(&self, _args: &mut Args) {}
 
     /// Undoes what the kernel will never hear of, since its caller has died.
-    fn abandon(self, _shared: &Shared) {}
+    fn abandon(self, _context: &Context) {}
 }
 
 fn time(time: Timestamp) -> SystemTime {
@@ -53,9 +59,10 @@ fn time(time: Timestamp) -> SystemTime {
     whole.and_then(|whole| whole.checked_add(Duration::from_nanos(time.nanoseconds.into()))).unwrap_or(UNIX_EPOCH)
 }
 
-fn file_attr(node: NodeId, attrs: &Attrs, shared: &Shared) -> FileAttr {
+fn file_attr(stat: &Stat, context: &Context) -> FileAttr {
+    let attrs = context.shown(stat);
     FileAttr {
-        ino: INodeNo(node.0),
+        ino: INodeNo(stat.node.0),
         size: attrs.size,
         blocks: attrs.blocks,
         atime: time(attrs.atime),
@@ -77,20 +84,24 @@ fn file_attr(node: NodeId, attrs: &Attrs, shared: &Shared) -> FileAttr {
         gid: attrs.gid,
         rdev: attrs.rdev,
         // Programs size their buffers by it, and each write is a request.
-        blksize: if shared.fs.config().read_only { 4096 } else { 128 << 10 },
+        blksize: if context.fs.config().read_only { 4096 } else { 128 << 10 },
         flags: 0,
     }
 }
 
 impl Answer<ReplyEmpty> for () {
-    fn send(self, reply: ReplyEmpty, _: &Shared) {
+    fn send(self, reply: ReplyEmpty, _: &Context) {
         reply.ok();
     }
 }
 
 impl Answer<ReplyAttr> for Stat {
-    fn send(self, reply: ReplyAttr, shared: &Shared) {
-        reply.attr(&self.ttl, &file_attr(self.node, &self.attrs, shared));
+    fn send(self, reply: ReplyAttr, context: &Context) {
+        reply.attr(&self.ttl, &file_attr(&self, context));
+    }
+
+    fn waits_to_send(&self, context: &Context) -> bool {
+        context.waits_to_show(self)
     }
 }
 
@@ -100,28 +111,32 @@ impl Entry {
         self.stat.unwrap_or(Stat { node: NodeId(0), attrs: Attrs::default(), ttl: Duration::ZERO })
     }
 
-    fn give_back(&self, shared: &Shared) {
-        self.stat.iter().for_each(|stat| shared.fs.forget(stat.node, 1));
+    fn give_back(&self, context: &Context) {
+        self.stat.iter().for_each(|stat| context.fs.forget(stat.node, 1));
     }
 }
 
 impl Answer<ReplyEntry> for Entry {
-    fn send(self, reply: ReplyEntry, shared: &Shared) {
+    fn send(self, reply: ReplyEntry, context: &Context) {
         let stat = self.stat_or_absence();
-        reply.entry_with_ttls(&stat.ttl, &self.ttl, &file_attr(stat.node, &stat.attrs, shared), GENERATION);
+        reply.entry_with_ttls(&stat.ttl, &self.ttl, &file_attr(&stat, context), GENERATION);
+    }
+
+    fn waits_to_send(&self, context: &Context) -> bool {
+        self.stat.is_some_and(|stat| context.waits_to_show(&stat))
     }
 
     fn describe(&self, args: &mut Args) {
         args.errno = self.stat.is_none().then_some(libc::ENOENT);
     }
 
-    fn abandon(self, shared: &Shared) {
-        self.give_back(shared);
+    fn abandon(self, context: &Context) {
+        self.give_back(context);
     }
 }
 
 impl Answer<ReplyDirectoryPlus> for Vec<DirEntry> {
-    fn send(self, mut reply: ReplyDirectoryPlus, shared: &Shared) {
+    fn send(self, mut reply: ReplyDirectoryPlus, context: &Context) {
         for DirEntry { name, kind, next_offset, dot, entry } in self {
             // The kernel lists an entry that names the root, but makes no inode of it.
             let bare = || Stat {
@@ -130,16 +145,20 @@ impl Answer<ReplyDirectoryPlus> for Vec<DirEntry> {
                 ttl: Duration::ZERO,
             };
             let stat = entry.and_then(|entry| entry.stat).unwrap_or_else(bare);
-            let (attr, ttl) =
-                (file_attr(stat.node, &stat.attrs, shared), entry.map_or(Duration::ZERO, |entry| entry.ttl));
+            let (attr, ttl) = (file_attr(&stat, context), entry.map_or(Duration::ZERO, |entry| entry.ttl));
             // They were counted to fit.
             let _ = reply.add_with_ttls(attr.ino, next_offset, name, &stat.ttl, &ttl, &attr, GENERATION);
         }
         reply.ok();
     }
 
-    fn abandon(self, shared: &Shared) {
-        self.iter().filter_map(|listed| listed.entry).for_each(|entry| entry.give_back(shared));
+    fn waits_to_send(&self, context: &Context) -> bool {
+        context.owners.is_some()
+            && self.iter().filter_map(|listed| listed.entry).any(|entry| entry.waits_to_send(context))
+    }
+
+    fn abandon(self, context: &Context) {
+        self.iter().filter_map(|listed| listed.entry).for_each(|entry| entry.give_back(context));
     }
 }
 
@@ -154,10 +173,15 @@ impl Opened {
 }
 
 impl Answer<ReplyOpen> for Opened {
-    fn send(self, reply: ReplyOpen, shared: &Shared) {
+    fn send(self, reply: ReplyOpen, context: &Context) {
         let (handle, flags) = (FileHandle(self.handle.0), self.flags());
-        match shared.passthrough.as_ref().and_then(|passthrough| passthrough.open(self.node, self.backing, &reply)) {
-            Some(backing) => reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, &backing),
+        match context.passthrough.as_ref().and_then(|passthrough| passthrough.open(self.node, self.backing)) {
+            Some(id) => {
+                // SAFETY: the id is registered, and stays so until the last open of the node is released.
+                let backing = unsafe { reply.wrap_backing(id) };
+                reply.opened_passthrough(handle, FopenFlags::FOPEN_NOFLUSH, &backing);
+                backing.into_raw();
+            }
             None => reply.opened(handle, flags),
         }
     }
@@ -166,38 +190,38 @@ impl Answer<ReplyOpen> for Opened {
         args.size = Some(self.size);
     }
 
-    fn abandon(self, shared: &Shared) {
-        shared.fs.release(self.handle);
+    fn abandon(self, context: &Context) {
+        context.fs.release(self.handle);
     }
 }
 
 /// An open directory.
 impl Answer<ReplyOpen> for HandleId {
-    fn send(self, reply: ReplyOpen, _: &Shared) {
+    fn send(self, reply: ReplyOpen, _: &Context) {
         reply.opened(FileHandle(self.0), FopenFlags::empty());
     }
 
-    fn abandon(self, shared: &Shared) {
-        shared.fs.release_directory(self);
+    fn abandon(self, context: &Context) {
+        context.fs.release_directory(self);
     }
 }
 
 impl Answer<ReplyCreate> for (Entry, Opened) {
-    fn send(self, reply: ReplyCreate, shared: &Shared) {
+    fn send(self, reply: ReplyCreate, context: &Context) {
         let ((entry, opened), stat) = (&self, self.0.stat_or_absence());
-        let attr = file_attr(stat.node, &stat.attrs, shared);
+        let attr = file_attr(&stat, context);
         reply.created_with_ttls(&stat.ttl, &entry.ttl, &attr, GENERATION, FileHandle(opened.handle.0), opened.flags());
     }
 
-    fn abandon(self, shared: &Shared) {
-        shared.fs.release(self.1.handle);
-        self.0.give_back(shared);
+    fn abandon(self, context: &Context) {
+        context.fs.release(self.1.handle);
+        self.0.give_back(context);
     }
 }
 
 /// The bytes, and the size of their file.
 impl Answer<ReplyData> for (Served, u64) {
-    fn send(self, reply: ReplyData, _: &Shared) {
+    fn send(self, reply: ReplyData, _: &Context) {
         reply.data_vectored(&self.0.parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>());
     }
 
@@ -208,13 +232,13 @@ impl Answer<ReplyData> for (Served, u64) {
 }
 
 impl Answer<ReplyData> for Vec<u8> {
-    fn send(self, reply: ReplyData, _: &Shared) {
+    fn send(self, reply: ReplyData, _: &Context) {
         reply.data(&self);
     }
 }
 
 impl Answer<ReplyWrite> for usize {
-    fn send(self, reply: ReplyWrite, _: &Shared) {
+    fn send(self, reply: ReplyWrite, _: &Context) {
         reply.written(self as u32);
     }
 
@@ -225,7 +249,7 @@ impl Answer<ReplyWrite> for usize {
 
 /// The bytes, and the size of the caller's buffer. With none, the caller asks only for the length.
 impl Answer<ReplyXattr> for (Vec<u8>, u32) {
-    fn send(self, reply: ReplyXattr, _: &Shared) {
+    fn send(self, reply: ReplyXattr, _: &Context) {
         match self {
             (value, 0) => reply.size(value.len() as u32),
             (value, room) if value.len() <= room as usize => reply.data(&value),
@@ -235,19 +259,34 @@ impl Answer<ReplyXattr> for (Vec<u8>, u32) {
 }
 
 impl Answer<ReplyLseek> for u64 {
-    fn send(self, reply: ReplyLseek, _: &Shared) {
+    fn send(self, reply: ReplyLseek, _: &Context) {
         reply.offset(self as i64);
     }
 }
 
+/// A lock that was taken or dropped.
+impl Answer<ReplyEmpty> for LockRequest {
+    const PASSES_ENOSYS: bool = true;
+
+    fn send(self, reply: ReplyEmpty, _: &Context) {
+        reply.ok();
+    }
+
+    fn abandon(self, context: &Context) {
+        context.fs.abandon_lock(self);
+    }
+}
+
 impl Answer<ReplyLock> for RangeLock {
-    fn send(self, reply: ReplyLock, _: &Shared) {
+    const PASSES_ENOSYS: bool = true;
+
+    fn send(self, reply: ReplyLock, _: &Context) {
         reply.locked(self.first, self.last, self.kind as i32, self.pid);
     }
 }
 
 impl Answer<ReplyStatfs> for StatVfs {
-    fn send(self, reply: ReplyStatfs, _: &Shared) {
+    fn send(self, reply: ReplyStatfs, _: &Context) {
         let (block, name, fragment) = (self.f_bsize as u32, self.f_namemax as u32, self.f_frsize as u32);
         reply.statfs(self.f_blocks, self.f_bfree, self.f_bavail, self.f_files, self.f_ffree, block, name, fragment);
     }

@@ -1,59 +1,103 @@
-//! Runs a request: on the FUSE thread if that can answer it, otherwise on a pool.
+//! Runs a request: on the FUSE thread if that can answer it, otherwise in a lane of the scheduler.
 //!
 //! Once we hold a request, not even SIGKILL frees its caller; only our reply does. So the reply to a
-//! request that waits is kept where an interrupt can get at it.
+//! request that waits is kept where an interrupt can get at it, and each request is in the journal.
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use fuser::{INodeNo, Request, RequestId};
 use lru::LruCache;
 use parking_lot::Mutex;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::answer::{Answer, Reply};
-use super::passthrough::Passthrough;
+use super::context::Context;
+use super::gate::{Gate, Position};
+use super::journal::{self, Effect, Journal, Summary};
+use super::users::{Users, process_of};
+use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::{Caller, Fs, NodeId, Result};
+use crate::sharded::Sharded;
 use crate::source::{Errno, process_status};
 use crate::stats::Op;
 use crate::trace::{Args, Task};
-use crate::workers::Pool;
 
-pub struct Shared {
-    pub fs: Arc<Fs>,
-    pub passthrough: Option<Passthrough>,
-    /// These may wait for reads and writes to finish, and so must not share their threads.
-    pub metadata: Pool,
-    pub writes: Pool,
-    pub lock_waits: Pool,
-    waiting: Mutex<HashMap<u64, Arc<dyn Interruptible>>>,
+/// How long a killed caller waits for its lock request. If that ends first, the kernel releases the lock itself.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a request goes on after a signal to a caller of another PID namespace, which may have been harmless.
+const UNSEEN_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Dispatcher {
+    pub context: Context,
+    pub journal: Journal,
+    pub gate: Gate,
+    pub can_resend: bool,
+    users: Option<Users>,
+    waiting: Sharded<FxHashMap<u64, Arc<dyn Interruptible>>>,
     /// The process of each thread, for the trace.
-    processes: Mutex<LruCache<u32, u32>>,
+    processes: Sharded<LruCache<u32, u32>>,
+}
+
+/// What a request is about.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    node: INodeNo,
+    name: Option<&'a OsStr>,
+    effect: Effect,
+    handle: u64,
+    lock_owner: u64,
+}
+
+impl<'a> Subject<'a> {
+    pub fn node(node: INodeNo) -> Self {
+        Self { node, name: None, effect: Effect::Repeatable, handle: 0, lock_owner: 0 }
+    }
+
+    pub fn name(parent: INodeNo, name: &'a OsStr) -> Self {
+        Self { name: Some(name), ..Self::node(parent) }
+    }
+
+    /// With what a successor needs in order to finish the request.
+    pub fn with_effect(self, effect: Effect, handle: u64, lock_owner: u64) -> Self {
+        Self { effect, handle, lock_owner, ..self }
+    }
 }
 
 /// One request, until it is answered.
-pub struct Call<'a, R> {
-    shared: &'a Arc<Shared>,
+pub struct Call<R> {
+    dispatcher: &'static Dispatcher,
     id: u64,
+    op: Op,
     pub caller: Caller,
-    task: Task,
-    reply: R,
+    owed: Owed<R>,
 }
 
-/// A request that has left the FUSE thread. Dropped unanswered, it answers EIO.
+/// Dropped, it answers EIO, and only then leaves the journal.
+struct Owed<R> {
+    task: Task,
+    reply: R,
+    entry: journal::Entry<'static>,
+}
+
+/// A request that has left the FUSE thread.
 pub struct Ticket<R: Reply> {
-    shared: Arc<Shared>,
+    dispatcher: &'static Dispatcher,
     id: u64,
     waiting: Arc<Waiting<R>>,
 }
 
 struct Waiting<R> {
+    op: Op,
     tid: u32,
     is_interrupted: AtomicBool,
-    reply: Mutex<Option<(Task, R)>>,
+    first_interrupt: OnceLock<Instant>,
+    owed: Mutex<Option<Owed<R>>>,
 }
 
 trait Interruptible: Send + Sync {
@@ -61,129 +105,189 @@ trait Interruptible: Send + Sync {
     fn interrupt(&self) -> bool;
 }
 
-impl Shared {
-    pub fn new(fs: Arc<Fs>) -> Arc<Self> {
-        Arc::new(Self {
-            passthrough: fs.config().passthrough.then(Passthrough::default),
-            fs,
-            metadata: Pool::new("metadata", 256),
-            writes: Pool::new("write", 64),
-            lock_waits: Pool::new("lock wait", 4096),
-            waiting: Mutex::default(),
-            processes: Mutex::new(LruCache::new(NonZeroUsize::MIN.saturating_add(4095))),
-        })
+pub fn caller_of(request: &Request) -> Caller {
+    // Only an idmapped mount leaves these out, and we do not offer one.
+    let (uid, gid) = (request.uid().unwrap_or(u32::MAX - 1), request.gid().unwrap_or(u32::MAX - 1));
+    Caller { uid, gid, tid: request.pid() }
+}
+
+impl Dispatcher {
+    /// It lasts as long as the process, so that no request has to count a reference to it.
+    pub fn new(context: Context, journal: Journal, users: Option<Users>, can_resend: bool) -> &'static Self {
+        let processes = Sharded::new(|| LruCache::new(NonZeroUsize::MIN.saturating_add(63)));
+        let (gate, waiting) = Default::default();
+        Box::leak(Box::new(Self { context, journal, gate, can_resend, users, waiting, processes }))
     }
 
-    /// Times a request about `node`, or about `name` in it, and has `handle` answer it.
-    pub fn begin<'a, R: Reply>(
-        self: &'a Arc<Self>,
+    /// Where the kernel cannot resend, a successor must know which ids may be waiting.
+    pub fn note_id(&self, request: &Request) {
+        if !self.can_resend {
+            self.journal.note_id(request.request_id().0);
+        }
+    }
+
+    /// Records and times a request, and has `handle` answer it.
+    pub fn begin<R: Reply>(
+        &'static self,
         op: Op,
         request: &Request,
-        (node, name): (INodeNo, Option<&OsStr>),
+        subject: Subject,
         reply: R,
-        handle: impl FnOnce(Call<'a, R>),
+        handle: impl FnOnce(Call<R>),
     ) {
-        // Only an idmapped mount leaves these out, and we do not offer one.
-        let (uid, gid) = (request.uid().unwrap_or(u32::MAX - 1), request.gid().unwrap_or(u32::MAX - 1));
-        let caller = Caller { uid, gid, tid: request.pid() };
+        let (id, node) = (request.request_id().0, NodeId(subject.node.0));
+        let detail = subject.name.map_or(subject.handle, |name| FxBuildHasher.hash_one(name));
+        let summary = Summary { op: op as u8, node: node.0, detail, lock_owner: subject.lock_owner };
+        self.note_id(request);
+        let Some(entry) = self.journal.enter(id, summary, subject.effect) else { return reply.fail(Errno::NOMEM) };
+        self.gate.wait_while(Position::Shut);
+        let caller = caller_of(request);
+        // The kernel sends some requests in nobody's name, but never one of these.
+        let names_its_caller = subject.name.is_some() || matches!(op, Op::Open | Op::Opendir | Op::Stat);
+        if let Some(users) = &self.users
+            && (node != NodeId::ROOT || subject.name.is_some())
+            && (caller.tid != 0 || names_its_caller)
+        {
+            users.note(caller.tid);
+        }
+        let path = || self.context.fs.path_of(node, subject.name);
         let mut task = Task::start(op);
-        task.describe(|args| {
-            (args.path, args.pid) = (self.fs.path_of(NodeId(node.0), name), Some(self.process_of(caller.tid)))
-        });
+        task.describe(|args| (args.path, args.pid) = (path(), Some(self.process_of(caller.tid))));
         task.run_inline(|task| {
-            let call = Call { shared: self, id: request.request_id().0, caller, task, reply };
+            let owed = Owed { task, reply, entry };
+            if self.journal.is_poisonous(&summary) {
+                log::error!("refusing {} of node {}: the daemon died each time that it tried", op.name(), node.0);
+                return owed.fail(Errno::IO);
+            }
+            if owed.entry.earlier == Some(Effect::Change) {
+                return owed.fail(Errno::IO);
+            }
             // A panic would silently end this FUSE thread. The dropped reply answers EIO.
-            let _ = catch_unwind(AssertUnwindSafe(|| handle(call)));
+            let _ = catch_unwind(AssertUnwindSafe(|| handle(Call { dispatcher: self, id, op, caller, owed })));
         });
+        self.gate.wait_while(Position::Closing);
     }
 
     fn process_of(&self, tid: u32) -> u32 {
-        *self
-            .processes
-            .lock()
-            .get_or_insert(tid, || process_status(tid, "Tgid").and_then(|pid| pid.parse().ok()).unwrap_or(tid))
+        *self.processes.lock(&tid).get_or_insert(tid, || process_of(tid))
     }
 
     /// False if the request goes on, and should be looked at again.
     pub fn interrupt(&self, id: RequestId) -> bool {
-        let waiting = self.waiting.lock().get(&id.0).cloned();
+        let waiting = self.waiting.lock(&id.0).get(&id.0).cloned();
         waiting.is_some_and(|waiting| waiting.interrupt())
     }
 }
 
-fn finish<R: Reply, T: Answer<R>>(shared: &Shared, mut task: Task, reply: R, result: Result<T>) {
-    match result {
-        Ok(answer) => {
-            task.describe(|args| answer.describe(args));
-            // Before the reply, so that whoever has been answered finds the request counted.
-            drop(task);
-            answer.send(reply, shared);
+impl<R: Reply> Owed<R> {
+    fn finish<T: Answer<R>>(mut self, context: &Context, result: Result<T>) {
+        match result {
+            Ok(answer) => {
+                self.task.describe(|args| answer.describe(args));
+                // Before the reply, so that whoever has been answered finds the request counted.
+                drop(self.task);
+                answer.send(self.reply, context);
+            }
+            // To the kernel, ENOSYS would mean that we lack the operation for good.
+            Err(Errno::NOSYS) if !T::PASSES_ENOSYS => self.fail(Errno::NOTSUP),
+            Err(errno) => self.fail(errno),
         }
-        Err(errno) => fail(task, reply, errno),
+    }
+
+    fn fail(mut self, errno: Errno) {
+        self.task.describe(|args| args.errno = Some(errno.raw_os_error()));
+        drop(self.task);
+        self.reply.fail(errno);
     }
 }
 
-fn fail(mut task: Task, reply: impl Reply, errno: Errno) {
-    task.describe(|args| args.errno = Some(errno.raw_os_error()));
-    drop(task);
-    reply.fail(errno);
-}
-
-impl<R: Reply> Call<'_, R> {
+impl<R: Reply> Call<R> {
     pub fn describe(&mut self, fill: impl FnOnce(&mut Args)) {
-        self.task.describe(fill);
+        self.owed.task.describe(fill);
+    }
+
+    /// Whether an earlier worker died while it had this request.
+    pub fn is_repeated(&self) -> bool {
+        self.owed.entry.earlier.is_some()
     }
 
     pub fn answer<T: Answer<R>>(self, result: Result<T>) {
-        finish(self.shared, self.task, self.reply, result);
+        self.owed.finish(&self.dispatcher.context, result);
     }
 
-    /// Answers from `known` if there is something, and otherwise from `work` on a pool.
+    /// Answers from `known` if there is something, and otherwise from `work`.
     pub fn answer_or<T: Answer<R>>(
         self,
         known: Option<T>,
         work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
     ) {
         match known {
+            Some(answer) if answer.waits_to_send(&self.dispatcher.context) => {
+                let ticket = self.ticket();
+                Scheduler::global().run(Lane::Metadata, move || ticket.answer(Ok(answer)));
+            }
             Some(answer) => self.answer(Ok(answer)),
             None => self.offload(work),
         }
     }
 
+    /// For work that may be done again.
     pub fn offload<T: Answer<R>>(self, work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static) {
-        let pool = &self.shared.metadata;
-        self.offload_to(pool, work);
+        self.offload_to(Lane::Metadata, Effect::Repeatable, work);
     }
 
     pub fn offload_to<T: Answer<R>>(
         self,
-        pool: &Pool,
+        lane: Lane,
+        effect: Effect,
         work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
     ) {
+        // Someone else may have made the mount, without `ro`.
+        if effect == Effect::Change && self.dispatcher.context.fs.config().read_only {
+            return self.owed.fail(Errno::ROFS);
+        }
         let (caller, ticket) = (self.caller, self.ticket());
-        pool.run(move || {
-            // Nobody waits for a request that was abandoned in the queue.
-            if ticket.waiting.reply.lock().is_some() {
-                let result = work(&ticket.shared.fs, caller);
+        Scheduler::global().run(lane, move || {
+            if ticket.start(effect) {
+                let result = work(&ticket.dispatcher.context.fs, caller);
                 ticket.answer(result);
             }
         });
     }
 
     pub fn ticket(self) -> Ticket<R> {
-        let reply = Mutex::new(Some((self.task, self.reply)));
-        let waiting = Arc::new(Waiting { tid: self.caller.tid, is_interrupted: AtomicBool::new(false), reply });
-        self.shared.waiting.lock().insert(self.id, waiting.clone());
-        Ticket { shared: self.shared.clone(), id: self.id, waiting }
+        let (is_interrupted, first_interrupt) = Default::default();
+        let (op, tid, owed) = (self.op, self.caller.tid, Mutex::new(Some(self.owed)));
+        let waiting = Arc::new(Waiting { op, tid, is_interrupted, first_interrupt, owed });
+        self.dispatcher.waiting.lock(&self.id).insert(self.id, waiting.clone());
+        Ticket { dispatcher: self.dispatcher, id: self.id, waiting }
     }
 }
 
 impl<R: Reply> Ticket<R> {
+    /// False for a request that was abandoned in the queue.
+    fn start(&self, effect: Effect) -> bool {
+        loop {
+            let owed = self.waiting.owed.lock();
+            let Some(Owed { entry, .. }) = owed.as_ref().filter(|_| effect == Effect::Change) else {
+                return owed.is_some();
+            };
+            // In this order, so that whoever shuts the gate either sees the change or holds it back.
+            entry.set_effect(Effect::Change);
+            if !self.dispatcher.gate.is(Position::Shut) {
+                return true;
+            }
+            entry.set_effect(Effect::Repeatable);
+            drop(owed);
+            self.dispatcher.gate.wait_while(Position::Shut);
+        }
+    }
+
     pub fn answer<T: Answer<R>>(self, result: Result<T>) {
-        let taken = self.waiting.reply.lock().take();
+        let taken = self.waiting.owed.lock().take();
         match (taken, result) {
-            (Some((task, reply)), result) => finish(&self.shared, task, reply, result),
-            (None, Ok(answer)) => answer.abandon(&self.shared),
+            (Some(owed), result) => owed.finish(&self.dispatcher.context, result),
+            (None, Ok(answer)) => answer.abandon(&self.dispatcher.context),
             (None, Err(_)) => {}
         }
     }
@@ -196,20 +300,26 @@ impl<R: Reply> Ticket<R> {
 
 impl<R: Reply> Drop for Ticket<R> {
     fn drop(&mut self) {
-        self.shared.waiting.lock().remove(&self.id);
+        let _last_reference = self.dispatcher.waiting.lock(&self.id).remove(&self.id);
     }
 }
 
 impl<R: Reply> Interruptible for Waiting<R> {
     fn interrupt(&self) -> bool {
         self.is_interrupted.store(true, Relaxed);
+        let waited = self.first_interrupt.get_or_init(Instant::now).elapsed();
         // Harmless signals send interrupts too, and programs do not expect EINTR from a file. Whatever
         // signal ends a process shows as a pending SIGKILL in each of its threads.
         let pending = process_status(self.tid, "SigPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-        let is_dying = pending.is_some_and(|mask| mask & (1 << (libc::SIGKILL - 1)) != 0);
-        if is_dying && let Some((task, reply)) = self.reply.lock().take() {
-            fail(task, reply, Errno::INTR);
+        let gives_up = match pending {
+            Some(mask) => mask & (1 << (libc::SIGKILL - 1)) != 0 && (self.op != Op::Lock || waited >= LOCK_PATIENCE),
+            None => waited >= UNSEEN_PATIENCE,
+        };
+        if gives_up && let Some(owed) = self.owed.lock().take() {
+            // A caller that lives would take EINTR as its cue to make the change again.
+            let errno = if owed.entry.effect() == Effect::Change { Errno::IO } else { Errno::INTR };
+            owed.fail(errno);
         }
-        is_dying
+        gives_up
     }
 }

@@ -10,14 +10,18 @@ use anyhow::{Context, bail};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mount {
     pub mountpoint: PathBuf,
     /// What a bind mount shows of the filesystem, relative to its root.
     pub root: PathBuf,
     /// `MAJOR:MINOR`.
     pub device: String,
+    pub source: PathBuf,
     pub owner: u32,
+    pub is_named_warmfs: bool,
+    pub allows_others: bool,
+    pub is_read_only: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,14 +40,36 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     Ok(path.ancestors().find_map(canonical).unwrap_or_else(|| path.clone()).components().collect())
 }
 
+/// `MAJOR:MINOR` of an `st_dev`.
+pub fn device_name(device: u64) -> String {
+    format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device))
+}
+
+/// Gives `pick` the fields of each line of the mount table.
+fn with_table<T>(pick: impl FnOnce(&mut dyn Iterator<Item = Vec<&[u8]>>) -> T) -> io::Result<T> {
+    // Read as bytes, since any mount on the machine may have a name that is not UTF-8.
+    let table = std::fs::read("/proc/self/mountinfo")?;
+    let lines = table.split(|byte| *byte == b'\n').map(|line| line.split(|byte| *byte == b' ').collect::<Vec<_>>());
+    Ok(pick(&mut lines.filter(|fields| fields.len() > 9)))
+}
+
 impl Mount {
+    /// Those that are named warmfs, and the FUSE mounts that have no name.
+    pub fn all() -> io::Result<Vec<Self>> {
+        with_table(|lines| lines.filter_map(|fields| Self::parse(&fields)).collect())
+    }
+
+    /// The mount that holds a canonical path, if it is among [`all`](Self::all).
+    pub fn any_containing(path: &Path) -> io::Result<Option<Self>> {
+        with_table(|lines| {
+            let holding = lines.filter(|fields| path.starts_with(unescape(fields[4])));
+            holding.max_by_key(|fields| fields[4].len()).and_then(|fields| Self::parse(&fields))
+        })
+    }
+
     /// The warmfs mount that holds a canonical path.
     pub fn containing(path: &Path) -> io::Result<Option<Self>> {
-        // Read as bytes, since any mount on the machine may have a name that is not UTF-8.
-        let table = std::fs::read("/proc/self/mountinfo")?;
-        let lines = table.split(|byte| *byte == b'\n').map(|line| line.split(|byte| *byte == b' ').collect::<Vec<_>>());
-        let holding = lines.filter(|fields| fields.len() > 9 && path.starts_with(unescape(fields[4])));
-        Ok(holding.max_by_key(|fields| fields[4].len()).and_then(|fields| Self::parse(&fields)))
+        Ok(Self::any_containing(path)?.filter(|mount| mount.is_named_warmfs))
     }
 
     pub fn at(mountpoint: &Path) -> io::Result<Option<Self>> {
@@ -51,15 +77,18 @@ impl Mount {
     }
 
     fn parse(fields: &[&[u8]]) -> Option<Self> {
-        let [.., b"fuse.warmfs", _, options] = fields else { return None };
-        let owner = str::from_utf8(options)
-            .ok()?
-            .split(',')
-            .find_map(|option| option.strip_prefix("user_id="))?
-            .parse()
-            .ok()?;
-        let root = unescape(fields[3]).strip_prefix("/").ok()?.to_owned();
-        Some(Self { mountpoint: unescape(fields[4]), root, device: str::from_utf8(fields[2]).ok()?.to_owned(), owner })
+        let [.., kind @ (b"fuse.warmfs" | b"fuse"), source, options] = fields else { return None };
+        let options: Vec<_> = str::from_utf8(options).ok()?.split(',').collect();
+        Some(Self {
+            mountpoint: unescape(fields[4]),
+            root: unescape(fields[3]).strip_prefix("/").ok()?.to_owned(),
+            device: str::from_utf8(fields[2]).ok()?.to_owned(),
+            source: unescape(source),
+            owner: options.iter().find_map(|option| option.strip_prefix("user_id="))?.parse().ok()?,
+            is_named_warmfs: *kind != b"fuse",
+            allows_others: options.contains(&"allow_other"),
+            is_read_only: options.contains(&"ro"),
+        })
     }
 
     /// A canonical path in this mount, relative to the source.

@@ -1,16 +1,15 @@
-//! What a stat of the source tells us. Stored listings hold these types, so their fields never move.
+//! What a stat of the source tells us.
 
 use std::time::Duration;
 
 use rustix::fs::{Statx, StatxFlags, StatxTimestamp};
-use serde::{Deserialize, Serialize};
 
 use crate::clock;
 
 pub type Kind = rustix::fs::FileType;
 
 /// Packed, since each file that the kernel knows costs us three of these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(Rust, packed(4))]
 pub struct Timestamp {
     pub seconds: i64,
@@ -31,7 +30,7 @@ impl From<StatxTimestamp> for Timestamp {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Attrs {
     pub mode: u32,
     pub size: u64,
@@ -108,6 +107,12 @@ impl Attrs {
     pub fn others_may_read(&self) -> bool {
         let needed = if self.is_dir() { 0o005 } else { 0o004 };
         self.mode & needed == needed
+    }
+
+    /// Whether being in its group gives more than others have, and takes nothing away.
+    pub fn favours_group(&self) -> bool {
+        let (group, others) = ((self.mode >> 3) & 0o7, self.mode & 0o7);
+        group != others && group & others == others
     }
 
     pub fn others_may_search(&self) -> bool {

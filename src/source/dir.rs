@@ -26,6 +26,16 @@ pub enum NewEntry {
     Symlink { target: OsString },
 }
 
+impl NewEntry {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Directory { .. } => Kind::Directory,
+            Self::Special { mode, .. } => Kind::from_raw_mode(*mode),
+            Self::Symlink { .. } => Kind::Symlink,
+        }
+    }
+}
+
 /// Which extended attributes a file has, of those that a FUSE mount would show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Xattrs {
@@ -112,11 +122,6 @@ impl SourceDir {
             fs::listxattr(self.directory.magic_link(), &mut [0u8; 0][..])
         });
         probe != Err(Errno::NOTSUP)
-    }
-
-    /// False only if the child surely has no extended attribute that a FUSE mount would show.
-    pub fn may_have_xattrs(&self, name: &OsStr) -> bool {
-        self.xattr_presence(name) != Xattrs::None
     }
 
     pub fn xattr_presence(&self, name: &OsStr) -> Xattrs {

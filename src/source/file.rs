@@ -89,6 +89,12 @@ impl SourceFile {
         Ok(Self::new(descriptor, flags, self.path.clone(), user.clone(), self.root.clone()))
     }
 
+    /// The same open file, for calls that act as another user.
+    pub fn for_user(&self, user: &User) -> Result<Self> {
+        let descriptor = rustix::io::fcntl_dupfd_cloexec(&self.descriptor, 0)?;
+        Ok(Self::new(descriptor, OFlags::PATH, self.path.clone(), user.clone(), self.root.clone()))
+    }
+
     pub fn stat(&self) -> Result<Attrs> {
         self.stat_with(AtFlags::empty(), ALL_ATTRS)
     }

@@ -76,14 +76,14 @@ impl Source {
         &self.root.path
     }
 
+    /// For messages, in which the root's own path would be empty.
+    pub fn full_path(&self, path: &Path) -> PathBuf {
+        self.path().iter().chain(path).collect()
+    }
+
     /// The filesystem that holds this file. It does no I/O and takes no lock.
     pub fn filesystem(&self, attrs: &Attrs) -> Description {
         self.root.filesystems.known().describe(attrs.device)
-    }
-
-    /// Of the root's filesystem alone.
-    pub fn has_stable_inodes(&self) -> bool {
-        self.root.filesystems.known().root.has_stable_inodes
     }
 
     /// Of the root's filesystem alone.

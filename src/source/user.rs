@@ -56,6 +56,15 @@ impl User {
 
     /// Whether the mode bits let this user read the file, or list and search the directory. An ACL may say otherwise.
     pub fn may_read(&self, attrs: &Attrs) -> bool {
+        self.has_bits(attrs, if attrs.is_dir() { 0o5 } else { 0o4 })
+    }
+
+    /// The same for searching the directory, or running the file.
+    pub fn may_search(&self, attrs: &Attrs) -> bool {
+        self.has_bits(attrs, 0o1)
+    }
+
+    fn has_bits(&self, attrs: &Attrs, needed: u32) -> bool {
         let Credentials { uid, gid, groups } = self.0.as_deref().unwrap_or(&DAEMON);
         let is_member = || groups.iter().chain([gid]).any(|group| group.as_raw() == attrs.gid);
         let shift = if uid.as_raw() == attrs.uid {
@@ -65,7 +74,6 @@ impl User {
         } else {
             0
         };
-        let needed = if attrs.is_dir() { 0o5 } else { 0o4 };
         uid.is_root() || (attrs.mode >> shift) & needed == needed
     }
 

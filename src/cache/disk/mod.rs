@@ -14,7 +14,6 @@ mod io;
 mod janitor;
 mod large;
 mod ledger;
-mod legacy;
 mod locks;
 pub mod maintenance;
 mod open_files;
@@ -42,7 +41,6 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
 use directory::{Directory, Part};
-pub use locks::{Contended, FileLock as Claim};
 use space::Space;
 pub use space::{Limits, PinError};
 pub use volume::MinFree;
@@ -50,7 +48,6 @@ use watchdog::Watchdog;
 
 use super::breaker::{Breaker, Verdict};
 use super::policy::Eviction;
-pub use super::store::Admission;
 use super::store::{PutError, PutErrorKind};
 use super::{Address, BLOCK_SIZE, Key};
 use crate::clock::wall_ns;

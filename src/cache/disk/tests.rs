@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::cache::Block;
+use crate::cache::store::Admission;
 use crate::cache::store::{Item, Leasing, Lookup, Store};
 
 const SIZE: u64 = 100_000;

@@ -54,7 +54,6 @@ pub struct Http {
     /// Apart from `reads`, since a server that refuses PUTs may answer GETs well.
     writes: Breaker,
     suspect: Mutex<Suspect>,
-    getters: crate::workers::Pool,
 }
 
 /// The entry whose GET last ran out of time.
@@ -94,7 +93,6 @@ impl Http {
             reads: Breaker::default(),
             writes: Breaker::default(),
             suspect: Mutex::default(),
-            getters: crate::workers::Pool::new("http get", 64),
         }))
     }
 
@@ -132,27 +130,6 @@ impl Http {
             false => failure.to_string(),
         };
         self.client.check(limit).map_err(describe).inspect_err(|cause| Tier::Http.note_error(cause))
-    }
-
-    /// Calls `done` with the block, on another thread.
-    pub fn get_then(
-        self: &Arc<Self>,
-        address: Address,
-        path: Arc<Path>,
-        done: impl FnOnce(Option<Block>) + Send + 'static,
-    ) {
-        let http = self.clone();
-        self.getters.run(move || done(http.look_up(&address, &path, false).block()));
-    }
-
-    /// Blocks until the server has answered.
-    pub fn get(self: &Arc<Self>, address: &Address, path: &Arc<Path>) -> Option<Block> {
-        self.look_up(address, path, false).block()
-    }
-
-    /// Blocks until the server has answered.
-    pub fn put(&self, address: &Address, block: &Block, path: &Arc<Path>) -> Result<(), Failure> {
-        self.put_and_count(address, block, path)
     }
 
     fn look_up(&self, address: &Address, path: &Arc<Path>, wants_lease: bool) -> Lookup {

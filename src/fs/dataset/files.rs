@@ -1,6 +1,6 @@
 //! Reading a dataset's files, and what happens when one turns out to differ from its listing.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::fs::OFlags;
@@ -20,7 +20,6 @@ pub struct Files {
     pub context: Context,
     pub nodes: Nodes,
     pub listings: Arc<Listings>,
-    kernel: OnceLock<Box<dyn Kernel>>,
     /// Of files of several blocks. Each had the key's version when it was opened.
     descriptors: Descriptors<Key>,
 }
@@ -46,17 +45,7 @@ impl Files {
     pub fn new(context: Context) -> Arc<Self> {
         let (nodes, listings) =
             (Nodes::new(context.source.clone(), context.table.clone()), Listings::new(context.clone()));
-        Arc::new(Self { context, nodes, listings, kernel: OnceLock::new(), descriptors: Descriptors::new() })
-    }
-
-    pub fn attach(&self, kernel: Box<dyn Kernel>) {
-        self.kernel.get_or_init(|| kernel);
-    }
-
-    pub fn tell_kernel(&self, tell: impl FnOnce(&dyn Kernel)) {
-        if let Some(kernel) = self.kernel.get() {
-            tell(kernel.as_ref());
-        }
+        Arc::new(Self { context, nodes, listings, descriptors: Descriptors::new() })
     }
 
     pub fn close_idle(&self, time: Duration) {
@@ -88,7 +77,7 @@ impl Files {
     fn attempt(self: &Arc<Self>, read: Read) {
         let Some(node) = self.nodes.get(read.id).ok().filter(|_| read.attempts < MAX_ATTEMPTS) else {
             // So that the very next open asks, gets ESTALE, and looks the name up again.
-            self.tell_kernel(|kernel| kernel.expire_attrs(read.id));
+            self.context.kernel.expire_attrs(read.id);
             return (read.done)(Err(Errno::STALE));
         };
         let ((offset, length), is_settled, reader) =
@@ -107,22 +96,16 @@ impl Files {
     }
 
     /// Ends a node whose file is not what its listing says. Never waits.
-    pub fn retire(self: &Arc<Self>, id: NodeId) {
+    pub fn retire(&self, id: NodeId) {
         let names = self.nodes.under_names(id, usize::MAX);
         self.nodes.retire(id);
-        self.tell_kernel(|kernel| kernel.expire_attrs(id));
+        self.context.kernel.expire_attrs(id);
         for node in names {
             log::warn!("{} changed under an immutable mount", node.path.display());
             self.key(&node).into_iter().for_each(|key| self.context.fetcher.demote(key));
             self.listings.correct(&node.parent.path, node.name(), &node.attrs);
-            self.forget_name_soon(node);
+            self.context.kernel.forget_name_soon(node.parent.id, node.name());
         }
-    }
-
-    fn forget_name_soon(self: &Arc<Self>, node: Node) {
-        let files = self.clone();
-        let forget = move || files.tell_kernel(|kernel| kernel.forget_name(node.parent.id, node.name()));
-        self.context.fetcher.scheduler.run(Lane::Notify, forget);
     }
 }
 
@@ -207,10 +190,10 @@ impl Reader {
             // A caller whom the source refuses must meet the new mode at an open.
             Ok((found, file, is_proven, false)) if nodes.adopt(node, &found, is_proven) => {
                 self.pool_key(&found).into_iter().for_each(|key| descriptors.put(key, file.clone()));
-                self.files.tell_kernel(|kernel| kernel.expire_attrs(node.id));
+                self.files.context.kernel.expire_attrs(node.id);
                 listings.correct(&node.parent.path, node.name(), known);
                 if found.links == 0 {
-                    self.files.forget_name_soon(node.clone());
+                    context.kernel.forget_name_soon(node.parent.id, node.name());
                 }
                 return Ok(());
             }
@@ -242,13 +225,9 @@ impl Opener for Reader {
 
     fn changed(&self) {
         if self.recheck().is_err() {
-            let (files, id) = (self.files.clone(), self.node.id);
-            files.retire(id);
-            self.files
-                .context
-                .fetcher
-                .scheduler
-                .run(Lane::Notify, move || files.tell_kernel(|kernel| kernel.drop_pages(id)));
+            let id = self.node.id;
+            self.files.retire(id);
+            self.files.context.kernel.soon(move |kernel| kernel.drop_pages(id));
         }
     }
 }

@@ -191,7 +191,7 @@ impl Listings {
     fn load_soon(self: &Arc<Self>, user: &User, directory: &Arc<Directory>) {
         if directory.take_chore(Chore::Load) {
             let (listings, user, directory) = (self.clone(), user.clone(), directory.clone());
-            self.builds.run(move || drop(listings.load(&user, &directory, Priority::ReadAhead)));
+            self.builds.run(move || _ = listings.load(&user, &directory, Priority::ReadAhead));
         }
     }
 

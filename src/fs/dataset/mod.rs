@@ -22,7 +22,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{OFlags, SeekFrom, StatVfs};
+use rustix::fs::{OFlags, SeekFrom};
 
 use build::Child;
 use directory::{Directory, Known};
@@ -30,8 +30,8 @@ use files::Files;
 use lookahead::Lookahead;
 use nodes::{DirNode, Node};
 
-use super::{Caller, Context, DirEntry, Entry, Filesystem, HandleId, Kernel, Needs, NodeId, Opened, ReadDone, Result};
-use super::{Room, SourceTree, Stat};
+use super::{Caller, Context, DirEntry, Entry, Filesystem, HandleId, Needs, NodeId, Opened, ReadDone, Result};
+use super::{Room, SourceTree, Stat, is_acl, is_writing, read_xattr};
 use crate::cache::BLOCK_SIZE;
 use crate::fetch::scheduler::Priority;
 use crate::readahead::prefetch::walk::Tree;
@@ -53,10 +53,6 @@ fn as_user_or_daemon<T>(user: &User, call: impl Fn(&User) -> Result<T>) -> Resul
         Err(Errno::ACCESS) if *user != User::default() => call(&User::default()),
         result => result,
     }
-}
-
-fn is_acl(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(b"system.posix_acl_")
 }
 
 impl Dataset {
@@ -154,10 +150,6 @@ impl Filesystem for Dataset {
         Needs { sees_changes: false }
     }
 
-    fn attach(&self, kernel: Box<dyn Kernel>) {
-        self.files.attach(kernel);
-    }
-
     fn drain(&self, deadline: Instant) -> bool {
         self.context().read_ahead.stop();
         self.files.listings.drain(deadline) & self.context().fetcher.drain(deadline)
@@ -244,10 +236,6 @@ impl Filesystem for Dataset {
         }
     }
 
-    fn statfs(&self) -> Result<StatVfs> {
-        self.context().source.statfs()
-    }
-
     fn try_xattr(&self, node: NodeId, name: &OsStr) -> Option<Result<Vec<u8>>> {
         match self.listed_xattrs(node) {
             Some(Xattrs::None) => Some(Err(Errno::NODATA)),
@@ -259,11 +247,7 @@ impl Filesystem for Dataset {
     fn xattr(&self, caller: Caller, node: NodeId, name: &OsStr) -> Result<Vec<u8>> {
         let user = self.user(caller);
         let directory = self.files.nodes.directory(node).ok().and_then(|directory| self.check(&user, &directory).ok());
-        let value = match self.open_for_metadata(&user, node)?.xattr(&user, name) {
-            // The kernel fails the permission check that asked, unless told that there is no ACL.
-            Err(Errno::NOTSUP) if is_acl(name) => Err(Errno::NODATA),
-            value => value,
-        };
+        let value = read_xattr(&self.open_for_metadata(&user, node)?, &user, name);
         if let Some(directory) = directory.filter(|_| name == ACCESS_ACL && matches!(value, Ok(_) | Err(Errno::NODATA)))
         {
             directory.set_access_acl(value.clone());
@@ -281,12 +265,12 @@ impl Filesystem for Dataset {
     }
 
     fn try_open(&self, _: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
-        let size = self.files.nodes.attrs(node).ok().filter(|_| !flags.intersects(OFlags::WRONLY | OFlags::RDWR))?.size;
+        let size = self.files.nodes.attrs(node).ok().filter(|_| !is_writing(flags))?.size;
         (!self.config().passthrough || size <= BLOCK_SIZE).then(|| unchanging(node, size))
     }
 
     fn open(&self, _: Caller, id: NodeId, flags: OFlags) -> Result<Opened> {
-        if flags.intersects(OFlags::WRONLY | OFlags::RDWR) {
+        if is_writing(flags) {
             return Err(Errno::ROFS);
         }
         let node = self.files.nodes.get(id)?;
@@ -295,7 +279,7 @@ impl Filesystem for Dataset {
         Ok(Opened { backing: backing.filter(|_| self.files.nodes.serve(&node)), ..unchanging(id, node.attrs.size) })
     }
 
-    fn read(&self, caller: Caller, node: NodeId, _: HandleId, _: OFlags, range: (u64, u32), done: ReadDone) {
+    fn read(&self, caller: Caller, node: NodeId, _: HandleId, range: (u64, u32), done: ReadDone) {
         self.files.read(caller, node, range, done);
     }
 

@@ -202,12 +202,11 @@ impl Nodes {
         let (link, mut children) = ((parent.id.0, name.as_bytes()), parent.children.lock());
         let known = children.get(&name_hash(link.1)).copied();
         // All names of one file must lead to one id, whichever comes first.
-        let seed =
-            std::iter::once_with(|| match attrs.is_hard_linked() && !self.source.filesystem(attrs).has_stable_inodes {
-                true => ids::path_hash(attrs.inode, OsStr::new("/")),
-                false => ids::path_hash(parent.path_hash, name),
-            });
-        for id in known.into_iter().chain(seed.flat_map(|seed| ids::candidates(&self.source, seed, attrs))) {
+        let seed = || match attrs.is_hard_linked() && !self.source.filesystem(attrs).has_stable_inodes {
+            true => ids::path_hash(attrs.inode, OsStr::new("/")),
+            false => ids::path_hash(parent.path_hash, name),
+        };
+        for id in known.into_iter().chain(ids::candidates(&self.source, seed, attrs)) {
             let mut record = self.table.lock(Kind::NODE, id.0);
             let (count, first_seen) = (record.count(), now_unless(is_settled));
             let replacement = match record.get::<Record>() {

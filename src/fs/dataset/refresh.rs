@@ -11,6 +11,7 @@ use super::directory::Known;
 use super::files::Files;
 use super::nodes::DirNode;
 use crate::fetch::scheduler::{Lane, Priority};
+use crate::fs::Kernel;
 use crate::source::{Attrs, Errno, User};
 
 pub struct Refresh<'a> {
@@ -47,7 +48,7 @@ impl<'a> Refresh<'a> {
     }
 
     fn in_source(&self, path: &Path) -> String {
-        self.files.context.source.path().iter().chain(path).collect::<PathBuf>().display().to_string()
+        self.files.context.source.full_path(path).display().to_string()
     }
 
     /// Stored listings of directories that this mount has never seen are replaced too, for later mounts.
@@ -126,10 +127,10 @@ impl<'a> Refresh<'a> {
                 key.into_iter().for_each(|key| context.fetcher.demote(key));
             }
         }
-        self.files.tell_kernel(|kernel| kernel.forget_name(parent.id, name));
+        self.files.context.kernel.forget_name(parent.id, name);
     }
 
     fn drop_cached(&self, directory: &DirNode) {
-        self.files.tell_kernel(|kernel| kernel.drop_pages(directory.id));
+        self.files.context.kernel.drop_pages(directory.id);
     }
 }

@@ -37,7 +37,7 @@ impl Rig {
 
     fn start(&self, context: Context) -> Arc<Dataset> {
         let dataset = Dataset::new(context).unwrap();
-        dataset.attach(Box::new(self.kernel.clone()));
+        dataset.context().kernel.attach(Box::new(self.kernel.clone()));
         dataset
     }
 

@@ -1,106 +1,98 @@
-//! The trait, over the methods of the other files here.
+//! The trait: what takes a line or two is here, and the rest is in the files by subject.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use rustix::fs::{OFlags, RenameFlags, SeekFrom, StatVfs};
+use rustix::fs::{OFlags, RenameFlags, SeekFrom};
 
-use super::*;
-use crate::readahead::PrefetchHandle;
+use super::Live;
+use super::reach::Intent;
+use crate::fs::{
+    Caller, Context, DirEntry, Entry, Filesystem, HandleId, LockRequest, Needs, NodeId, Opened, ReadDone, Result, Stat,
+    read_xattr,
+};
 use crate::source::{AttrChanges, NewEntry, RangeLock};
 
-impl Fs {
-    fn shared(&self) -> Arc<Self> {
-        self.this.upgrade().expect("the caller holds one")
+impl Filesystem for Live {
+    fn context(&self) -> &Context {
+        &self.context
     }
-}
 
-impl Filesystem for Fs {
-    fn config(&self) -> &Config {
-        &self.config
-    }
     fn needs(&self) -> Needs {
-        Needs { sees_changes: !self.config.immutable }
+        Needs { sees_changes: true }
     }
-    fn prefetch(
-        &self,
-        paths: &mut dyn Iterator<Item = PathBuf>,
-        jobs: usize,
-        handle: &PrefetchHandle,
-    ) -> anyhow::Result<()> {
-        prefetch::Prefetch::new(self.shared(), handle).run(paths, jobs)
-    }
-    fn try_lookup(&self, _: Caller, parent: NodeId, name: &OsStr) -> Option<Entry> {
-        self.try_lookup(parent, name)
-    }
-    fn try_stat(&self, _: Caller, node: NodeId) -> Option<Stat> {
-        self.try_stat(node)
-    }
-    fn try_xattr(&self, node: NodeId, _: &OsStr) -> Option<Result<Vec<u8>>> {
-        self.lacks_xattrs(node).then_some(Err(Errno::NODATA))
-    }
-    fn try_xattr_names(&self, node: NodeId) -> Option<Vec<u8>> {
-        self.lacks_xattrs(node).then(Vec::new)
-    }
-    fn release(&self, handle: HandleId) -> Option<Box<dyn Send>> {
-        Some(Box::new(self.release(handle)?))
-    }
-    fn attach(&self, kernel: Box<dyn Kernel>) {
-        Self::attach(self, kernel)
-    }
-    fn drain(&self, deadline: Instant) -> bool {
-        Self::drain(self, deadline)
-    }
+
     fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>> {
-        Self::path_of(self, node, name)
+        let mut path = self.nodes.lock().path(node).ok()?;
+        path.extend(name);
+        Some(path.into())
     }
+
     fn refresh(&self, path: &Path) -> anyhow::Result<()> {
-        Self::refresh(self, path)
+        self.reconcile_tree(path)
     }
+
     fn lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Result<Entry> {
-        Self::lookup(self, caller, parent, name)
+        self.look_up(caller, parent, name)
     }
+
     fn forget(&self, node: NodeId, lookups: u64) {
-        Self::forget(self, node, lookups)
+        self.nodes.lock().forget(node, lookups);
     }
+
+    fn try_stat(&self, _: Caller, node: NodeId) -> Option<Stat> {
+        self.fresh_stat(node)
+    }
+
     fn stat(&self, caller: Caller, node: NodeId) -> Result<Stat> {
-        Self::stat(self, caller, node)
+        self.checked_stat(caller, node)
     }
-    fn try_read_link(&self, node: NodeId) -> Option<Vec<u8>> {
-        Self::try_read_link(self, node)
-    }
+
     fn read_link(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
-        Self::read_link(self, caller, node)
+        let (link, _) = self.open_node(caller, &self.user(caller, &[node]), node, OFlags::PATH, Intent::Look)?;
+        Ok(self.by_name(caller, node, link.read_link())?.into_vec())
     }
-    fn statfs(&self) -> Result<StatVfs> {
-        Self::statfs(self)
-    }
+
     fn xattr(&self, caller: Caller, node: NodeId, name: &OsStr) -> Result<Vec<u8>> {
-        Self::xattr(self, caller, node, name)
+        self.read_xattrs(caller, node, |file, user| read_xattr(file, user, name))
     }
+
     fn xattr_names(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
-        Self::xattr_names(self, caller, node)
+        self.read_xattrs(caller, node, |file, user| file.xattr_names(user))
     }
+
     fn try_open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
-        Self::try_open(self, caller, node, flags)
+        self.open_if_fresh(caller, node, flags)
     }
+
     fn open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Result<Opened> {
-        Self::open(self, caller, node, flags)
+        self.open_in_source(caller, node, flags)
     }
-    fn read(&self, caller: Caller, node: NodeId, handle: HandleId, flags: OFlags, range: (u64, u32), done: ReadDone) {
-        Self::read(&self.shared(), caller, node, handle, flags, range, done)
+
+    fn read(&self, _: Caller, _: NodeId, handle: HandleId, range: (u64, u32), done: ReadDone) {
+        self.start_read(handle, range, done);
     }
+
     fn seek(&self, caller: Caller, node: NodeId, to: SeekFrom) -> Result<u64> {
-        Self::seek(self, caller, node, to)
+        self.checked_stat(caller, node)?;
+        self.reader(&self.user(caller, &[node]), node)?.seek(to)
     }
+
+    fn release(&self, handle: HandleId) -> Option<Box<dyn Send>> {
+        self.close(handle)
+    }
+
     fn try_open_directory(&self, node: NodeId) -> Option<HandleId> {
-        Self::try_open_directory(self, node)
+        self.recent_snapshot(node).map(|_| HandleId(self.custody.new_id()))
     }
+
     fn open_directory(&self, caller: Caller, node: NodeId) -> Result<HandleId> {
-        Self::open_directory(self, caller, node)
+        self.check_directory(caller, node).map(|()| HandleId(self.custody.new_id()))
     }
-    fn try_read_directory(&self, caller: Caller, node: NodeId, offset: u64, bytes: usize) -> Option<Vec<DirEntry>> {
-        Self::try_read_directory(self, caller, node, offset, bytes)
-    }
+
     fn read_directory(
         &self,
         caller: Caller,
@@ -109,17 +101,21 @@ impl Filesystem for Fs {
         offset: u64,
         bytes: usize,
     ) -> Result<Vec<DirEntry>> {
-        Self::read_directory(self, caller, node, handle, offset, bytes)
+        self.list(caller, (node, handle), offset, bytes)
     }
+
     fn release_directory(&self, handle: HandleId) {
-        Self::release_directory(self, handle)
+        self.snapshots.end_reading(handle);
     }
+
     fn set_attrs(&self, caller: Caller, node: NodeId, handle: Option<HandleId>, changes: &AttrChanges) -> Result<Stat> {
-        Self::set_attrs(&self.shared(), caller, node, handle, changes)
+        self.change_attrs(caller, node, handle, changes)
     }
+
     fn set_xattr(&self, caller: Caller, node: NodeId, name: &OsStr, value: Option<(&[u8], u32)>) -> Result<()> {
-        Self::set_xattr(self, caller, node, name, value)
+        self.change_xattr(caller, node, name, value)
     }
+
     fn create(
         &self,
         caller: Caller,
@@ -127,45 +123,67 @@ impl Filesystem for Fs {
         flags: OFlags,
         mode: (u32, u32),
     ) -> Result<(Entry, Opened)> {
-        Self::create(&self.shared(), caller, at, flags, mode)
+        self.create_file(caller, at, flags, mode)
     }
+
     fn make(&self, caller: Caller, parent: NodeId, name: &OsStr, entry: &NewEntry) -> Result<Entry> {
-        Self::make(&self.shared(), caller, parent, name, entry)
+        self.make_entry(caller, parent, name, entry)
     }
+
     fn link(&self, caller: Caller, node: NodeId, parent: NodeId, name: &OsStr) -> Result<Entry> {
-        Self::link(&self.shared(), caller, node, parent, name)
+        self.add_name(caller, node, parent, name)
     }
+
     fn remove(&self, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
-        Self::remove(&self.shared(), caller, parent, name, is_dir)
+        self.remove_name(caller, parent, name, is_dir)
     }
+
     fn rename(&self, caller: Caller, from: (NodeId, &OsStr), to: (NodeId, &OsStr), flags: RenameFlags) -> Result<()> {
-        Self::rename(&self.shared(), caller, from, to, flags)
+        self.move_name(caller, from, to, flags)
     }
+
     fn write(&self, handle: HandleId, offset: u64, data: &[u8], append: bool) -> Result<usize> {
-        Self::write(&self.shared(), handle, offset, data, append)
+        self.write_through(handle, offset, data, append)
     }
+
     fn allocate(&self, handle: HandleId, mode: u32, offset: u64, length: u64) -> Result<()> {
-        Self::allocate(self, handle, mode, offset, length)
+        self.change_data(handle, |file| file.allocate(mode, offset, length))
     }
+
     fn copy(&self, from: (HandleId, u64), to: (HandleId, u64), length: u64) -> Result<usize> {
-        Self::copy(self, from, to, length)
+        self.copy_range(from, to, length)
     }
+
     fn flush(&self, handle: HandleId, owner: u64) -> Result<()> {
-        Self::flush(self, handle, owner)
+        let handle = self.handles.get(handle)?;
+        let flushed = handle.writer.as_ref().map_or(Ok(()), |file| file.flush());
+        self.holders.release_records(handle.node, owner);
+        flushed
     }
+
     fn sync(&self, handle: HandleId, data_only: bool) -> Result<()> {
-        Self::sync(self, handle, data_only)
+        if self.config().read_only { Ok(()) } else { self.descriptor_of(&*self.handles.get(handle)?)?.sync(data_only) }
     }
+
     fn sync_directory(&self, caller: Caller, node: NodeId, data_only: bool) -> Result<()> {
-        Self::sync_directory(self, caller, node, data_only)
+        if self.config().read_only { Ok(()) } else { self.open_dir(&self.user(caller, &[node]), node)?.sync(data_only) }
     }
+
     fn paths_open_for_writing(&self) -> Vec<PathBuf> {
-        Self::paths_open_for_writing(self)
+        let nodes = self.nodes.lock();
+        let written = nodes.open_states().filter(|(_, open)| open.writer().is_some());
+        written.filter_map(|(node, _)| nodes.path(node).ok()).collect()
     }
+
     fn lock(&self, request: LockRequest, interrupted: Option<&AtomicBool>) -> Result<()> {
-        Self::lock(self, request, interrupted)
+        self.set_lock(request, interrupted)
     }
+
+    fn abandon_lock(&self, request: LockRequest) {
+        self.undo_lock(request);
+    }
+
     fn test_lock(&self, handle: HandleId, owner: u64, range: RangeLock) -> Result<RangeLock> {
-        Self::test_lock(self, handle, owner, range)
+        self.conflicting_lock(handle, owner, range)
     }
 }

@@ -1,153 +1,138 @@
-//! What a mount means: nodes, open files, listings and writes, in plain `Result`s.
+//! The filesystem of a live mount: it trusts what it has seen for the TTL, and writes through.
 //!
-//! A method named `try_…` answers from memory or the cache, or returns `None`; it is fit for a FUSE
-//! thread. Every other method may wait for the source.
-//!
-//! A live mount trusts what it has seen for the TTL. An immutable one trusts its listings until a
-//! refresh, or until a file that it opens turns out to differ from them.
+//! Each field of [`Live`] owns one kind of state. The other files here are its operations, by subject.
 
 mod attributes;
+mod custody;
 mod directories;
-pub mod fetch;
 mod filesystem;
 mod handles;
-mod listings;
+mod holders;
 mod locks;
 mod lookup;
 mod names;
 mod node;
 mod nodes;
 mod open;
-pub mod prefetch;
+mod open_files;
+mod pages;
 mod reach;
 mod read;
 mod refresh;
 mod retries;
-mod siblings;
-mod walks;
+mod snapshots;
+#[cfg(test)]
+mod tests;
 mod write;
 
-use std::ffi::OsStr;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::*;
-use crate::fs::live::fetch::Fetcher;
-use crate::source::{Descriptors, Errno, Source, User};
-use crate::workers::Pool;
+use custody::Custody;
+use handles::Handles;
+use holders::Holders;
+use node::FileId;
+use nodes::Nodes;
+use retries::Retries;
+use snapshots::Snapshots;
 
-/// What an immutable mount tells the kernel.
-const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+use super::{Caller, Context, Handover, NodeId, Result};
+use crate::clock::monotonic_ns;
+use crate::fetch::scheduler::Lane;
+use crate::source::{Attrs, Descriptors, Errno, User};
+
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Fs {
-    this: std::sync::Weak<Self>,
-    pub config: Config,
-    source: Arc<Source>,
-    fetcher: Arc<Fetcher>,
-    /// Never held across I/O. Only the lock in `descriptors` may be taken under it.
-    nodes: Mutex<nodes::Nodes>,
+pub struct Live {
+    this: Weak<Self>,
+    context: Context,
+    /// Never held across I/O. Only the locks of `handles`, `descriptors` and the table may be taken under it.
+    nodes: Mutex<Nodes>,
     /// Goes with `nodes`.
     move_ended: Condvar,
-    handles: handles::Handles,
-    descriptors: Descriptors<NodeId>,
-    listings: Arc<listings::Listings>,
-    snapshots: directories::Snapshots,
-    walks: walks::Walks,
-    siblings: siblings::Siblings,
-    locks: locks::Locks,
-    retries: retries::Retries,
-    kernel: OnceLock<Box<dyn Kernel>>,
-    /// For notifications that a handler must not wait for.
-    notifier: Pool,
+    handles: Handles,
+    descriptors: Descriptors<FileId>,
+    snapshots: Snapshots,
+    holders: Holders,
+    retries: Retries,
+    custody: Arc<Custody>,
 }
 
-impl Fs {
-    pub fn new(config: Config, source: Arc<Source>, fetcher: Arc<Fetcher>) -> anyhow::Result<Arc<Self>> {
-        let listings = listings::Listings::new(&config, source.clone(), fetcher.stores.clone());
-        let (began, root, user) = (crate::clock::monotonic_ns(), Path::new(""), User::default());
-        let attrs = if config.immutable { listings.directory(&user, root)?.attrs } else { source.stat(&user, root)? };
-        let fs = Arc::new_cyclic(|this| Self {
+impl Live {
+    /// Goes on from whatever an earlier process has left.
+    pub fn new(context: Context, handover: Handover) -> anyhow::Result<Arc<Self>> {
+        let (custody, mut estate) = Custody::take_over(handover, &context.source);
+        let (source, keys, fetcher) = (context.source.clone(), context.config.keys.clone(), context.fetcher.clone());
+        let demote = move |path: &Path, attrs: &Attrs| fetcher.demote(keys.of_file(&source, path, attrs));
+        let mut nodes = Nodes::restore(context.source.clone(), context.table.clone(), Box::new(demote));
+        if nodes.get(NodeId::ROOT).is_err() {
+            let began = monotonic_ns();
+            nodes.add_root(&context.source.stat(&User::default(), Path::new(""))?, began);
+        }
+        let handles = Handles::restore(&custody, &mut estate, &mut nodes);
+        let holders = Holders::restore(&custody, &mut estate, &handles);
+        nodes.release_unreferenced();
+        context.fetcher.scheduler.run(Lane::Metadata, move || estate.release_rest());
+        let live = Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            nodes: Mutex::new(nodes::Nodes::new(source.clone(), config.immutable, attrs, began)),
-            config,
-            source,
-            fetcher,
+            nodes: Mutex::new(nodes),
             move_ended: Condvar::new(),
-            handles: handles::Handles::default(),
             descriptors: Descriptors::new(),
-            listings,
-            snapshots: directories::Snapshots::default(),
-            walks: walks::Walks::default(),
-            siblings: siblings::Siblings::default(),
-            locks: locks::Locks::default(),
-            retries: retries::Retries::default(),
-            kernel: OnceLock::new(),
-            notifier: Pool::new("notify", 4),
+            snapshots: Snapshots::restore(&custody),
+            retries: Retries::default(),
+            context,
+            handles,
+            holders,
+            custody,
         });
-        let weak = Arc::downgrade(&fs);
+        let weak = Arc::downgrade(&live);
         std::thread::Builder::new().name("housekeeping".into()).spawn(move || {
-            while weak.upgrade().map(|fs| fs.keep_house()).is_some() {
+            while weak.upgrade().map(|live| live.keep_house()).is_some() {
                 std::thread::sleep(HOUSEKEEPING_INTERVAL);
             }
         })?;
-        Ok(fs)
+        Ok(live)
     }
 
-    pub fn attach(&self, kernel: Box<dyn Kernel>) {
-        self.kernel.get_or_init(|| kernel);
+    fn shared(&self) -> Arc<Self> {
+        self.this.upgrade().expect("whoever calls a method holds one")
     }
 
-    /// Waits for what is on its way to the disk and the remote. False if time ran out.
-    pub fn drain(&self, deadline: Instant) -> bool {
-        self.listings.drain(deadline) & self.fetcher.drain(deadline)
-    }
-
-    /// The path of a node, or of a name in it, for the trace.
-    pub fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>> {
-        let mut path = self.nodes.lock().path(node).ok()?;
-        path.extend(name);
-        Some(path.into())
-    }
-
-    fn user(&self, caller: Caller) -> User {
-        if self.config.allow_other { User::of(caller.uid, caller.gid, caller.tid) } else { User::default() }
+    /// Whom to act as for a request about these nodes.
+    fn user(&self, caller: Caller, about: &[NodeId]) -> User {
+        let user = self.context.user(caller);
+        if caller.tid != 0 || user == User::default() {
+            return user;
+        }
+        // We cannot see the groups of a caller in another PID namespace. The kernel can, and has let it come this far.
+        let nodes = self.nodes.lock();
+        let on_the_way = about.iter().flat_map(|node| nodes.ancestry(*node)).map(|(_, node)| &node.attrs);
+        user.with_groups(on_the_way.filter(|attrs| attrs.favours_group()).map(|attrs| attrs.gid))
     }
 
     /// The user to change the source as.
-    fn writer(&self, caller: Caller) -> Result<User> {
-        if self.config.read_only {
+    fn writer(&self, caller: Caller, about: &[NodeId]) -> Result<User> {
+        if self.context.config.read_only {
             Err(Errno::ROFS)
-        } else if self.config.allow_other && !User::can_stand_for(caller.uid) {
+        } else if self.context.config.allow_other && !User::can_stand_for(caller.uid) {
             Err(Errno::ACCESS)
         } else {
-            Ok(self.user(caller))
+            Ok(self.user(caller, about))
         }
     }
 
     /// What is left of the TTL of something that the source said after `began`.
     fn ttl_since(&self, began: u64) -> Duration {
-        if self.config.immutable { FOREVER } else { self.config.ttl.saturating_sub(crate::clock::since(began)) }
-    }
-
-    fn tell_kernel(&self, tell: impl FnOnce(&dyn Kernel)) {
-        if let Some(kernel) = self.kernel.get() {
-            tell(kernel.as_ref());
-        }
-    }
-
-    fn forget_name_soon(self: &Arc<Self>, parent: NodeId, name: &OsStr) {
-        let (fs, name) = (self.clone(), name.to_owned());
-        self.notifier.run(move || fs.tell_kernel(|kernel| kernel.forget_name(parent, &name)));
+        self.context.config.ttl.saturating_sub(crate::clock::since(began))
     }
 
     fn keep_house(&self) {
-        self.descriptors.idle_for(HOUSEKEEPING_INTERVAL).into_iter().for_each(|node| self.close_unless_open(node));
+        self.descriptors.idle_for(HOUSEKEEPING_INTERVAL).into_iter().for_each(|file| self.close_unless_open(file));
         self.retries.end_older_than(2 * retries::RETRY_WINDOW);
-        self.snapshots.expire(self.config.ttl);
-        self.listings.trim(|path| self.nodes.lock().find(path).is_some());
+        self.snapshots.expire(self.context.config.ttl);
+        self.back_up_readers();
     }
 }

@@ -1,20 +1,20 @@
 //! Changes to directories: each goes to the source first, and the table of nodes follows.
 
 use std::ffi::OsStr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{OFlags, RenameFlags};
 
+use super::Live;
 use super::open::SOURCE_FLAGS;
-use super::{Caller, Entry, Fs, NodeId, Opened, Result};
 use crate::clock::monotonic_ns;
-use crate::source::{Errno, Kind, NewEntry, SourceDir, User};
+use crate::fs::{Caller, Entry, NodeId, Opened, Result, Stat};
+use crate::source::{Attrs, Errno, Kind, NewEntry, SourceDir, User};
 
 /// How long a directory's removal waits for us to close files that were removed from it.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
 
-impl Fs {
+impl Live {
     /// Runs a change that takes `name` from whatever has it. `close` returns before we hear of it, and until
     /// we have closed the file too, NFS keeps it in its directory under a hidden name.
     fn take_name(
@@ -38,16 +38,16 @@ impl Fs {
 
     /// Runs a change to `name` in a directory.
     fn change_name<T>(
-        self: &Arc<Self>,
-        user: &User,
+        &self,
+        (caller, user): (Caller, &User),
         (parent, name): (NodeId, &OsStr),
         change: impl FnOnce(&SourceDir) -> Result<T>,
     ) -> Result<T> {
-        let result = change(&self.open_dir(user, parent)?);
+        let result = self.by_name(caller, parent, self.open_dir(user, parent).and_then(|dir| change(&dir)));
         self.nodes.lock().expire(parent);
         if matches!(result, Err(Errno::EXIST | Errno::NOENT)) {
             // The kernel would not have asked if it knew.
-            self.forget_name_soon(parent, name);
+            self.context.kernel.forget_name_soon(parent, name);
         }
         result
     }
@@ -55,52 +55,44 @@ impl Fs {
     /// A name that the kernel has just found missing has been created outside. On ESTALE it looks again,
     /// and so has the name by the time its caller gets EEXIST. Forgetting it from here would come too late.
     fn taken_meanwhile(&self, caller: Caller, parent: NodeId, errno: Errno) -> Errno {
-        if errno != Errno::EXIST || self.retries.is_retrying(caller) {
-            return errno;
-        }
-        self.retries.expect(caller, parent);
-        Errno::STALE
+        if errno != Errno::EXIST || self.retries.is_retrying(caller) { errno } else { self.stale(caller, parent) }
     }
 
-    /// Creates and opens a file. Without a name, it is an `O_TMPFILE`.
-    pub fn create(
-        self: &Arc<Self>,
+    pub(super) fn create_file(
+        &self,
         caller: Caller,
         (parent, name): (NodeId, Option<&OsStr>),
         flags: OFlags,
         (mode, umask): (u32, u32),
     ) -> Result<(Entry, Opened)> {
-        let user = self.writer(caller)?;
+        let user = self.writer(caller, &[parent])?;
         let source_flags = flags & (SOURCE_FLAGS | OFlags::EXCL | OFlags::TRUNC);
         let create = |dir: &SourceDir| dir.create_file(name, source_flags, mode, umask);
-        let file = match self.change_name(&user, (parent, name.unwrap_or_default()), create) {
+        let file = match self.change_name((caller, &user), (parent, name.unwrap_or_default()), create) {
+            Err(errno @ (Errno::ISDIR | Errno::NXIO)) if self.retries.is_retrying(caller) => return Err(errno),
             // Something else has the name by now, and the kernel must look it up.
-            Err(Errno::LOOP | Errno::ISDIR | Errno::NXIO) => return Err(Errno::STALE),
+            Err(Errno::LOOP | Errno::ISDIR | Errno::NXIO) => return Err(self.stale(caller, parent)),
             created => created.map_err(|errno| self.taken_meanwhile(caller, parent, errno))?,
         };
         let (began, attrs) = (monotonic_ns(), file.stat()?);
         if attrs.kind() != Kind::RegularFile {
-            return Err(Errno::STALE);
+            return Err(self.stale(caller, parent));
         }
         let mut nodes = self.nodes.lock();
         let node = match name {
             Some(name) => nodes.made(parent, name, &attrs, began),
-            None => {
-                let node = nodes.add(&attrs, began);
-                nodes.retain(node);
-                node
-            }
+            None => nodes.made_nameless(&attrs, began),
         };
         drop(nodes);
-        let opened = self.open_with(node, user, file, flags)?;
+        let opened = self.open_with(node, user, file, flags).inspect_err(|_| self.nodes.lock().forget(node, 1))?;
         Ok((self.entry_after(node, &attrs, began), opened))
     }
 
-    pub fn make(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, entry: &NewEntry) -> Result<Entry> {
+    pub(super) fn make_entry(&self, caller: Caller, parent: NodeId, name: &OsStr, entry: &NewEntry) -> Result<Entry> {
         let began = monotonic_ns();
-        let made = self.change_name(&self.writer(caller)?, (parent, name), |dir| {
+        let made = self.change_name((caller, &self.writer(caller, &[parent])?), (parent, name), |dir| {
             dir.create(name, entry)?;
-            dir.stat_child(name)
+            Ok(dir.stat_child(name).ok().filter(|attrs| attrs.kind() == entry.kind()))
         });
         // Binding a socket makes a special file too, and does not try again.
         let is_retried = !matches!(entry, NewEntry::Special { .. });
@@ -109,15 +101,21 @@ impl Fs {
         let mut nodes = self.nodes.lock();
         // Whatever had this name, and perhaps this inode number, is not the new file.
         nodes.detach(parent, name);
+        let Some(attrs) = attrs else {
+            // Another machine has taken it away already. The call has succeeded, and its reply needs a node.
+            let attrs = Attrs { mode: entry.kind().as_raw_mode(), ..Attrs::default() };
+            let stat = Stat { node: nodes.made_nameless(&attrs, began), attrs, ttl: Duration::ZERO };
+            return Ok(Entry { stat: Some(stat), ttl: Duration::ZERO });
+        };
         let node = nodes.made(parent, name, &attrs, began);
         drop(nodes);
         Ok(self.entry_after(node, &attrs, began))
     }
 
-    pub fn link(self: &Arc<Self>, caller: Caller, node: NodeId, parent: NodeId, name: &OsStr) -> Result<Entry> {
-        let user = self.writer(caller)?;
+    pub(super) fn add_name(&self, caller: Caller, node: NodeId, parent: NodeId, name: &OsStr) -> Result<Entry> {
+        let user = self.writer(caller, &[node, parent])?;
         let file = self.metadata_of(caller, &user, node)?;
-        self.change_name(&user, (parent, name), |dir| dir.link(name, &file))
+        self.change_name((caller, &user), (parent, name), |dir| dir.link(name, &file))
             .map_err(|errno| self.taken_meanwhile(caller, parent, errno))?;
         self.nodes.lock().expire(node);
         let (began, attrs) = (monotonic_ns(), file.stat_uncached()?);
@@ -129,10 +127,10 @@ impl Fs {
         Ok(self.entry_after(node, &attrs, began))
     }
 
-    pub fn remove(self: &Arc<Self>, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
-        let user = self.writer(caller)?;
-        let doomed = self.prepare_to_lose(caller, &user, parent, name);
-        self.change_name(&user, (parent, name), |dir| {
+    pub(super) fn remove_name(&self, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
+        let user = self.writer(caller, &[parent])?;
+        let doomed = self.prepare_to_lose(&user, parent, name);
+        self.change_name((caller, &user), (parent, name), |dir| {
             self.take_name(dir, name, doomed.as_slice(), || {
                 dir.remove(name, is_dir)?;
                 let mut nodes = self.nodes.lock();
@@ -143,23 +141,23 @@ impl Fs {
         })
     }
 
-    pub fn rename(
-        self: &Arc<Self>,
+    pub(super) fn move_name(
+        &self,
         caller: Caller,
         from: (NodeId, &OsStr),
         to: (NodeId, &OsStr),
         flags: RenameFlags,
     ) -> Result<()> {
-        let user = self.writer(caller)?;
+        let user = self.writer(caller, &[from.0, to.0])?;
         let exchange = flags.contains(RenameFlags::EXCHANGE);
         // Taken beforehand, since a lookup during the rename may find the old name gone.
         let (moved, other) = {
             let nodes = self.nodes.lock();
             (nodes.child(from.0, from.1), nodes.child(to.0, to.1))
         };
-        let doomed = (!exchange).then(|| self.prepare_to_lose(caller, &user, to.0, to.1)).flatten();
-        let destination = self.open_dir(&user, to.0)?;
-        self.change_name(&user, from, |dir| {
+        let doomed = (!exchange).then(|| self.prepare_to_lose(&user, to.0, to.1)).flatten();
+        let destination = self.by_name(caller, to.0, self.open_dir(&user, to.0))?;
+        self.change_name((caller, &user), from, |dir| {
             self.take_name(&destination, to.1, &Vec::from_iter(moved.into_iter().chain(other)), || {
                 dir.rename(from.1, &destination, to.1, flags).inspect_err(|_| self.forget_if_missing(to))?;
                 let mut nodes = self.nodes.lock();
@@ -178,18 +176,19 @@ impl Fs {
     }
 
     /// A rename that failed may have met something under a name that the kernel has as missing.
-    fn forget_if_missing(self: &Arc<Self>, (parent, name): (NodeId, &OsStr)) {
+    fn forget_if_missing(&self, (parent, name): (NodeId, &OsStr)) {
         if self.nodes.lock().child(parent, name).is_none() {
-            self.forget_name_soon(parent, name);
+            self.context.kernel.forget_name_soon(parent, name);
         }
     }
 
-    fn prepare_to_lose(&self, caller: Caller, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
-        self.retries.end(caller);
+    fn prepare_to_lose(&self, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
         let node = self.nodes.lock().child(parent, name)?;
         self.pin_if_open(user, node);
         // On NFS, a descriptor that we merely pooled would leave a hidden file in the directory.
-        self.close_unless_open(node);
+        let id = self.file_id(node).ok()?;
+        self.close_unless_open(id);
+        self.retries.let_go(id);
         Some(node)
     }
 }

@@ -1,199 +1,151 @@
 //! Opening and closing files.
 //!
-//! A reader gets one whole version. So a live open skips the source only if this machine holds every
+//! A reader gets one whole version. So an open skips the source only if this machine holds every
 //! byte of the version that it knows, and the TTL has long to run. With a part of it the rest might
 //! come from a newer one, and so might whatever is read after the TTL.
 
-use std::fs::File;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::fs::OFlags;
 
+use super::Live;
+use super::custody::Kept;
 use super::handles::FileHandle;
-use super::node::{Node, Pages};
+use super::node::Node;
 use super::nodes::Nodes;
 use super::reach::Intent;
-use super::{Caller, Fs, HandleId, NodeId, Opened, Result, Stat};
-use crate::cache::{BLOCK_SIZE, Key};
 use crate::clock::{self, monotonic_ns};
+use crate::fs::{Caller, HandleId, Kernel, NodeId, Opened, Result, Stat, is_writing};
 use crate::source::{Attrs, Errno, SourceFile, User};
 
 /// With less of the TTL left than this, or than a quarter, an open checks the version.
 const TIME_TO_READ: Duration = Duration::from_secs(3);
 /// Set by the kernel when it opens a program, which needs the right to execute and not to read.
 const FOR_EXEC: OFlags = OFlags::from_bits_retain(0x20);
-/// The flags that mean something to the source. `O_APPEND` comes again with each write.
-pub(super) const SOURCE_FLAGS: OFlags = OFlags::ACCMODE.union(OFlags::SYNC).union(OFlags::DSYNC);
-
-pub(super) fn is_writing(flags: OFlags) -> bool {
-    flags.intersects(OFlags::WRONLY | OFlags::RDWR)
-}
+/// The flags that mean something to the source.
+pub(super) const SOURCE_FLAGS: OFlags = OFlags::ACCMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::APPEND);
 
 /// Runs `open` as `user`. A program that they may run but not read is opened by the daemon instead.
-pub(super) fn open_as<T>(user: &User, flags: OFlags, open: impl Fn(&User) -> Result<T>) -> Result<T> {
+fn open_as<T>(user: &User, flags: OFlags, open: impl Fn(&User) -> Result<T>) -> Result<T> {
     match open(user) {
         Err(Errno::ACCESS) if flags.contains(FOR_EXEC) => open(&User::default()),
         opened => opened,
     }
 }
 
-impl Fs {
+impl Live {
     /// Whether the node's version stands for its bytes.
     pub(super) fn is_settled(&self, nodes: &Nodes, id: NodeId, node: &Node) -> bool {
         !node.is_expired
-            && self.config.keys.has_version(&node.attrs)
-            && (node.is_vouched_for || self.source.is_settled(&node.attrs, clock::since(node.changed)))
-            && nodes.open.get(&id).is_none_or(|open| open.dirty_handles == 0)
+            && self.context.config.keys.has_version(&node.attrs)
+            && self.context.source.is_settled(&node.attrs, clock::since(node.changed))
+            && !nodes.is_dirty(id)
     }
 
-    fn key_if_settled(&self, id: NodeId) -> Option<(Key, u64, PathBuf)> {
+    fn path_if_whole(&self, id: NodeId) -> Option<Arc<Path>> {
         let nodes = self.nodes.lock();
         let attrs = nodes.get(id).ok().filter(|node| self.is_settled(&nodes, id, node))?.attrs;
         let path = nodes.path(id).ok()?;
         drop(nodes);
-        Some((self.config.keys.of_file(&self.source, &path, &attrs), attrs.size, path))
+        let key = self.context.config.keys.of_file(&self.context.source, &path, &attrs);
+        self.context.fetcher.has_whole(key, attrs.size).then(|| path.into())
     }
 
-    pub fn try_open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
-        let Stat { attrs, ttl, .. } = self.try_stat(node).filter(|_| !is_writing(flags))?;
-        if self.config.immutable {
-            return (!self.config.passthrough || attrs.size <= BLOCK_SIZE).then(|| unchanging(node, attrs.size, None));
-        }
-        let path = (ttl >= TIME_TO_READ.max(self.config.ttl / 4)).then(|| self.path_if_whole(node))??;
-        self.open_from_cache(caller, node, flags, &attrs, path)
-    }
-
-    fn path_if_whole(&self, node: NodeId) -> Option<PathBuf> {
-        self.key_if_settled(node).filter(|(key, size, _)| self.fetcher.has_whole(*key, *size)).map(|(.., path)| path)
+    pub(super) fn open_if_fresh(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
+        let Stat { attrs, ttl, .. } = self.fresh_stat(node).filter(|_| !is_writing(flags))?;
+        let path = (ttl >= TIME_TO_READ.max(self.context.config.ttl / 4)).then(|| self.path_if_whole(node))??;
+        self.open_from_cache(self.user(caller, &[node]), node, &attrs, path)
     }
 
     /// A stat costs the source less than an open, and is enough for a file that we hold whole.
-    fn open_if_unchanged(&self, caller: Caller, user: &User, node: NodeId, flags: OFlags) -> Option<Opened> {
-        let known = self.try_stat(node).filter(|_| !is_writing(flags))?.attrs;
+    fn open_if_unchanged(&self, user: &User, node: NodeId) -> Option<Opened> {
+        let (source, known) = (&self.context.source, self.fresh_stat(node)?.attrs);
         let (path, began) = (self.path_if_whole(node)?, monotonic_ns());
-        let found = self.source.stat_like_open(user, &path).ok()?;
-        if self.source.version(&found) != self.source.version(&known) {
-            return None;
-        }
+        let found =
+            source.stat_like_open(user, &path).ok().filter(|found| source.version(found) == source.version(&known))?;
         self.nodes.lock().observe(node, &found, began);
-        self.open_from_cache(caller, node, flags, &found, path)
+        self.open_from_cache(user.clone(), node, &found, path)
     }
 
-    fn open_from_cache(
-        &self,
-        caller: Caller,
-        node: NodeId,
-        flags: OFlags,
-        known: &Attrs,
-        path: PathBuf,
-    ) -> Option<Opened> {
-        let (user, has_locks) = (self.user(caller), self.locks.exist_on(node));
+    fn open_from_cache(&self, user: User, node: NodeId, known: &Attrs, path: Arc<Path>) -> Option<Opened> {
+        let (source, handle) = (&self.context.source, FileHandle::new(node, user, None, true));
+        let (kept, has_locks) = (self.handles.keep(&handle, Some(&path)).ok()?, self.holders.exist_on(node));
         let mut nodes = self.nodes.lock();
-        self.fresh(&nodes, node).filter(|stat| self.source.version(&stat.attrs) == self.source.version(known))?;
-        let (handle, opened) = self.register(&mut nodes, node, user, None, flags).ok()?;
-        nodes.open.entry(node).or_default().cached_as = Some(path);
-        drop(nodes);
-        Some(Opened { handle: self.handles.files.insert(handle), needs_flush: has_locks, ..opened })
+        self.fresh(&nodes, node).filter(|stat| source.version(&stat.attrs) == source.version(known))?;
+        Some(Opened { needs_flush: has_locks, ..self.register(&mut nodes, (handle, kept), Some(path)) })
     }
 
-    pub fn open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Result<Opened> {
-        let user = if is_writing(flags) { self.writer(caller)? } else { self.user(caller) };
-        if self.config.immutable {
-            let size = self.nodes.lock().get(node)?.attrs.size;
-            let whole = self.key_if_settled(node).filter(|_| self.config.passthrough);
-            return Ok(unchanging(node, size, whole.and_then(|(key, size, _)| self.fetcher.verified_file(key, size))));
-        }
-        if let Some(opened) = self.open_if_unchanged(caller, &user, node, flags) {
+    pub(super) fn open_in_source(&self, caller: Caller, node: NodeId, flags: OFlags) -> Result<Opened> {
+        let (user, intent) = match is_writing(flags) {
+            true => (self.writer(caller, &[node])?, Intent::Change),
+            false => (self.user(caller, &[node]), Intent::Look),
+        };
+        if let Some(opened) = (intent == Intent::Look).then(|| self.open_if_unchanged(&user, node)).flatten() {
             return Ok(opened);
         }
-        let began = monotonic_ns();
-        let intent = if is_writing(flags) { Intent::Change } else { Intent::Look };
+        let (began, source) = (monotonic_ns(), &self.context.source);
         let (file, attrs) =
             open_as(&user, flags, |user| self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent))?;
         self.retries.end(caller);
         let mut nodes = self.nodes.lock();
-        let is_changed = self.source.version(&nodes.get(node)?.attrs) != self.source.version(&attrs);
+        let is_changed = source.version(&nodes.get(node)?.attrs) != source.version(&attrs);
         nodes.observe(node, &attrs, began);
         drop(nodes);
         if is_changed {
             // The reply to an open carries no size.
-            self.tell_kernel(|kernel| kernel.expire_attrs(node));
+            self.context.kernel.expire_attrs(node);
         }
         self.open_with(node, user, file, flags)
     }
 
     /// Makes a handle of a file that is open in the source.
     pub(super) fn open_with(&self, node: NodeId, user: User, file: SourceFile, flags: OFlags) -> Result<Opened> {
-        let file = Arc::new(file);
-        let writer = is_writing(flags).then(|| file.clone());
-        let (handle, opened) = self.register(&mut self.nodes.lock(), node, user, writer, flags)?;
+        let (file, is_readable) = (Arc::new(file), !flags.contains(OFlags::WRONLY));
+        let handle = FileHandle::new(node, user, is_writing(flags).then(|| file.clone()), is_readable);
+        let kept = self.handles.keep(&handle, None)?;
+        let mut nodes = self.nodes.lock();
+        let (id, is_nameless) = (nodes.file_id(node)?, nodes.path(node).is_err());
+        let opened = self.register(&mut nodes, (handle, kept), None);
+        drop(nodes);
         if !is_writing(flags) {
-            self.descriptors.put(node, file);
+            if is_nameless {
+                self.back_up(node, &file);
+            }
+            self.descriptors.put(id, file);
         }
-        let needs_flush = is_writing(flags) || self.locks.exist_on(node);
-        Ok(Opened { handle: self.handles.files.insert(handle), needs_flush, ..opened })
+        Ok(Opened { needs_flush: is_writing(flags) || self.holders.exist_on(node), ..opened })
     }
 
+    /// The node must exist.
     fn register(
         &self,
         nodes: &mut Nodes,
-        id: NodeId,
-        user: User,
-        writer: Option<Arc<SourceFile>>,
-        flags: OFlags,
-    ) -> Result<(FileHandle, Opened)> {
-        let node = nodes.get(id)?;
-        let (is_settled, is_write_only) = (self.is_settled(nodes, id, node), flags.contains(OFlags::WRONLY));
-        let keep_pages = is_settled && node.pages == Pages::Current;
-        let opened = Opened { keep_pages, is_write_only, ..unchanging(id, node.attrs.size, None) };
-        let settled_version = is_settled.then_some(node.changed);
-        // The kernel may forget a node before we have handled its last release.
-        nodes.retain(id);
-        let open = nodes.open.entry(id).or_default();
-        open.handles += 1;
-        open.writers.extend(writer.clone());
-        let has_written = AtomicBool::new(false);
-        Ok((FileHandle { node: id, user, writer, is_readable: !is_write_only, settled_version, has_written }, opened))
+        (mut handle, kept): (FileHandle, Kept),
+        cached_as: Option<Arc<Path>>,
+    ) -> Opened {
+        let (id, node) = (handle.node, nodes.get(handle.node).ok());
+        let settled = node.filter(|node| self.is_settled(nodes, id, node));
+        let (size, keep_pages) =
+            (node.map_or(0, |node| node.attrs.size), settled.is_some_and(|node| node.pages.are_current()));
+        handle.settled_version = settled.map(|node| node.changed);
+        nodes.note_opened(&handle, cached_as);
+        let is_write_only = !handle.is_readable;
+        let handle = self.handles.insert(handle, kept);
+        Opened { node: id, handle, size, keep_pages, needs_flush: false, is_write_only, backing: None }
     }
 
-    /// Notes that the kernel has finished opening this handle, and so has dropped any older pages.
-    pub(super) fn note_use(nodes: &mut Nodes, handle: &FileHandle) {
-        if let Ok(node) = nodes.get_mut(handle.node)
-            && matches!(node.pages, Pages::Unknown | Pages::Young)
-            && handle.settled_version == Some(node.changed)
-        {
-            node.pages = Pages::Current;
-        }
-    }
-
-    /// Closes the handle. What is returned closes descriptors of the source when dropped, and so may wait.
-    pub fn release(&self, id: HandleId) -> Option<impl Send + use<>> {
-        let handle = self.handles.files.remove(id)?;
-        let locks = self.locks.take_those_of(handle.node, id);
+    pub(super) fn close(&self, id: HandleId) -> Option<Box<dyn Send>> {
+        let (handle, kept) = self.handles.remove(id)?;
+        let holders = self.holders.take_those_of(handle.node, id);
         let mut nodes = self.nodes.lock();
-        Self::note_use(&mut nodes, &handle);
-        let has_written = handle.has_written.load(Relaxed);
-        if has_written {
-            nodes.expire(handle.node);
-        }
-        let open = nodes.open.get_mut(&handle.node)?;
-        open.handles -= 1;
-        open.dirty_handles -= u32::from(has_written);
-        open.writers.retain(|writer| handle.writer.as_ref().is_none_or(|own| !Arc::ptr_eq(own, writer)));
-        let closed = if open.handles == 0 { nodes.open.remove(&handle.node) } else { None };
-        nodes.release(handle.node, 1);
+        let (file, closed) = (nodes.file_id(handle.node), nodes.note_closed(&handle));
         // Under the lock, or this could take the descriptor of the next reader.
-        let pooled = closed.as_ref().and_then(|_| self.descriptors.take(handle.node));
+        let pooled = file.ok().filter(|_| closed.is_some()).and_then(|file| self.descriptors.take(file));
         drop(nodes);
-        let pinned = closed.and_then(|open| open.pinned);
-        let has_descriptors = !locks.is_empty() || handle.writer.is_some() || pooled.is_some() || pinned.is_some();
-        has_descriptors.then_some((locks, handle, pooled, pinned))
+        let is_held = closed.as_ref().is_some_and(|open| open.has_descriptors());
+        let may_wait = !holders.is_empty() || handle.writer.is_some() || pooled.is_some() || is_held;
+        may_wait.then(|| Box::new((holders, kept, handle, pooled, closed)) as _)
     }
-}
-
-fn unchanging(node: NodeId, size: u64, backing: Option<File>) -> Opened {
-    Opened { node, handle: HandleId::NONE, size, keep_pages: true, needs_flush: false, is_write_only: false, backing }
 }

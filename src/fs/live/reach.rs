@@ -9,13 +9,19 @@ use std::time::Duration;
 
 use rustix::fs::OFlags;
 
+use super::Live;
+use super::handles::FileHandle;
+use super::node::FileId;
 use super::nodes::Nodes;
-use super::{Caller, Fs, NodeId, Result};
 use crate::clock::monotonic_ns;
+use crate::fs::table::Kind;
+use crate::fs::{Caller, NodeId, Result};
 use crate::source::{Attrs, Errno, SourceDir, SourceFile, User};
 
 /// How long an operation whose path fails waits for a move of ours that may be the reason.
 const MOVE_PATIENCE: Duration = Duration::from_secs(2);
+/// The most readers' descriptors that the keeper holds just in case.
+const MAX_BACKUPS: u64 = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {
@@ -23,15 +29,12 @@ pub enum Intent {
     Change,
 }
 
-impl Fs {
+impl Live {
     /// Runs a rename or removal of these nodes: the call to the source, and what the table makes of it.
     pub(super) fn while_moving<T>(&self, moved: &[NodeId], change: impl FnOnce() -> T) -> T {
-        self.nodes.lock().moving.extend(moved);
+        self.nodes.lock().begin_move(moved);
         let result = change();
-        let moving = &mut self.nodes.lock().moving;
-        for node in moved {
-            moving.iter().position(|each| each == node).map(|index| moving.swap_remove(index));
-        }
+        self.nodes.lock().end_move(moved);
         self.move_ended.notify_all();
         result
     }
@@ -51,7 +54,7 @@ impl Fs {
             let mut is_refused = false;
             for path in &paths {
                 match attempt(path) {
-                    Ok((value, found)) if node == NodeId::ROOT || self.nodes.lock().is_same_file(&known, &found) => {
+                    Ok((value, found)) if node == NodeId::ROOT || self.context.source.is_same_file(&known, &found) => {
                         return Ok((value, found));
                     }
                     Ok(_) | Err(Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::STALE) => {}
@@ -72,13 +75,51 @@ impl Fs {
         }
     }
 
+    /// Whether the mode bits bar the user's way from the root. The kernel checks those, so a caller who is here all the
+    /// same was handed a descriptor or a working directory, and the daemon walks the path in their place.
+    pub(super) fn was_handed(&self, user: &User, node: NodeId) -> bool {
+        *user != User::default()
+            && self.nodes.lock().ancestry(node).skip(1).any(|(_, above)| !user.may_search(&above.attrs))
+    }
+
+    /// Tells the caller ESTALE, and prepares for its second try.
+    pub(super) fn stale(&self, caller: Caller, node: NodeId) -> Errno {
+        self.retries.expect(caller, node);
+        Errno::STALE
+    }
+
+    /// For the result of a call that may have named the node by path. There is no third try, and a file that has gone
+    /// since the second one looked it up is simply missing.
+    pub(super) fn by_name<T>(&self, caller: Caller, node: NodeId, result: Result<T>) -> Result<T> {
+        match result {
+            Err(Errno::STALE) if self.just_found(node).is_some() => Err(Errno::NOENT),
+            Err(Errno::STALE) => Err(self.stale(caller, node)),
+            result => result,
+        }
+    }
+
+    pub(super) fn just_found(&self, node: NodeId) -> Option<Arc<SourceFile>> {
+        self.retries.held(self.file_id(node).ok()?)
+    }
+
+    pub(super) fn file_id(&self, node: NodeId) -> Result<FileId> {
+        self.nodes.lock().file_id(node)
+    }
+
     pub(super) fn open_dir(&self, user: &User, node: NodeId) -> Result<SourceDir> {
+        let source = &self.context.source;
         let open = |path: &Arc<Path>| {
-            let dir = self.source.open_dir(user, path)?;
+            let dir = match source.open_dir(user, path) {
+                Err(Errno::ACCESS) if self.was_handed(user, node) => {
+                    source.open_file(&User::default(), path, OFlags::PATH)?.for_user(user)?.into()
+                }
+                opened => opened?,
+            };
             dir.identity().map(|attrs| (dir, attrs))
         };
         match self.by_path(node, open) {
             Err(Errno::STALE) if self.is_removed(node) => Err(Errno::NOENT),
+            Err(Errno::STALE) => Ok(self.just_found(node).ok_or(Errno::STALE)?.for_user(user)?.into()),
             opened => Ok(opened?.0),
         }
     }
@@ -88,8 +129,14 @@ impl Fs {
         self.nodes.lock().get(id).is_ok_and(|node| node.attrs.links == 0 && node.link.is_none())
     }
 
-    pub(super) fn open_by_path(&self, user: &User, node: NodeId, flags: OFlags) -> Result<(SourceFile, Attrs)> {
-        self.by_path(node, |path| with_attrs(self.source.open_file(user, path, flags)?))
+    fn open_by_path(&self, user: &User, node: NodeId, flags: OFlags) -> Result<(SourceFile, Attrs)> {
+        let source = &self.context.source;
+        self.by_path(node, |path| match source.open_file(user, path, flags) {
+            Err(Errno::ACCESS) if self.was_handed(user, node) => {
+                with_attrs(reopen(&source.open_file(&User::default(), path, OFlags::PATH)?, user, flags)?)
+            }
+            opened => with_attrs(opened?),
+        })
     }
 
     /// Opens the file for a caller who may have named it by path, and then means whatever is there now.
@@ -107,26 +154,30 @@ impl Fs {
         }
         // The kernel knows as much as we do of a lost name, so such a call began before it was lost.
         let is_nameless = self.nodes.lock().path(node).is_err();
-        let is_meant = is_nameless
-            || self.retries.insists_on(caller, node)
-            || (intent == Intent::Look && self.retries.has_found(caller, node));
-        match self.held(node).filter(|_| is_meant) {
-            Some(held) => with_attrs(held.reopen(user, flags)?),
-            None => opened.inspect_err(|_| self.retries.expect(caller, node)),
-        }
+        // With the thread id 0 it may be another caller's first try, whose write would go to a file that has no name.
+        let insists = (caller.tid != 0 || intent == Intent::Look) && self.retries.insists_on(caller, node);
+        let meant = self.just_found(node).or_else(|| self.held(node).filter(|_| is_nameless || insists));
+        let opened = meant.map_or(opened, |held| with_attrs(reopen(&held, user, flags)?));
+        self.by_name(caller, node, opened)
     }
 
     /// Any descriptor that we have of the file.
     pub(super) fn held(&self, node: NodeId) -> Option<Arc<SourceFile>> {
-        let open =
-            self.nodes.lock().open.get(&node).and_then(|open| open.writers.first().or(open.pinned.as_ref()).cloned());
-        open.or_else(|| self.descriptors.get(node)).or_else(|| self.retries.held(node))
+        let nodes = self.nodes.lock();
+        let (id, open) = (nodes.file_id(node).ok()?, nodes.open_state(node));
+        let own = open.and_then(|open| open.writer().or_else(|| open.pinned()));
+        drop(nodes);
+        own.or_else(|| self.descriptors.get(id)).or_else(|| self.retries.held(id))
+    }
+
+    pub(super) fn descriptor_of(&self, handle: &FileHandle) -> Result<Arc<SourceFile>> {
+        handle.writer.clone().map_or_else(|| self.reader(&handle.user, handle.node), Ok)
     }
 
     /// A descriptor to read the file through, for someone who has it open already.
     pub(super) fn reader(&self, user: &User, node: NodeId) -> Result<Arc<SourceFile>> {
-        let pinned = || self.nodes.lock().open.get(&node).and_then(|open| open.pinned.clone());
-        if let Some(file) = pinned().or_else(|| self.descriptors.get(node)) {
+        let (id, pinned) = (self.file_id(node)?, || self.nodes.lock().open_state(node)?.pinned());
+        if let Some(file) = pinned().or_else(|| self.descriptors.get(id)) {
             return Ok(file);
         }
         let file = match (self.open_by_path(user, node, OFlags::RDONLY), pinned()) {
@@ -136,14 +187,15 @@ impl Fs {
             (Err(errno), None) => return Err(errno),
         };
         let file = Arc::new(file);
-        self.descriptors.put(node, file.clone());
+        self.descriptors.put(id, file.clone());
         Ok(file)
     }
 
     /// Takes the file's descriptor out of the pool, unless a reader may need it.
-    pub(super) fn close_unless_open(&self, node: NodeId) {
+    pub(super) fn close_unless_open(&self, id: FileId) {
         let nodes = self.nodes.lock();
-        let unused = (!nodes.is_open(node)).then(|| self.descriptors.take(node));
+        let is_needed = nodes.is_open(id.node) && nodes.file_id(id.node) == Ok(id);
+        let unused = (!is_needed).then(|| self.descriptors.take(id));
         // Closing may wait for the source.
         drop(nodes);
         drop(unused);
@@ -155,18 +207,43 @@ impl Fs {
             let mut nodes = self.nodes.lock();
             // From here on a new open goes to the source, and so gets a descriptor of its own.
             nodes.expire(node);
-            nodes
-                .open
-                .get(&node)
-                .is_some_and(|open| open.pinned.is_none() && open.handles as usize > open.writers.len())
+            nodes.open_state(node).is_some_and(|open| open.pinned().is_none() && open.has_readers())
         };
-        if has_readers
-            && let Ok(file) = self.reader(user, node).or_else(|_| self.reader(&User::default(), node))
-            && let Some(open) = self.nodes.lock().open.get_mut(&node)
-        {
-            open.pinned.get_or_insert_with(|| file.clone());
+        if has_readers && let Ok(file) = self.reader(user, node).or_else(|_| self.reader(&User::default(), node)) {
+            self.back_up(node, &file);
+            let replaced = self.nodes.lock().open_state_mut(node).map(|open| open.pin(file.clone()));
+            drop(replaced);
         }
     }
+
+    /// Lets a successor read an open file that it could not open by path.
+    pub(super) fn back_up(&self, node: NodeId, file: &SourceFile) {
+        if self.nodes.lock().open_state(node).is_some_and(|open| open.backup.is_none()) {
+            // If the keeper has no room, the file is served as before, and only a crash would show it.
+            let mut backup = self.custody.keep(Kind::READER_BACKUP, &node, Some(file)).ok();
+            if let Some(open) = self.nodes.lock().open_state_mut(node) {
+                std::mem::swap(&mut open.backup, &mut backup);
+            }
+        }
+    }
+
+    /// Another machine may remove a file that is open here, and we would not hear of it. Doing this at each open would
+    /// slow the many that are closed at once.
+    pub(super) fn back_up_readers(&self) {
+        let nodes = self.nodes.lock();
+        let (kept, wanting): (Vec<_>, Vec<_>) = nodes.open_states().partition(|(_, open)| open.backup.is_some());
+        let room = (MAX_BACKUPS.min(crate::service::descriptor_limit() / 8) as usize).saturating_sub(kept.len());
+        let wanting = wanting.into_iter().filter(|(_, open)| open.has_readers());
+        let wanting: Vec<_> = wanting.filter_map(|(node, _)| nodes.file_id(node).ok()).collect();
+        drop(nodes);
+        let pooled = wanting.into_iter().filter_map(|id| Some((id.node, self.descriptors.get(id)?)));
+        pooled.take(room).for_each(|(node, file)| self.back_up(node, &file));
+    }
+}
+
+/// Opening a symbolic link again would follow it.
+fn reopen(file: &SourceFile, user: &User, flags: OFlags) -> Result<SourceFile> {
+    if flags.contains(OFlags::PATH) { file.for_user(user) } else { file.reopen(user, flags) }
 }
 
 fn with_attrs(file: SourceFile) -> Result<(SourceFile, Attrs)> {

@@ -1,87 +1,118 @@
 //! The kernel's second try. On ESTALE it looks the path up anew and repeats the call, but only once.
 //!
-//! No request says that it is a second try. So whatever a thread asks soon after an ESTALE counts as one,
-//! which is safe for reading, since the kernel keeps no name past the TTL, but proves nothing to a writer.
+//! No request says that it is a second try. So whatever a thread looks up soon after an ESTALE is opened and held,
+//! and the kernel may not keep its name meanwhile. Any call by name that comes to a held file has then just looked it
+//! up, and may go on with it even if it has lost the name since.
 
-use std::num::NonZeroUsize;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{Caller, NodeId};
+use super::node::FileId;
+use crate::fs::{Caller, NodeId};
 use crate::source::SourceFile;
 
 /// How long after an ESTALE the same thread's requests count as the second try.
 pub const RETRY_WINDOW: Duration = Duration::from_secs(1);
+const MAX_NOTES: usize = 256;
 
-/// By thread. Closing a file may wait for the source, so none is dropped under the lock.
-pub struct Retries(Mutex<LruCache<u32, Retry>>);
-
-#[derive(Clone)]
-struct Retry {
-    told: Instant,
-    stale: NodeId,
-    /// Opened by the latest lookup, so that the rest of the call cannot lose the same race.
-    found: Option<(NodeId, Arc<SourceFile>)>,
+/// All callers in another PID namespace have the thread id 0, so that id may have many notes.
+#[derive(Default)]
+pub struct Retries {
+    told: Notes<NodeId>,
+    found: Notes<(FileId, Arc<SourceFile>)>,
 }
 
-impl Default for Retries {
+struct Note<T> {
+    tid: u32,
+    made: Instant,
+    about: T,
+}
+
+/// The oldest first. Closing a file may wait for the source, so none is dropped under the lock.
+struct Notes<T>(Mutex<VecDeque<Note<T>>>);
+
+impl<T> Default for Notes<T> {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(NonZeroUsize::MIN.saturating_add(255))))
+        Self(Mutex::default())
+    }
+}
+
+impl<T> Notes<T> {
+    fn push(&self, caller: Caller, about: T) {
+        let mut notes = self.0.lock();
+        notes.push_back(Note { tid: caller.tid, made: Instant::now(), about });
+        let displaced = (notes.len() > MAX_NOTES).then(|| notes.pop_front());
+        drop(notes);
+        drop(displaced);
+    }
+
+    fn latest<R>(&self, look: impl Fn(&Note<T>) -> Option<R>) -> Option<R> {
+        self.0.lock().iter().rev().find_map(look)
+    }
+
+    fn remove(&self, which: impl Fn(&Note<T>) -> bool) {
+        let mut notes = self.0.lock();
+        let (removed, kept): (VecDeque<_>, _) = std::mem::take(&mut *notes).into_iter().partition(which);
+        *notes = kept;
+        drop(notes);
+        drop(removed);
     }
 }
 
 impl Retries {
     /// Notes that the caller is being told ESTALE about a node.
     pub fn expect(&self, caller: Caller, stale: NodeId) {
-        let displaced = self.0.lock().push(caller.tid, Retry { told: Instant::now(), stale, found: None });
-        drop(displaced);
+        self.told.remove(|note| note.tid == caller.tid && (caller.tid != 0 || note.about == stale));
+        self.told.push(caller, stale);
     }
 
-    fn of(&self, caller: Caller) -> Option<Retry> {
-        self.0.lock().peek(&caller.tid).filter(|retry| retry.told.elapsed() < RETRY_WINDOW).cloned()
+    fn was_told(&self, caller: Caller, which: impl Fn(NodeId) -> bool) -> bool {
+        let is_it = |note: &Note<_>| note.tid == caller.tid && note.made.elapsed() < RETRY_WINDOW && which(note.about);
+        self.told.latest(|note| is_it(note).then_some(())).is_some()
     }
 
     pub fn is_retrying(&self, caller: Caller) -> bool {
-        self.of(caller).is_some()
+        self.was_told(caller, |_| true)
     }
 
     /// Whether the caller is back for the very node that was stale, as one who names it by a descriptor is.
     pub fn insists_on(&self, caller: Caller, node: NodeId) -> bool {
-        self.of(caller).is_some_and(|retry| retry.stale == node)
-    }
-
-    pub fn has_found(&self, caller: Caller, node: NodeId) -> bool {
-        self.of(caller).and_then(|retry| retry.found).is_some_and(|(found, _)| found == node)
+        self.was_told(caller, |stale| stale == node)
     }
 
     /// Keeps what a lookup of the second try found.
-    pub fn hold(&self, caller: Caller, node: NodeId, file: SourceFile) {
-        let file = Arc::new(file);
-        let earlier = self.0.lock().peek_mut(&caller.tid).map(|retry| retry.found.replace((node, file.clone())));
-        drop(earlier);
+    pub fn hold(&self, caller: Caller, id: FileId, file: SourceFile) {
+        self.found.push(caller, (id, Arc::new(file)));
+        let newest = self.found.latest(|note| (note.tid == caller.tid && note.about.0 == id).then_some(note.made));
+        self.found.remove(|note| note.tid == caller.tid && note.about.0 == id && Some(note.made) < newest);
     }
 
-    pub fn held(&self, node: NodeId) -> Option<Arc<SourceFile>> {
-        let retries = self.0.lock();
-        let mut found = retries.iter().filter_map(|(_, retry)| retry.found.as_ref());
-        found.find(|(found, _)| *found == node).map(|(_, file)| file.clone())
+    pub fn held(&self, id: FileId) -> Option<Arc<SourceFile>> {
+        self.found.latest(|note| (note.about.0 == id).then(|| note.about.1.clone()))
+    }
+
+    pub fn holds(&self, id: FileId) -> bool {
+        self.found.latest(|note| (note.about.0 == id).then_some(())).is_some()
     }
 
     /// For a caller whose second try is surely over.
     pub fn end(&self, caller: Caller) {
-        let ended = self.0.lock().pop(&caller.tid);
-        drop(ended);
+        if caller.tid != 0 {
+            self.told.remove(|note| note.tid == caller.tid);
+            self.found.remove(|note| note.tid == caller.tid);
+        }
+    }
+
+    /// For a file that is about to be removed, which NFS would keep under a hidden name while we have it open.
+    pub fn let_go(&self, id: FileId) {
+        self.found.remove(|note| note.about.0 == id);
     }
 
     pub fn end_older_than(&self, age: Duration) {
-        let mut retries = self.0.lock();
-        let mut ended = Vec::new();
-        while retries.peek_lru().is_some_and(|(_, retry)| retry.told.elapsed() > age) {
-            ended.push(retries.pop_lru());
-        }
-        drop(retries);
+        self.told.remove(|note| note.made.elapsed() > age.max(RETRY_WINDOW));
+        self.found.remove(|note| note.made.elapsed() > age);
     }
 }

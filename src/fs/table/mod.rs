@@ -28,9 +28,10 @@ pub struct Kind(u8);
 impl Kind {
     pub const NODE: Self = Self(1);
     pub const FILE_HANDLE: Self = Self(2);
-    pub const DIRECTORY_HANDLE: Self = Self(3);
+    pub const DIRECTORY_NAMES: Self = Self(3);
     pub const LOCK_HOLDER: Self = Self(4);
     pub const PASSTHROUGH: Self = Self(5);
+    pub const READER_BACKUP: Self = Self(6);
 }
 
 pub struct Table {
@@ -95,6 +96,11 @@ impl Table {
         let shard = self.shards.lock(&name);
         let cell = shard.index.find(hash(name), |cell| pages.name(*cell) == name).copied();
         Record { pages, shard, name, cell }
+    }
+
+    /// How many records there are, of every kind.
+    pub fn len(&self) -> usize {
+        self.shards.each().map(|shard| shard.index.len()).sum()
     }
 
     /// Calls `each` with the key, the count and the encoded value of every record of a kind, under its lock.

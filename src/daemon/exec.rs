@@ -1,0 +1,150 @@
+//! Carrying state and descriptors through `exec`, to this binary or to a later release.
+//!
+//! The state is JSON in a memfd, whose number is in a variable that names the new program's role. A descriptor in
+//! it is written as its number, and stays open through the `exec`.
+
+use std::cell::RefCell;
+use std::env;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::descriptors::memory_file;
+
+/// Covers the state, the link's messages and the journal. A release must go on reading the layouts before its own.
+const LAYOUT: u32 = 1;
+
+#[derive(Clone, Copy)]
+pub enum Role {
+    Worker,
+    /// Finds out whether it could be the worker.
+    Trial,
+    Keeper,
+}
+
+impl Role {
+    fn variable(self) -> &'static str {
+        match self {
+            Self::Worker => "WARMFS_WORKER_STATE",
+            Self::Trial => "WARMFS_TRIAL_STATE",
+            Self::Keeper => "WARMFS_KEEPER_STATE",
+        }
+    }
+}
+
+thread_local! {
+    /// The descriptors of the state that is being written.
+    static WRITTEN: RefCell<Vec<RawFd>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A descriptor in the state.
+pub struct Fd(pub OwnedFd);
+
+impl AsFd for Fd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Serialize for Fd {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        WRITTEN.with_borrow_mut(|written| written.push(self.0.as_raw_fd()));
+        self.0.as_raw_fd().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Fd {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        claim(RawFd::deserialize(deserializer)?).map(Self).map_err(D::Error::custom)
+    }
+}
+
+/// Takes a descriptor that came through `exec`. Any that this process has opened or claimed is close-on-exec.
+fn claim(number: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: the kernel checks the number.
+    if number <= 2 || unsafe { libc::fcntl(number, libc::F_GETFD) } != 0 {
+        return Err(io::Error::other(format!("descriptor {number} was not handed down")));
+    }
+    // SAFETY: it is open, and has no owner yet.
+    let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
+    fcntl_setfd(&descriptor, FdFlags::CLOEXEC)?;
+    Ok(descriptor)
+}
+
+fn set_flags(numbers: &[RawFd], flags: FdFlags) -> io::Result<()> {
+    // SAFETY: the state that they belong to is borrowed for as long as its `Launch`.
+    Ok(numbers.iter().try_for_each(|number| fcntl_setfd(unsafe { BorrowedFd::borrow_raw(*number) }, flags))?)
+}
+
+/// It can be run even after its file has been replaced or deleted.
+pub fn own_binary() -> anyhow::Result<OwnedFd> {
+    rustix::fs::open("/proc/self/exe", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        .context("cannot open /proc/self/exe")
+}
+
+/// Has this process killed when `parent` ends.
+pub fn die_with(parent: Pid) -> io::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+}
+
+/// A program that is about to be given some state.
+pub struct Launch<'a> {
+    pub command: Command,
+    passed: Vec<RawFd>,
+    _state: (File, BorrowedFd<'a>),
+}
+
+impl<'a> Launch<'a> {
+    pub fn new(binary: BorrowedFd<'a>, role: Role, state: &'a impl Serialize) -> io::Result<Self> {
+        let (text, mut passed) = (serde_json::to_string(state), WRITTEN.take());
+        let mut file = memory_file("warmfs-state")?;
+        file.write_all(format!("{LAYOUT}\n{}", text?).as_bytes())?;
+        file.rewind()?;
+        passed.push(file.as_raw_fd());
+        let mut command = Command::new(format!("/proc/self/fd/{}", binary.as_raw_fd()));
+        command.env_remove(Role::Keeper.variable()).env(role.variable(), file.as_raw_fd().to_string());
+        Ok(Self { command, passed, _state: (file, binary) })
+    }
+
+    /// Starts a child that dies with us. Call it on the main thread.
+    pub fn spawn(mut self) -> io::Result<Pid> {
+        let (parent, passed) = (getpid(), self.passed);
+        // SAFETY: these are plain system calls.
+        unsafe { self.command.pre_exec(move || die_with(parent).and(set_flags(&passed, FdFlags::empty()))) };
+        Ok(Pid::from_child(&self.command.spawn()?))
+    }
+
+    /// Becomes the program, or returns why not.
+    pub fn exec(mut self) -> io::Error {
+        let error = set_flags(&self.passed, FdFlags::empty()).err().unwrap_or_else(|| self.command.exec());
+        let _ = set_flags(&self.passed, FdFlags::CLOEXEC);
+        // SAFETY: `exec` has undone what Rust does at every start, and this does it again.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        error
+    }
+}
+
+/// The state that this process was started with, if it was started in this role.
+pub fn inherited<T: DeserializeOwned>(role: Role) -> Option<anyhow::Result<T>> {
+    let number = env::var(role.variable()).ok()?;
+    let read = || {
+        // Otherwise it would be named for the number of its binary's descriptor.
+        let _ = rustix::thread::set_name(c"warmfs");
+        let mut text = String::new();
+        File::from(claim(number.parse()?)?).read_to_string(&mut text)?;
+        let (layout, state) = text.split_once('\n').unwrap_or_default();
+        ensure!(layout.parse() == Ok(LAYOUT), "it has layout {layout}, which this release does not know");
+        Ok(serde_json::from_str(state)?)
+    };
+    Some(read().context("cannot take over the mount's state"))
+}

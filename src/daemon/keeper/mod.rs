@@ -1,0 +1,398 @@
+//! The process that holds a mount: it restarts the worker, carries out upgrades, and decides when the mount ends.
+
+mod events;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{ExitCode, ExitStatus};
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, bail, ensure};
+use nix::sys::signal::Signal;
+use rustix::process::Pid;
+use sd_notify::NotifyState;
+use serde::{Deserialize, Serialize};
+
+use events::Event;
+pub use events::Events;
+
+use super::child::{Briefing, Child};
+use super::exec::{Fd, Launch, Role, own_binary};
+use super::link::{Link, Order, Report};
+use super::state::{MountState, Origin};
+use super::upgrade::{Client, Stage, Upgrade};
+use super::worker::{DRAIN_AFTER_SIGNAL, DRAIN_AFTER_UNMOUNT};
+use super::{Parse, Settings, detach};
+use crate::fuse::mounts::{Mount, WhenBusy};
+use crate::fuse::{self, Users};
+use crate::logging::{self, EVERY_TIME};
+use crate::service::{notify_systemd, raise_descriptor_limit};
+
+/// The mount ends when so many workers in a row have each died within `QUICK` of starting.
+const MAX_QUICK_DEATHS: u32 = 5;
+const QUICK: Duration = Duration::from_secs(1);
+/// A successor that is not ready by then is taken to hang on a cache.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+/// How long the dirty pages of shared mappings may take to reach the source after a signal.
+const SYNC_PATIENCE: Duration = Duration::from_secs(3);
+/// What a worker may need to exit, beyond its drain.
+const EXIT_PATIENCE: Duration = Duration::from_secs(4);
+/// How long the command of a `warmfs run` that was killed has to die, and to close its files.
+const ORPHAN_GRACE: Duration = Duration::from_secs(1);
+
+/// The keeper's ties to those who started it.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Ties {
+    /// See [`Mounted::watched`](crate::fuse::device::Mounted::watched).
+    pub watched: Option<Fd>,
+    /// To `warmfs run`. A message says that the command has ended; closed without one, `run` was killed.
+    pub lifeline: Option<Link>,
+    pub is_let_go: bool,
+    pub is_detached: bool,
+}
+
+pub struct Keeper {
+    state: MountState,
+    ties: Ties,
+    settings: Settings,
+    binary: OwnedFd,
+    events: Events,
+    worker: Child,
+    briefing: Briefing,
+    quick_deaths: u32,
+    upgrade: Option<Upgrade>,
+    /// Set once the mount has been told to end.
+    ends_by: Option<Instant>,
+    waiting_parent: Option<detach::Parent>,
+}
+
+enum Ending {
+    Unmounted,
+    Told,
+}
+
+/// Goes on after the keeper has executed a new binary.
+pub fn resume(
+    (state, ties, link, pid, client): (MountState, Ties, Link, i32, Client),
+    parse: Parse,
+) -> anyhow::Result<ExitCode> {
+    if ties.is_detached {
+        logging::detach();
+    }
+    let settings = parse(&state.plan)?;
+    settings.open_log().unwrap_or_else(|error| log::warn!("{error:#}"));
+    let mut worker = Child::new(Pid::from_raw(pid).ok_or_else(|| anyhow!("the worker has no pid"))?, link);
+    worker.is_ready = true;
+    let keeper = Keeper::with_worker(state, ties, settings, Events::new()?, own_binary()?, worker);
+    client.confirm();
+    keeper.keep()
+}
+
+impl Keeper {
+    /// Starts the first worker of a new mount.
+    pub fn new(state: MountState, ties: Ties, settings: Settings, events: Events) -> anyhow::Result<Self> {
+        // Files that callers hold open for writing are ours too.
+        raise_descriptor_limit();
+        // So that we keep no directory busy. Every path that we still need is absolute.
+        let _ = std::env::set_current_dir("/");
+        let binary = own_binary()?;
+        let worker = Child::spawn(binary.as_fd(), &state, Briefing::default())?;
+        Ok(Self::with_worker(state, ties, settings, events, binary, worker))
+    }
+
+    fn with_worker(
+        state: MountState,
+        ties: Ties,
+        settings: Settings,
+        events: Events,
+        binary: OwnedFd,
+        worker: Child,
+    ) -> Self {
+        if state.origin == Origin::Run && settings.log_file.is_none() {
+            // Standard error is the command's.
+            log::set_max_level(log::LevelFilter::Warn);
+        }
+        let (briefing, quick_deaths, upgrade, ends_by, waiting_parent) = Default::default();
+        Self { state, ties, settings, binary, events, worker, briefing, quick_deaths, upgrade, ends_by, waiting_parent }
+    }
+
+    /// Detaches from this command once the mount answers.
+    pub fn releasing(self, waiting_parent: Option<detach::Parent>) -> Self {
+        Self { waiting_parent, ..self }
+    }
+
+    /// Returns when the mount has ended.
+    pub fn keep(mut self) -> anyhow::Result<ExitCode> {
+        let ending = self.supervise();
+        let has_served = self.state.terms.is_some();
+        if has_served && self.state.origin != Origin::Run {
+            notify_systemd(&[NotifyState::Stopping]);
+        }
+        self.refuse_upgrade("the mount is ending");
+        // `warmfs run` takes this to mean that it is worth waiting for us.
+        self.ties.lifeline = None;
+        let result = match ending {
+            Ok(Ending::Unmounted) => Ok(self.await_worker(DRAIN_AFTER_UNMOUNT + EXIT_PATIENCE, |_| false)),
+            Ok(Ending::Told) if has_served => self.end_now(),
+            outcome => {
+                self.worker.kill();
+                self.await_worker(EXIT_PATIENCE, |_| false);
+                let cleared = self.unmount();
+                outcome.and(cleared).and_then(|()| Err(anyhow!("interrupted while starting")))
+            }
+        };
+        match result {
+            Ok(()) => log::info!("unmounted {}", self.settings.mountpoint.display()),
+            Err(error) if has_served => {
+                log::error!("{error:#}");
+                return Ok(ExitCode::FAILURE);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn supervise(&mut self) -> anyhow::Result<Ending> {
+        loop {
+            match self.events.next(&mut self.worker, &mut self.state, self.ties.lifeline.as_ref()) {
+                Event::Report(Report::Unmounted, _) => return Ok(Ending::Unmounted),
+                Event::Report(report, descriptors) => self.hear(report, descriptors),
+                Event::WorkerDied(_) if !fuse::is_connected(&self.state.device) && self.state.terms.is_some() => {
+                    return Ok(Ending::Unmounted);
+                }
+                Event::WorkerDied(status) => self.replace_worker(status)?,
+                Event::OtherChildEnded(pid, status) => self.end_trial(pid, status),
+                Event::Signal(signal) => self.count_signal(signal),
+                Event::Lifeline => self.hear_run(),
+                Event::Tick => self.watch_starts(),
+            }
+            if self.ends_by.is_some_and(|deadline| Instant::now() >= deadline || !self.is_needed()) {
+                return Ok(Ending::Told);
+            }
+            if self.stage() == Some(Stage::Serving) && self.events.is_idle() && self.worker.status().is_none() {
+                self.become_new_binary();
+            }
+        }
+    }
+
+    fn hear(&mut self, report: Report, descriptors: Vec<OwnedFd>) {
+        match report {
+            Report::Ready(terms) => {
+                self.worker.is_ready = true;
+                if self.state.terms.replace(terms).is_none() {
+                    self.announce();
+                }
+                if let Some(upgrade) = self.upgrade.as_mut().filter(|upgrade| upgrade.stage == Stage::Starting) {
+                    upgrade.stage = Stage::Serving;
+                }
+            }
+            Report::Upgrade { flags } => {
+                let Ok([connection, binary]) = <[_; 2]>::try_from(descriptors) else { return };
+                let client = Client::new(connection);
+                match (&self.upgrade, self.ends_by) {
+                    (Some(_), _) => client.refuse("another upgrade is under way"),
+                    (_, Some(_)) => client.refuse("the mount is ending"),
+                    _ => self.upgrade = Upgrade::begin(&self.state, client, binary, flags),
+                }
+            }
+            Report::CannotRetire(reason) => self.refuse_upgrade(&reason),
+            _ => {}
+        }
+    }
+
+    fn announce(&mut self) {
+        logging::set_starting(false);
+        match &self.ties.lifeline {
+            Some(lifeline) => lifeline.tell(&()),
+            None => notify_systemd(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]),
+        }
+        if let Some(parent) = self.waiting_parent.take() {
+            self.leave_terminal();
+            parent.release();
+        }
+        log::info!("mounted {} on {}", self.settings.source.display(), self.settings.mountpoint.display());
+    }
+
+    fn leave_terminal(&mut self) {
+        self.ties.is_detached = true;
+        self.worker.link.tell(&Order::LeaveTerminal);
+        detach::leave_terminal();
+    }
+
+    fn replace_worker(&mut self, status: ExitStatus) -> anyhow::Result<()> {
+        let (cause, is_quick) = (self.worker.cause_of_death(), self.worker.age() < QUICK);
+        if self.state.terms.is_none() {
+            bail!(self.worker.last_words.take().unwrap_or_else(|| format!("the worker died while starting: {cause}")));
+        }
+        self.briefing = Briefing { is_detached: self.ties.is_detached, ..Briefing::default() };
+        match &mut self.upgrade {
+            Some(upgrade) if upgrade.stage == Stage::Retiring => {
+                upgrade.swap(&mut self.binary, &mut self.state.plan);
+                upgrade.stage = Stage::Starting;
+                self.quick_deaths = 0;
+            }
+            Some(upgrade) if upgrade.stage == Stage::Starting => {
+                upgrade.swap(&mut self.binary, &mut self.state.plan);
+                self.refuse_upgrade(&cause);
+            }
+            _ => {
+                self.quick_deaths = if is_quick { self.quick_deaths + 1 } else { 0 };
+                ensure!(
+                    self.quick_deaths < MAX_QUICK_DEATHS,
+                    "ending the mount, since its worker died {MAX_QUICK_DEATHS} times in a row as it started: {cause}"
+                );
+                log::warn!(target: EVERY_TIME, "restarting the worker (pid {}), which died: {cause}", self.worker.pid);
+                self.state.restarts += 1;
+                self.briefing.blames_requests = is_quick || status.signal() != Some(libc::SIGKILL);
+                self.briefing.is_bare = !self.worker.is_ready && self.worker.last_words.is_some();
+                if self.briefing.is_bare {
+                    log::warn!("going on without the disk and the remote; `warmfs upgrade` brings them back");
+                }
+            }
+        }
+        self.spawn_worker()
+    }
+
+    /// The shortage that killed the last one may take a moment to pass.
+    fn spawn_worker(&mut self) -> anyhow::Result<()> {
+        let began = Instant::now();
+        loop {
+            match (Child::spawn(self.binary.as_fd(), &self.state, self.briefing), &mut self.upgrade) {
+                (Ok(worker), _) => break Ok(self.worker = worker),
+                (Err(error), Some(upgrade)) if upgrade.stage == Stage::Starting => {
+                    upgrade.swap(&mut self.binary, &mut self.state.plan);
+                    self.refuse_upgrade(&format!("{error:#}"));
+                }
+                (Err(error), _) if began.elapsed() > START_PATIENCE => break Err(error),
+                (Err(_), _) => std::thread::sleep(Duration::from_millis(100)),
+            }
+        }
+    }
+
+    fn watch_starts(&mut self) {
+        let is_late = !self.worker.is_ready && self.worker.age() > START_PATIENCE;
+        if is_late && self.state.terms.is_some() && !self.briefing.is_bare {
+            self.worker.last_words = Some(format!("it was not ready after {START_PATIENCE:?}"));
+            self.worker.kill();
+        }
+        if self.upgrade.as_ref().is_some_and(|upgrade| !upgrade.is_in_time()) {
+            self.refuse_upgrade("the new binary hangs on the source or a cache");
+        }
+    }
+
+    fn stage(&self) -> Option<Stage> {
+        self.upgrade.as_ref().map(|upgrade| upgrade.stage)
+    }
+
+    fn refuse_upgrade(&mut self, reason: &str) {
+        self.upgrade.take().into_iter().for_each(|upgrade| upgrade.client.refuse(reason));
+    }
+
+    fn end_trial(&mut self, pid: Pid, status: ExitStatus) {
+        let Some(upgrade) = self.upgrade.as_mut().filter(|upgrade| upgrade.stage == Stage::Trying(pid)) else { return };
+        match upgrade.judge_trial(status) {
+            Ok(()) => {
+                upgrade.stage = Stage::Retiring;
+                self.worker.link.tell(&Order::Retire);
+            }
+            Err(error) => self.refuse_upgrade(&format!("{error:#}")),
+        }
+    }
+
+    /// Keeps the pid, the arguments, the worker and any pending signal. A mount that is ending has no need of it.
+    fn become_new_binary(&mut self) {
+        let Some(Upgrade { client, .. }) = self.upgrade.take() else { return };
+        if self.ends_by.is_none() {
+            let given = (&self.state, &self.ties, &self.worker.link, self.worker.pid.as_raw_pid(), &client);
+            let error = Launch::new(self.binary.as_fd(), Role::Keeper, &given).map_or_else(
+                |error| error,
+                |mut launch| {
+                    let mut arguments = std::env::args_os();
+                    launch.command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+                    launch.exec()
+                },
+            );
+            log::warn!("the worker is upgraded, but its keeper stays the old binary: {error}");
+        }
+        client.confirm();
+    }
+
+    fn count_signal(&mut self, signal: Signal) {
+        if self.state.origin == Origin::Run || (signal == Signal::SIGHUP && self.ties.is_detached) {
+            return;
+        }
+        let has_grace = signal == Signal::SIGTERM && self.ends_by.is_none() && !self.settings.refuses_writes();
+        // A grace of centuries would overflow the clock.
+        let grace =
+            if has_grace { self.settings.grace.min(Duration::from_secs(u32::MAX.into())) } else { Duration::ZERO };
+        self.ends_by = Some(Instant::now() + grace);
+        if !grace.is_zero() && self.is_needed() {
+            log::info!("serving for up to {grace:?} more, while the mount's users live; another signal ends it now");
+        }
+    }
+
+    fn hear_run(&mut self) {
+        if self.ties.lifeline.as_ref().and_then(Link::receive::<()>).is_some() {
+            self.ties.is_let_go = true;
+            return;
+        }
+        self.ties.lifeline = None;
+        if self.ties.is_let_go {
+            // The command has left children, who keep the mount for as long as they live.
+            self.leave_terminal();
+        } else {
+            self.ends_by = Some(Instant::now() + ORPHAN_GRACE);
+        }
+    }
+
+    /// Whether anyone might yet write to the mount by its path, and so write under it if it went.
+    fn is_needed(&self) -> bool {
+        let has_users = || Users::open(self.state.users.as_fd()).is_ok_and(|users| users.any_lives());
+        match self.state.origin {
+            Origin::Own => {
+                self.mount_on_top().is_ok_and(|mount| mount.is_some_and(|mount| self.is_ours(&mount))) && has_users()
+            }
+            Origin::Foreign => has_users(),
+            Origin::Run => true,
+        }
+    }
+
+    fn mount_on_top(&self) -> std::io::Result<Option<Mount>> {
+        if self.state.origin == Origin::Own { Mount::at(Path::new(&self.state.plan.mountpoint)) } else { Ok(None) }
+    }
+
+    fn is_ours(&self, mount: &Mount) -> bool {
+        self.state.device_number.as_ref() == Some(&mount.device)
+    }
+
+    /// Takes the mount away, even from those who are using it.
+    fn unmount(&self) -> anyhow::Result<()> {
+        let Some(mount) = self.mount_on_top()? else { return Ok(()) };
+        ensure!(self.is_ours(&mount), "another mount covers {}", mount.mountpoint.display());
+        mount.unmount(WhenBusy::Abort)
+    }
+
+    fn end_now(&mut self) -> anyhow::Result<()> {
+        if self.mount_on_top()?.is_some_and(|mount| self.is_ours(&mount)) {
+            self.worker.link.tell(&Order::Sync);
+            self.await_worker(SYNC_PATIENCE, |report| matches!(report, Report::Synced));
+        }
+        let unmounted = self.unmount();
+        self.worker.link.tell(&Order::Stop);
+        self.await_worker(DRAIN_AFTER_SIGNAL + EXIT_PATIENCE, |_| false);
+        unmounted
+    }
+
+    /// Waits for a report that `is_awaited`, or for the worker's end.
+    fn await_worker(&mut self, patience: Duration, is_awaited: impl Fn(&Report) -> bool) {
+        let deadline = Instant::now() + patience;
+        while Instant::now() < deadline {
+            match self.events.next(&mut self.worker, &mut self.state, None) {
+                Event::Report(report, _) if is_awaited(&report) => return,
+                Event::WorkerDied(_) => return,
+                _ => {}
+            }
+        }
+    }
+}

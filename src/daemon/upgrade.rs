@@ -1,0 +1,157 @@
+//! Handing a mount to another binary, in steps of which each can fail and leave the old one serving.
+//!
+//! The new binary first opens the caches with the new flags, beside the running worker. Then that worker retires,
+//! and the new binary starts one. Once that is ready, the keeper executes the new binary too.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{ExitCode, ExitStatus};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+
+use super::exec::{Fd, Launch, Role};
+use super::state::{MountState, Origin};
+use super::{Parse, Plan, assemble, child};
+use crate::control::{self, Reply};
+use crate::descriptors::memory_file;
+use crate::fs::Handover;
+use crate::fs::table::Table;
+use crate::logging;
+use crate::source::Source;
+
+const TRIAL_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize, Serialize)]
+pub struct Trial {
+    old: Plan,
+    new: Plan,
+    origin: Origin,
+    source_root: Fd,
+    table: Fd,
+}
+
+/// What the new binary does to find out whether it can take over. It must leave the mount's state alone.
+pub fn try_out(trial: Trial, parse: Parse) -> anyhow::Result<ExitCode> {
+    logging::set_starting(true);
+    let settings = parse(&trial.new)?;
+    settings.check_upgrade_from(&parse(&trial.old)?)?;
+    if trial.origin == Origin::Own {
+        settings.check_own_files()?;
+    }
+    settings.open_log()?;
+    Table::check(&trial.table.0)?;
+    let source = Arc::new(Source::from_root(trial.source_root.0, settings.source.clone())?);
+    let _filesystem = assemble::filesystem(&settings, &source, Handover::without_keeper()?)?;
+    // At once, without waiting for the threads that it has started.
+    std::process::exit(0)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Trying(Pid),
+    Retiring,
+    Starting,
+    /// The new worker serves, and the keeper is still the old binary.
+    Serving,
+}
+
+/// The command that waits for the outcome.
+#[derive(Deserialize, Serialize)]
+pub struct Client {
+    connection: Fd,
+    warnings: String,
+}
+
+impl Client {
+    pub fn new(connection: OwnedFd) -> Self {
+        Self { connection: Fd(connection), warnings: String::new() }
+    }
+
+    pub fn confirm(self) {
+        log::info!(target: logging::EVERY_TIME, "upgraded to warmfs {}", env!("CARGO_PKG_VERSION"));
+        // A command that has gone needs no answer.
+        let _ = control::send(UnixStream::from(self.connection.0), &Reply::Upgraded { warnings: self.warnings });
+    }
+
+    pub fn refuse(self, reason: &str) {
+        let message = format!("cannot upgrade, so the mount goes on as it was: {reason}");
+        log::warn!(target: logging::EVERY_TIME, "{message}");
+        let _ = control::send(UnixStream::from(self.connection.0), &Reply::Failed(message));
+    }
+}
+
+pub struct Upgrade {
+    pub stage: Stage,
+    pub client: Client,
+    /// Whichever binary and plan are not in use: first the new ones, then the old.
+    other: (OwnedFd, Plan),
+    trial_output: File,
+    began: Instant,
+}
+
+impl Upgrade {
+    /// Starts the trial, or tells the client why not.
+    pub fn begin(state: &MountState, client: Client, binary: OwnedFd, flags: Vec<OsString>) -> Option<Self> {
+        let mut plan = state.plan.clone();
+        // So that a mount which is upgraded for years keeps a short command line.
+        plan.flags.retain(|flag| !flags.contains(flag));
+        plan.flags.extend(flags);
+        let start = || -> std::io::Result<_> {
+            let [source_root, table] = [&state.source_root, &state.table].map(|kept| kept.0.try_clone().map(Fd));
+            let (old, new, origin) = (state.plan.clone(), plan.clone(), state.origin);
+            let trial = Trial { old, new, origin, source_root: source_root?, table: table? };
+            let (output, mut launch) =
+                (memory_file("warmfs-trial")?, Launch::new(binary.as_fd(), Role::Trial, &trial)?);
+            launch.command.arg0("warmfs").arg("trial of an upgrade").stderr(output.try_clone()?);
+            Ok((launch.spawn()?, output))
+        };
+        match start().context("the new binary cannot be started") {
+            Ok((pid, trial_output)) => Some(Self {
+                stage: Stage::Trying(pid),
+                client,
+                other: (binary, plan),
+                trial_output,
+                began: Instant::now(),
+            }),
+            Err(error) => {
+                client.refuse(&format!("{error:#}"));
+                None
+            }
+        }
+    }
+
+    /// Ends a trial that hangs. False if it did.
+    pub fn is_in_time(&self) -> bool {
+        match self.stage {
+            Stage::Trying(pid) if self.began.elapsed() > TRIAL_PATIENCE => kill_process(pid, Signal::KILL).is_err(),
+            _ => true,
+        }
+    }
+
+    pub fn judge_trial(&mut self, status: ExitStatus) -> anyhow::Result<()> {
+        let mut output = Vec::new();
+        self.trial_output.rewind()?;
+        (&self.trial_output).take(16 << 10).read_to_end(&mut output)?;
+        let output = String::from_utf8_lossy(&output).into_owned();
+        let last_words = output.lines().last().filter(|_| status.code().is_some());
+        let reason =
+            last_words.map_or_else(|| child::describe(status), |line| line.trim_start_matches("warmfs: ").into());
+        ensure!(status.success(), reason);
+        self.client.warnings = output;
+        Ok(())
+    }
+
+    /// Puts the new binary and plan in use, or the old ones back.
+    pub fn swap(&mut self, binary: &mut OwnedFd, plan: &mut Plan) {
+        std::mem::swap(binary, &mut self.other.0);
+        std::mem::swap(plan, &mut self.other.1);
+    }
+}

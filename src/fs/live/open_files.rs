@@ -1,0 +1,71 @@
+//! What a node has while it is open.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::custody::Kept;
+use super::handles::FileHandle;
+use crate::source::{Attrs, SourceFile};
+
+#[derive(Default)]
+pub struct OpenState {
+    handles: u32,
+    /// Handles that have written. Some sources show a write in the version only when it is closed.
+    dirty_handles: u32,
+    writers: Vec<Arc<SourceFile>>,
+    /// Opened for reading before the file lost its name or its permissions.
+    pinned: Option<Arc<SourceFile>>,
+    /// The keeper's duplicate of a reader's descriptor, which a successor pins.
+    pub backup: Option<Kept>,
+    /// Opened from the cache alone, under this path, which still finds its blocks once the name is gone.
+    pub cached_as: Option<Arc<Path>>,
+    /// Its latest version that is no longer in the source, to be evicted first once nobody reads it.
+    pub outdated: Option<Box<(Arc<Path>, Attrs)>>,
+}
+
+impl OpenState {
+    pub fn add(&mut self, handle: &FileHandle) {
+        self.handles += 1;
+        self.dirty_handles += u32::from(handle.has_written());
+        self.writers.extend(handle.writer.clone());
+    }
+
+    /// True if it was the last.
+    pub fn remove(&mut self, handle: &FileHandle) -> bool {
+        self.handles -= 1;
+        self.dirty_handles = self.dirty_handles.saturating_sub(handle.has_written().into());
+        self.writers.retain(|writer| handle.writer.as_ref().is_none_or(|own| !Arc::ptr_eq(own, writer)));
+        self.handles == 0
+    }
+
+    pub fn note_first_write(&mut self) {
+        self.dirty_handles += 1;
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.dirty_handles > 0
+    }
+
+    pub fn has_readers(&self) -> bool {
+        self.handles as usize > self.writers.len()
+    }
+
+    pub fn writer(&self) -> Option<Arc<SourceFile>> {
+        self.writers.iter().find(|file| !file.is_disconnected()).cloned()
+    }
+
+    pub fn pinned(&self) -> Option<Arc<SourceFile>> {
+        self.pinned.clone().filter(|file| !file.is_disconnected())
+    }
+
+    /// Gives the descriptor that it replaces, which must not be closed under a lock.
+    #[must_use]
+    pub fn pin(&mut self, file: Arc<SourceFile>) -> Option<Arc<SourceFile>> {
+        self.pinned.replace(file)
+    }
+
+    /// Whether dropping this may wait for the source or the keeper.
+    pub fn has_descriptors(&self) -> bool {
+        self.pinned.is_some() || self.backup.is_some() || !self.writers.is_empty()
+    }
+}

@@ -1,0 +1,123 @@
+//! The names that directories had when they were read.
+//!
+//! An offset is an index into the snapshot that its handle took when it began, so no entry is lost or doubled. That
+//! snapshot outlasts the process.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::custody::{Custody, Kept};
+use crate::clock;
+use crate::fs::{HandleId, NodeId, Result, table};
+use crate::source::Kind;
+
+/// The most names that are kept for directories that nobody has open.
+const MAX_RECENT_NAMES: usize = 200_000;
+
+pub type Name = (Box<OsStr>, Kind);
+
+pub struct Snapshot {
+    pub began: u64,
+    pub names: Vec<Name>,
+    /// How many of the names have been looked up since.
+    checked: AtomicUsize,
+}
+
+/// A handle and a run of its names, each with its file type. A later release must be able to read this.
+type Record<N> = (u64, Vec<(N, u8)>);
+
+pub struct Snapshots {
+    custody: Arc<Custody>,
+    /// Those within the TTL, and how many names they hold.
+    recent: Mutex<(LruCache<NodeId, Arc<Snapshot>>, usize)>,
+    being_read: Mutex<HashMap<HandleId, (Arc<Snapshot>, Vec<Kept>)>>,
+}
+
+impl Snapshot {
+    pub fn new(began: u64, names: Vec<Name>) -> Arc<Self> {
+        Arc::new(Self { began, names, checked: AtomicUsize::new(0) })
+    }
+
+    pub fn is_checked_up_to(&self, end: usize) -> bool {
+        end <= self.checked.load(Relaxed)
+    }
+
+    pub fn note_checked(&self, batch: &std::ops::Range<usize>) {
+        let extend = |checked: usize| (batch.start <= checked).then_some(checked.max(batch.end));
+        // A batch past a gap proves nothing.
+        let _ = self.checked.fetch_update(Relaxed, Relaxed, extend);
+    }
+}
+
+impl Snapshots {
+    pub fn restore(custody: &Arc<Custody>) -> Self {
+        let mut left = HashMap::<_, (Vec<_>, Vec<_>)>::new();
+        for (kept, (handle, run), _) in custody.inherit::<Record<Vec<u8>>>(table::Kind::DIRECTORY_NAMES) {
+            let (names, records) = left.entry(HandleId(handle)).or_default();
+            let decode = |(name, kind): &(Vec<u8>, u8)| {
+                (OsStr::from_bytes(name).into(), Kind::from_raw_mode(u32::from(*kind) << 12))
+            };
+            names.extend(run.iter().map(decode));
+            records.push(kept);
+        }
+        let being_read =
+            left.into_iter().map(|(handle, (names, records))| (handle, (Snapshot::new(0, names), records)));
+        let recent = Mutex::new((LruCache::unbounded(), 0));
+        Self { custody: custody.clone(), recent, being_read: Mutex::new(being_read.collect()) }
+    }
+
+    pub fn of_handle(&self, handle: HandleId) -> Option<Arc<Snapshot>> {
+        self.being_read.lock().get(&handle).map(|(snapshot, _)| snapshot.clone())
+    }
+
+    pub fn begin_reading(&self, handle: HandleId, snapshot: &Arc<Snapshot>) -> Result<()> {
+        self.end_reading(handle);
+        let (mut rest, mut records) = (&snapshot.names[..], Vec::new());
+        while !rest.is_empty() {
+            let mut room = table::MAX_VALUE - 16;
+            let fits = |(name, _): &&Name| room.checked_sub(name.len() + 3).map(|left| room = left).is_some();
+            let run;
+            (run, rest) = rest.split_at(rest.iter().take_while(fits).count().max(1));
+            let run = run.iter().map(|(name, kind)| (name.as_bytes(), (kind.as_raw_mode() >> 12) as u8));
+            let record: Record<&[u8]> = (handle.0, run.collect());
+            records.push(self.custody.keep(table::Kind::DIRECTORY_NAMES, &record, None)?);
+        }
+        self.being_read.lock().insert(handle, (snapshot.clone(), records));
+        Ok(())
+    }
+
+    pub fn end_reading(&self, handle: HandleId) {
+        let ended = self.being_read.lock().remove(&handle);
+        drop(ended);
+    }
+
+    pub fn recent(&self, node: NodeId) -> Option<Arc<Snapshot>> {
+        self.recent.lock().0.peek(&node).cloned()
+    }
+
+    pub fn remember(&self, node: NodeId, snapshot: Arc<Snapshot>) {
+        let (recent, names) = &mut *self.recent.lock();
+        *names += snapshot.names.len() + 1;
+        *names -= recent.put(node, snapshot).map_or(0, |replaced| replaced.names.len() + 1);
+        while *names > MAX_RECENT_NAMES
+            && let Some((_, oldest)) = recent.pop_lru()
+        {
+            *names -= oldest.names.len() + 1;
+        }
+    }
+
+    pub fn expire(&self, ttl: Duration) {
+        let (recent, names) = &mut *self.recent.lock();
+        while let Some((_, oldest)) = recent.peek_lru().filter(|(_, oldest)| clock::since(oldest.began) > ttl) {
+            *names -= oldest.names.len() + 1;
+            recent.pop_lru();
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! One worker's time on a connection to the kernel: joining it, taking over what another left, and leaving it.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use fuser::{INodeNo, Notifier, SessionACL};
+use rustix::process::{Resource, getrlimit};
+
+use super::adapter::{Adapter, Ioctl};
+use super::context::Context;
+use super::dispatch::Dispatcher;
+use super::gate::Position;
+use super::journal::{Effect, Journal};
+use super::kernel::{self, Init};
+use super::owners::Owners;
+use super::passthrough::Passthrough;
+use super::terms::Terms;
+use super::users::Users;
+use crate::fetch::scheduler::{Lane, Scheduler};
+use crate::fs::table::Table;
+use crate::fs::{Fs, HandleId, Kernel, NodeId};
+use crate::source::Errno;
+
+/// fuser's buffer of 16 MiB, and a stack. Little of either is touched, but `ulimit -d` and `-v` count it all.
+const THREAD_COST: u64 = 19 << 20;
+/// How far from the highest id that was noted a request can be that was read but not yet recorded.
+const UNRECORDED_BEHIND: u64 = 1 << 17;
+const UNRECORDED_AHEAD: u64 = 1 << 13;
+const RETIRE_ROUNDS: u32 = 10;
+/// Callers wait this long at most while a round fails.
+const RETIRE_ROUND: Duration = Duration::from_secs(1);
+
+/// What a worker is given of the connection.
+pub struct Connection<'a> {
+    pub device: OwnedFd,
+    pub init: &'a Init,
+    pub terms: Terms,
+    /// Whether the kernel still waits for the answer to its INIT.
+    pub is_new: bool,
+    pub journal: Journal,
+    pub users: Users,
+    pub table: Arc<Table>,
+}
+
+/// A connection whose requests are being answered.
+pub struct Session {
+    dispatcher: &'static Dispatcher,
+    device: Arc<OwnedFd>,
+    /// The number of the descriptor that fuser reads and writes.
+    channel: i32,
+}
+
+/// More than the cores, since a disk hit waits for the disk on its thread.
+fn request_threads() -> usize {
+    let wanted = thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 256));
+    let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
+    memory.map_or(wanted, |bytes| ((bytes / 4 / THREAD_COST) as usize).clamp(2, wanted))
+}
+
+/// Makes the descriptor `number` another name for `file`.
+fn redirect(number: i32, file: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the number stays open and stays its owner's.
+    if unsafe { libc::dup3(file.as_raw_fd(), number, libc::O_CLOEXEC) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
+
+impl Session {
+    /// Answers requests on other threads, and calls `ended` once the mount is gone. No other worker may be running.
+    pub fn start(
+        fs: &Arc<Fs>,
+        connection: Connection,
+        ioctl: Ioctl,
+        ended: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) -> io::Result<Self> {
+        let Connection { device, init, terms, is_new, journal, users, table } = connection;
+        let (device, read_only) = (Arc::new(device), fs.config().read_only);
+        let passthrough = fs.config().passthrough.then(|| Passthrough::new(table, device.clone()));
+        let owners = terms.maps_owners.then(|| Owners::of_this_process(read_only));
+        let context = Context { fs: fs.clone(), passthrough, owners };
+        let dispatcher = Dispatcher::new(context, journal, (!read_only).then_some(users), init.can_resend());
+
+        // fuser insists on an INIT, so it gets the kernel's through a socket, which then becomes the device.
+        let (ours, theirs) = UnixDatagram::pair()?;
+        let channel = theirs.as_raw_fd();
+        ours.send(&init.0)?;
+        let mut config = fuser::Config::default();
+        config.n_threads = Some(request_threads()).inspect(|threads| crate::fetch::set_request_threads(*threads));
+        // The kernel keeps other users out, unless the mount lets them in.
+        let adapter = Adapter::new(dispatcher, terms, ioctl);
+        let session = fuser::Session::from_fd(adapter, theirs.into(), SessionACL::All, config)?;
+        redirect(channel, device.as_fd())?;
+
+        let this = Self { dispatcher, device, channel };
+        if is_new {
+            this.relay(&ours)?;
+        } else if dispatcher.can_resend {
+            kernel::resend(this.device.as_fd())?;
+        } else {
+            this.answer_lost();
+        }
+        fs.context().kernel.attach(Box::new(session.notifier()));
+        thread::Builder::new().name("session".into()).spawn(move || ended(session.run()))?;
+        Ok(this)
+    }
+
+    /// Passes on the replies that fuser has written to a socket in place of the device.
+    fn relay(&self, socket: &UnixDatagram) -> io::Result<()> {
+        let mut reply = vec![0; 64 << 10];
+        socket.set_nonblocking(true)?;
+        while let Ok(length) = socket.recv(&mut reply) {
+            rustix::io::write(&self.device, &reply[..length])?;
+        }
+        Ok(())
+    }
+
+    /// On ESTALE the kernel walks a path again and reads a page again, so most callers notice nothing.
+    fn answer_lost(&self) {
+        let (Dispatcher { journal, context, .. }, device) = (self.dispatcher, self.device.as_fd());
+        let (mut flushes, highest) = (Vec::new(), journal.highest_id());
+        journal.take_lost(|id, lost| {
+            let (handle, owner) = (HandleId(lost.summary.detail), lost.summary.lock_owner);
+            match lost.effect {
+                Effect::Repeatable => kernel::answer(device, id, Err(Errno::STALE)),
+                Effect::Change => kernel::answer(device, id, Err(Errno::IO)),
+                Effect::LockWait => kernel::answer(device, id, Err(Errno::NOLCK)),
+                // Nobody would ask for these again, and locks would stay.
+                Effect::Flush => flushes.push((id, handle, owner)),
+                Effect::Release => {
+                    let descriptors = context.fs.release(handle);
+                    Scheduler::global().run(Lane::Metadata, move || drop(descriptors));
+                    kernel::answer(device, id, Ok(()));
+                }
+            }
+        });
+        // Ids are even. A request that was read and not recorded has had no effect.
+        let unrecorded = (highest.saturating_sub(UNRECORDED_BEHIND).max(2)..highest + UNRECORDED_AHEAD).step_by(2);
+        for id in unrecorded.filter(|id| flushes.iter().all(|flush| flush.0 != *id)) {
+            kernel::answer(device, id, Err(Errno::STALE));
+        }
+        for (id, handle, owner) in flushes {
+            let device = self.device.clone();
+            let flush = move || kernel::answer(device.as_fd(), id, context.fs.flush(handle, owner));
+            Scheduler::global().run(Lane::Metadata, flush);
+        }
+    }
+
+    /// Comes to a point at which this process can exit and fail no request. On an error, it serves on.
+    pub fn retire(&self) -> anyhow::Result<()> {
+        let Dispatcher { journal, gate, can_resend, .. } = self.dispatcher;
+        let is_awaited = |effect| !can_resend || effect != Effect::LockWait;
+        let would_fail = |effect| !can_resend || effect == Effect::Change;
+        for _ in 0..RETIRE_ROUNDS {
+            gate.set(Position::Closing);
+            let deadline = Instant::now() + RETIRE_ROUND;
+            while Instant::now() < deadline {
+                thread::sleep(Duration::from_millis(1));
+                if journal.running().any(is_awaited) {
+                    continue;
+                }
+                gate.set(Position::Shut);
+                if !journal.running().any(would_fail) && (*can_resend || self.stop_reading()) {
+                    return Ok(());
+                }
+                gate.set(Position::Closing);
+            }
+            gate.set(Position::Shut);
+            if *can_resend && !journal.running().any(would_fail) {
+                return Ok(());
+            }
+            // What is running may be waiting for a request that we have not read.
+            gate.set(Position::Open);
+            wake_request_threads();
+            thread::sleep(RETIRE_ROUND / 10);
+        }
+        if !can_resend && journal.running().any(|effect| effect == Effect::LockWait) {
+            bail!("a process is waiting for a lock, which only Linux 6.9 can carry over; try again when it has it");
+        }
+        bail!("a request has been waiting for the source for over {RETIRE_ROUNDS} s; try again when that answers")
+    }
+
+    /// Moves the idle threads from the device to a silent socket. False if one of them got a request first.
+    fn stop_reading(&self) -> bool {
+        let divert = || {
+            let (ours, theirs) = UnixDatagram::pair()?;
+            redirect(self.channel, theirs.as_fd())?;
+            wake_request_threads();
+            thread::sleep(Duration::from_millis(20));
+            redirect(self.channel, self.device.as_fd())?;
+            self.relay(&ours)
+        };
+        divert().is_ok() && self.dispatcher.journal.running().next().is_none()
+    }
+}
+
+/// Has each of fuser's threads that waits in `read` call it again, on whatever its descriptor now is.
+fn wake_request_threads() {
+    static HANDLER: std::sync::Once = std::sync::Once::new();
+    HANDLER.call_once(|| drop(signal_hook::flag::register(libc::SIGURG, Arc::default())));
+    let threads = procfs::process::Process::myself().and_then(|process| process.tasks()).into_iter().flatten();
+    for thread in threads.flatten().filter(|thread| thread.stat().is_ok_and(|stat| stat.comm.starts_with("fuser-"))) {
+        // SAFETY: the signal's handler sets a flag.
+        unsafe { libc::syscall(libc::SYS_tgkill, thread.pid, thread.tid, libc::SIGURG) };
+    }
+}
+
+/// A notification fails only if the kernel has forgotten the node or the mount, which is just as good.
+impl Kernel for Notifier {
+    fn expire_attrs(&self, node: NodeId) {
+        let _ = self.inval_inode(INodeNo(node.0), -1, 0);
+    }
+
+    fn drop_pages(&self, node: NodeId) {
+        let _ = self.inval_inode(INodeNo(node.0), 0, 0);
+    }
+
+    fn forget_name(&self, parent: NodeId, name: &OsStr) {
+        let _ = self.inval_entry(INodeNo(parent.0), name);
+    }
+}
