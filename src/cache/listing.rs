@@ -141,10 +141,6 @@ impl Listing {
         self.offsets.binary_search_by_key(&name.as_bytes(), name_at).ok()
     }
 
-    pub fn find(&self, name: &OsStr) -> Option<Entry<'_>> {
-        self.entries_from(self.position(name)?).next()
-    }
-
     pub fn entries_from(&self, index: usize) -> impl Iterator<Item = Entry<'_>> {
         let offsets = self.offsets.get(index..).unwrap_or_default();
         offsets.iter().map_while(|offset| Some(Entry::decode(&self.bytes[*offset as usize..])?.0))
@@ -182,9 +178,9 @@ mod tests {
         fn every_name_is_found_after_a_round_trip(names in btree_set(vec(b'0'..=255, 1..20), 0..30)) {
             let listing = Listing::decode(listing_of(names.iter().map(Vec::as_slice)).bytes).unwrap();
             for name in &names {
-                prop_assert_eq!(listing.find(OsStr::from_bytes(name)).unwrap().attrs.size, name.len() as u64);
+                prop_assert_eq!(listing.entries_from(listing.position(OsStr::from_bytes(name)).unwrap()).next().unwrap().attrs.size, name.len() as u64);
             }
-            prop_assert!(listing.find(OsStr::new("!")).is_none());
+            prop_assert!(listing.position(OsStr::new("!")).is_none());
         }
 
         #[test]

@@ -29,12 +29,6 @@ pub enum RequestError {
     Broken(String),
 }
 
-impl RequestError {
-    pub fn is_timeout(&self) -> bool {
-        matches!(self, Self::TimedOut)
-    }
-}
-
 impl From<io::Error> for RequestError {
     fn from(error: io::Error) -> Self {
         ureq::Error::from(error).into()
