@@ -54,6 +54,8 @@ pub trait Filesystem: Send + Sync {
     }
     /// The path of a node, or of a name in it, for the trace.
     fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>>;
+    /// The node that the kernel has for a path, if any.
+    fn node_at(&self, path: &Path) -> Option<NodeId>;
     /// Forgets what we and the kernel know at and below a path. Goes on past a failure, and returns the first.
     fn refresh(&self, path: &Path) -> anyhow::Result<()>;
     /// The files by path, as `user` sees them.

@@ -165,6 +165,11 @@ impl Filesystem for Dataset {
         Some(name.map_or_else(|| path.clone(), |name| path.join(name).into()))
     }
 
+    fn node_at(&self, path: &Path) -> Option<NodeId> {
+        let nodes = &self.files.nodes;
+        Some(nodes.child(&*nodes.find_directory(path.parent()?)?, path.file_name()?)?.0)
+    }
+
     fn refresh(&self, path: &Path) -> anyhow::Result<()> {
         refresh::Refresh::run(&self.files, path)
     }

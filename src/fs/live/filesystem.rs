@@ -31,6 +31,10 @@ impl Filesystem for Live {
         Some(path.into())
     }
 
+    fn node_at(&self, path: &Path) -> Option<NodeId> {
+        self.nodes.lock().find(path)
+    }
+
     fn refresh(&self, path: &Path) -> anyhow::Result<()> {
         self.reconcile_tree(path)
     }
