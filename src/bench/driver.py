@@ -150,7 +150,7 @@ class Run:
             if self.step == limit:
                 break
             self.step += 1
-        self.channel.send("epoch_ended", time.monotonic_ns())
+        self.channel.send_and_wait("epoch_ended", time.monotonic_ns())
 
     def report_step(self, time_ns: int, batch: Any) -> None:
         step: dict[str, Any] = {"time_ns": time_ns}

@@ -4,6 +4,7 @@
 //! what happens. The calling thread only watches, so Ctrl-C gets a report even when the loader hangs.
 
 mod directory;
+mod mounts;
 mod processes;
 mod profiler;
 mod python;

@@ -19,6 +19,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
 use serde_json::{Number, json};
 
+use super::mounts::Mounts;
 use super::processes::Processes;
 use super::recorder::Batch;
 use super::spec::Spec;
@@ -47,7 +48,7 @@ pub struct Traceback {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Event {
-    /// The driver waits for a byte after this, and after a step with a `profile`: it must hold still to be profiled.
+    /// The driver waits for a byte after this, an epoch, and a step with a `profile`: it must hold still to be measured.
     Built {
         build_ns: u64,
         length: Option<u64>,
@@ -135,12 +136,15 @@ impl Events {
     pub fn relay(self, recorder: &SharedRecorder) -> anyhow::Result<Ending> {
         // A driver that cannot be answered has died, which the next read tells.
         let resume = || drop((&self.socket).write_all(b"."));
+        let (mut mounts, shared) = (Mounts::default(), recorder);
         for line in BufReader::new(&self.socket).lines().map_while(Result::ok) {
             let event = serde_json::from_str(&line).context("cannot understand the Python driver")?;
             let mut recorder = recorder.lock();
             match event {
                 Event::Built { build_ns, length } => {
                     recorder.built(build_ns, length)?;
+                    drop(recorder);
+                    mounts = Mounts::watch();
                     resume();
                 }
                 Event::EpochBegan(time_ns) => recorder.begin_epoch(time_ns),
@@ -152,7 +156,12 @@ impl Events {
                         resume();
                     }
                 }
-                Event::EpochEnded(time_ns) => recorder.end_epoch(time_ns)?,
+                Event::EpochEnded(time_ns) => {
+                    recorder.end_epoch(time_ns)?;
+                    drop(recorder);
+                    mounts.count_hits(shared);
+                    resume();
+                }
                 Event::Finished(()) => return Ok(Ending::Finished),
                 Event::Interrupted(()) => return Ok(Ending::Interrupted),
                 Event::Failed { summary, traceback } => return Err(Traceback { summary, text: traceback }.into()),

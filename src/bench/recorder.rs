@@ -1,6 +1,7 @@
 //! Turns what a loader does into figures. Every time that it is given is in nanoseconds of CLOCK_MONOTONIC.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use serde_json::Number;
 
@@ -63,6 +64,7 @@ pub struct Recorder {
     step_latencies: Latencies,
     specs: Specs,
     has_profile: bool,
+    mounts: BTreeSet<String>,
     warnings: Vec<String>,
 }
 
@@ -82,6 +84,7 @@ impl Recorder {
             step_latencies: Latencies::default(),
             specs: Specs::default(),
             has_profile: false,
+            mounts: BTreeSet::new(),
             warnings: Vec::new(),
         }
     }
@@ -155,16 +158,19 @@ impl Recorder {
         Ok(())
     }
 
-    /// Gives the latest epoch what a mount counted between two snapshots.
+    /// Adds to the latest epoch what a mount counted between two snapshots.
     pub fn count_hits(&mut self, before: &Snapshot, after: &Snapshot) {
-        let hits = Tier::ALL.map(|tier| {
+        let Some(epoch) = self.epochs.last_mut() else { return };
+        for tier in Tier::ALL {
             let (before, after) = (before.tier(tier), after.tier(tier));
-            let bytes_read = after.bytes_read.saturating_sub(before.bytes_read);
-            (tier.name(), TierHits { hits: after.hits.saturating_sub(before.hits), bytes_read })
-        });
-        if let Some(epoch) = self.epochs.last_mut() {
-            epoch.tiers = Some(hits.into());
+            let total = epoch.tiers.get_or_insert_default().entry(tier.name()).or_default();
+            total.hits += after.hits.saturating_sub(before.hits);
+            total.bytes_read += after.bytes_read.saturating_sub(before.bytes_read);
         }
+    }
+
+    pub fn note_mount(&mut self, mountpoint: &Path) {
+        self.mounts.insert(mountpoint.to_string_lossy().into());
     }
 
     pub fn progress(&self) -> Progress {
@@ -200,6 +206,7 @@ impl Recorder {
             start_time_ns: self.wall_ns(self.start_ns()),
             end_time_ns: self.wall_ns(end_ns),
             epochs: self.epochs.iter().map(|epoch| self.summarize(epoch, now_ns)).collect(),
+            mounts: self.mounts.iter().cloned().collect(),
             batch_specs: self.specs.distinct().to_vec(),
             warnings: self.warnings.iter().cloned().chain(self.specs.warnings()).chain(profiler_warning).collect(),
             baseline: None,

@@ -64,13 +64,14 @@ fn tiers(report: &Report) -> String {
     let rows = numbered(report).filter_map(|(name, epoch)| {
         let tiers = epoch.tiers.as_ref()?;
         let served: u64 = tiers.values().map(|tier| tier.bytes_read).sum();
-        let unseen = epoch.throughput.map_or(0, |read| read.bytes.saturating_sub(served));
+        let unseen = epoch.throughput.map_or("-".into(), |read| size(read.bytes.saturating_sub(served)));
         let hits = Tier::ALL.iter().filter_map(|tier| tiers.get(tier.name()));
         let hits = hits.map(|tier| format!("{} ({})", tier.hits, size(tier.bytes_read)));
-        Some([format!("epoch {name}"), size(unseen)].into_iter().chain(hits).collect())
+        Some([format!("epoch {name}"), unseen].into_iter().chain(hits).collect())
     });
     let header: Vec<&str> = ["hits", "page cache"].into_iter().chain(Tier::ALL.map(Tier::name)).collect();
-    titled_table(&header, rows)
+    let mounts = report.mounts.iter().map(|mount| format!("counted by {}\n", crate::text::printable(mount)));
+    titled_table(&header, rows) + &mounts.collect::<String>()
 }
 
 fn samples(report: &Report) -> String {

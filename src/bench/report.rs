@@ -27,6 +27,9 @@ pub struct Report {
     pub start_time_ns: u64,
     pub end_time_ns: u64,
     pub epochs: Vec<Epoch>,
+    /// Those whose hits a Python loader's epochs add up.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<String>,
     pub batch_specs: Vec<BatchSpec>,
     pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,7 +71,7 @@ pub struct Throughput {
     pub megabytes_per_s: f64,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Default, Serialize)]
 pub struct TierHits {
     pub hits: u64,
     pub bytes_read: u64,
