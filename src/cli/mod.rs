@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod cache_dir;
 mod completions;
+mod evict;
 mod list;
 #[cfg(test)]
 mod manual;
@@ -17,6 +18,8 @@ mod report;
 mod run;
 mod serve;
 mod stats;
+mod status;
+mod survey;
 mod trace;
 mod unmount;
 mod upgrade;
@@ -48,7 +51,9 @@ enum Command {
     Unmount(unmount::Args),
     Upgrade(Box<upgrade::Args>),
     List(list::Args),
+    Status(status::Args),
     Prefetch(prefetch::Args),
+    Evict(evict::Args),
     Refresh(refresh::Args),
     Stats(stats::Args),
     Trace(trace::Args),
@@ -80,6 +85,8 @@ fn run_command() -> anyhow::Result<ExitCode> {
         Command::List(args) => args.run(),
         Command::Unmount(args) => args.run(),
         Command::Prefetch(args) => args.run(),
+        Command::Status(args) => args.run(),
+        Command::Evict(args) => args.run(),
         Command::Refresh(args) => args.run(),
         Command::Stats(args) => args.run(),
         Command::Trace(args) => args.run(),
@@ -104,6 +111,11 @@ fn print(text: &str) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
+}
+
+/// Passes on what a daemon has said of single paths.
+fn print_messages(messages: &[String]) {
+    messages.iter().for_each(|message| drop(writeln!(io::stderr(), "warmfs: {}", crate::text::printable(message))));
 }
 
 #[cfg(test)]

@@ -46,8 +46,24 @@ impl Connection {
     pub fn locate(path: &Path) -> anyhow::Result<(Mount, PathBuf)> {
         let resolved = mounts::resolve(path).with_context(|| format!("cannot use the path '{}'", path.display()))?;
         let located = holding(&resolved)?.and_then(|mount| Some((mount.relative(&resolved)?, mount)));
-        let (relative, mount) = located.with_context(|| format!("{} is not in a warmfs mount", path.display()))?;
+        let (relative, mount) = located.with_context(|| match path.is_symlink() {
+            true => format!("{} leads to {}, which is not in a warmfs mount", path.display(), resolved.display()),
+            false => format!("{} is not in a warmfs mount", path.display()),
+        })?;
         Ok((mount, relative))
+    }
+
+    /// The same for several paths, by mount.
+    pub fn locate_all(paths: &[PathBuf]) -> anyhow::Result<Vec<(Mount, Vec<PathBuf>)>> {
+        let mut by_mount: Vec<(Mount, Vec<PathBuf>)> = Vec::new();
+        for path in paths {
+            let (mount, relative) = Self::locate(path)?;
+            match by_mount.iter_mut().find(|(known, _)| known.device == mount.device) {
+                Some((_, paths)) => paths.push(relative),
+                None => by_mount.push((mount, vec![relative])),
+            }
+        }
+        Ok(by_mount)
     }
 
     pub fn open(mount: Mount) -> anyhow::Result<Self> {
@@ -102,11 +118,23 @@ impl Connection {
     }
 
     pub fn send(&self, request: &Request) -> anyhow::Result<()> {
-        send(self.stream.get_ref(), request).context("the mount's daemon hung up")
+        send(self.stream.get_ref(), request).context(self.hang_up())
+    }
+
+    fn hang_up(&self) -> &'static str {
+        match geteuid().is_root() || geteuid().as_raw() == self.mount.owner {
+            true => "the mount's daemon hung up",
+            false => "the mount's daemon hung up; one of the first release answers only root and its owner",
+        }
     }
 
     pub fn reply(&mut self) -> anyhow::Result<Reply> {
-        match receive(&mut self.stream).context("the mount's daemon hung up")? {
+        match receive(&mut self.stream).context(self.hang_up())? {
+            // The first release's words for a request that it does not know.
+            Reply::Failed(message) if message.contains("remount to upgrade") => bail!(
+                "the daemon of {} is from before `warmfs upgrade`, and too old for this command; unmount it and mount it again",
+                self.mount.mountpoint.display()
+            ),
             Reply::Failed(message) => bail!(message),
             reply => Ok(reply),
         }
@@ -144,14 +172,7 @@ impl Connection {
 
     /// Hands the mount over to `binary`, and gives what that warned of.
     pub fn upgrade(mut self, binary: BorrowedFd, flags: Vec<OsString>) -> anyhow::Result<String> {
-        if let Err(error) = self.request(&Request::Upgrade { flags }) {
-            ensure!(
-                !error.to_string().contains("remount to upgrade"),
-                "the daemon of {} is from before `warmfs upgrade`; unmount it and mount it again",
-                self.mount.mountpoint.display()
-            );
-            return Err(error);
-        }
+        self.request(&Request::Upgrade { flags })?;
         descriptors::send(self.stream.get_ref().as_fd(), &[0], &[binary])?;
         match self.reply()? {
             Reply::Upgraded { warnings } => Ok(warnings),
@@ -159,7 +180,7 @@ impl Connection {
         }
     }
 
-    /// Sends a prefetch its paths from another thread, since the daemon takes them only as it gets on.
+    /// Sends a request its paths from another thread, since the daemon takes them only as it gets on.
     pub fn send_paths(&self, paths: impl IntoIterator<Item = PathBuf> + Send + 'static) -> anyhow::Result<()> {
         let mut stream = BufWriter::new(self.stream.get_ref().try_clone()?);
         // A daemon that hangs up shows in the replies.

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -15,28 +15,24 @@ use anyhow::{Context, ensure};
 use crossbeam_channel::RecvTimeoutError;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
+use super::peer::Peer;
+use super::permitted::Permitted;
+use super::survey::Survey;
 use super::{Description, Reply, Request, receive, send};
-use crate::fs::{Caller, Fs};
+use crate::fs::Fs;
 use crate::fuse::mounts::{self, Mount};
 use crate::readahead::PrefetchHandle;
+use crate::readahead::prefetch::walk::Tree;
+use crate::source::User;
 use crate::stats::Snapshot;
 use crate::{descriptors, trace};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_JOBS: usize = 1024;
+/// A list may come from a slow program.
+const PATIENCE_WITH_OTHERS_LISTS: Duration = Duration::from_secs(600);
 
-/// Who has connected, as the kernel tells it.
-#[derive(Clone, Copy)]
-pub struct Peer {
-    pub caller: Caller,
-    /// It came through the mount, and may be in a container whose root is not ours.
-    pub is_tunnelled: bool,
-}
-
-impl Peer {
-    pub fn is_owner(&self) -> bool {
-        self.caller.uid == 0 || self.caller.uid == rustix::process::geteuid().as_raw()
-    }
-}
+type Lines<'a> = BufReader<&'a UnixStream>;
 
 /// What requests need of the keeper.
 pub trait Supervisor: Send + Sync {
@@ -91,10 +87,10 @@ impl Handler {
                 ensure!(is_plain, "{} does not exist", path.display());
                 self.fs.refresh(Path::new(&path)).map(|()| Reply::Refreshed)?
             }
-            Request::Prefetch { jobs } => {
-                let paths = std::iter::from_fn(|| receive::<Option<OsString>>(&mut lines).ok()?.map(PathBuf::from));
-                self.prefetch(stream, paths.fuse(), jobs)?
-            }
+            Request::Prefetch { jobs } => self.prefetch(&mut lines, peer, (jobs, false))?,
+            Request::Pin { jobs } => self.prefetch(&mut lines, peer, (jobs, true))?,
+            Request::Status { path } => self.status(stream, peer, Path::new(&path))?,
+            Request::Evict => self.evict(&mut lines, peer)?,
             Request::Upgrade { flags } => {
                 ensure!(!peer.is_tunnelled, "a mount cannot be upgraded from a container; do it where it was made");
                 send(stream, &Reply::SendBinary)?;
@@ -129,25 +125,72 @@ impl Handler {
         trace::start(&path, max_size, self.trace_settings.clone()).with_context(unusable)
     }
 
-    fn prefetch(
-        &self,
-        stream: &UnixStream,
-        mut paths: impl Iterator<Item = PathBuf>,
-        jobs: usize,
-    ) -> anyhow::Result<Reply> {
-        let prefetch = &PrefetchHandle::default();
-        let progress = || prefetch.progress.lock().clone();
-        thread::scope(|scope| {
-            let (_running, ended) = crossbeam_channel::bounded::<()>(0);
-            thread::Builder::new().name("progress".into()).spawn_scoped(scope, move || {
-                while ended.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                    if send(stream, &Reply::Prefetching(progress())).is_err() {
-                        return prefetch.is_cancelled.store(true, Relaxed);
-                    }
-                }
-            })?;
-            self.fs.context().read_ahead.prefetch(&*self.fs.tree(Default::default()), &mut paths, jobs.max(1), prefetch)
-        })?;
+    fn tree_for(&self, stream: &UnixStream, peer: Peer) -> anyhow::Result<Box<dyn Tree + '_>> {
+        if peer.is_owner() {
+            return Ok(self.fs.tree(User::default()));
+        }
+        ensure!(
+            User::can_stand_for(peer.caller.uid),
+            "permission denied: only the owner may do this, unless the mount is root's"
+        );
+        let user = peer.user(stream);
+        Ok(Box::new(Permitted { tree: self.fs.tree(user.clone()), source: &self.fs.context().source, user }))
+    }
+
+    fn prefetch(&self, lines: &mut Lines, peer: Peer, (jobs, pins): (usize, bool)) -> anyhow::Result<Reply> {
+        let (stream, prefetch) = (*lines.get_ref(), &PrefetchHandle::default());
+        let (tree, progress) = (self.tree_for(stream, peer)?, || prefetch.progress.lock().clone());
+        stream.set_read_timeout((!peer.is_owner()).then_some(PATIENCE_WITH_OTHERS_LISTS))?;
+        let (paths, read_ahead) = (paths(lines, &prefetch.is_cancelled), &self.fs.context().read_ahead);
+        let work = || read_ahead.prefetch(&*tree, paths, (jobs.clamp(1, MAX_JOBS), pins), prefetch);
+        with_progress(stream, &prefetch.is_cancelled, || Reply::Prefetching(progress()), work)?;
         Ok(Reply::Prefetched(progress()))
     }
+
+    fn status(&self, stream: &UnixStream, peer: Peer, path: &Path) -> anyhow::Result<Reply> {
+        let (tree, survey) = (self.tree_for(stream, peer)?, Survey::default());
+        let work = || survey.status(&*self.fs, &*tree, path);
+        for (name, tally) in
+            with_progress(stream, &survey.is_cancelled, || Reply::Surveying(survey.findings().total), work)?
+        {
+            send(stream, &Reply::Directory(name, tally))?;
+        }
+        Ok(Reply::Surveyed(survey.findings()))
+    }
+
+    fn evict(&self, lines: &mut Lines, peer: Peer) -> anyhow::Result<Reply> {
+        let (stream, survey) = (*lines.get_ref(), Survey::default());
+        let tree = self.tree_for(stream, peer)?;
+        let work = || survey.evict(&*self.fs, &*tree, paths(lines, &survey.is_cancelled));
+        with_progress(stream, &survey.is_cancelled, || Reply::Surveying(survey.findings().total), work)?;
+        Ok(Reply::Surveyed(survey.findings()))
+    }
+}
+
+/// The paths that follow a request. If they break off before their `null`, the request is cancelled.
+fn paths(lines: &mut Lines, is_cancelled: &AtomicBool) -> impl Iterator<Item = PathBuf> {
+    let next = move || receive::<Option<OsString>>(lines).inspect_err(|_| is_cancelled.store(true, Relaxed)).ok()?;
+    std::iter::from_fn(next).fuse().map(PathBuf::from)
+}
+
+/// Sends progress while `work` runs, and cancels that if the client goes.
+fn with_progress<T>(
+    stream: &UnixStream,
+    is_cancelled: &AtomicBool,
+    progress: impl Fn() -> Reply + Send,
+    work: impl FnOnce() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let result = thread::scope(|scope| {
+        let (_running, ended) = crossbeam_channel::bounded::<()>(0);
+        thread::Builder::new().name("progress".into()).spawn_scoped(scope, move || {
+            while ended.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                if send(stream, &progress()).is_err() {
+                    return is_cancelled.store(true, Relaxed);
+                }
+            }
+        })?;
+        work()
+    });
+    ensure!(!is_cancelled.load(Relaxed), "the daemon gave up waiting for this command; run it again");
+    result
 }

@@ -7,7 +7,10 @@
 
 mod client;
 mod handler;
+mod peer;
+mod permitted;
 mod server;
+mod survey;
 mod tunnel;
 
 use std::ffi::OsString;
@@ -21,6 +24,7 @@ use serde::{Deserialize, Serialize};
 pub use client::{Connection, is_warmfs, stats_at};
 pub use handler::{Handler, Supervisor};
 pub use server::{Server, listen};
+pub use survey::{Findings, Tally};
 
 use crate::fs::Caller;
 use crate::readahead::Progress;
@@ -45,6 +49,15 @@ pub enum Request {
     Prefetch {
         jobs: usize,
     },
+    /// The same. Not a field of `Prefetch`, which an older daemon would ignore.
+    Pin {
+        jobs: usize,
+    },
+    /// Followed by paths too.
+    Evict,
+    Status {
+        path: OsString,
+    },
     Describe,
     /// After [`Reply::SendBinary`], a byte follows that carries the descriptor of the new binary.
     Upgrade {
@@ -55,7 +68,7 @@ pub enum Request {
 impl Request {
     /// Whether any user may ask it of a mount that lets other users in.
     fn is_open_to_others(&self) -> bool {
-        matches!(self, Self::Stats | Self::Describe)
+        matches!(self, Self::Stats | Self::Describe | Self::Status { .. } | Self::Prefetch { .. })
     }
 }
 
@@ -81,6 +94,10 @@ pub enum Reply {
     Refreshed,
     Prefetching(Progress),
     Prefetched(Progress),
+    Surveying(Tally),
+    /// One at a time, since there may be more than a line holds.
+    Directory(OsString, Tally),
+    Surveyed(Findings),
     Described(Description),
     SendBinary,
     /// With what the new binary warned of.

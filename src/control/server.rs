@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use super::handler::{Handler, Peer};
+use super::handler::Handler;
+use super::peer::Peer;
 use super::tunnel::Tunnels;
 use super::{Reply, peer_of, send, socket_prefix};
 use crate::fuse::Ioctl;

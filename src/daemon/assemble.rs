@@ -15,10 +15,18 @@ use crate::fs::{Config, Context, Fs, Handover, Keys, Notifier};
 use crate::readahead::ReadAhead;
 use crate::source::Source;
 
-pub fn filesystem(settings: &Settings, source: &Arc<Source>, handover: Handover) -> anyhow::Result<Arc<Fs>> {
+/// `checks_remote` may take a second, so it is only for when a user waits for the outcome and no job does.
+pub fn filesystem(
+    settings: &Settings,
+    source: &Arc<Source>,
+    handover: Handover,
+    checks_remote: bool,
+) -> anyhow::Result<Arc<Fs>> {
+    let (namespace, http) = remote::open(settings, source)?;
+    let check = remote::Check::start(http.as_ref().filter(|_| checks_remote));
     let open_disk = |directory: &_| Disk::open(directory, settings.limits, settings.eviction);
     let disk = settings.cache_dir.as_deref().map(open_disk).transpose()?;
-    let (namespace, http) = remote::open(settings, source)?;
+    check.warning().inspect(|warning| log::warn!("{warning}"));
     let config = Config {
         mountpoint: settings.mountpoint.clone(),
         read_only: settings.read_only || settings.immutable,

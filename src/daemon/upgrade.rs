@@ -49,7 +49,7 @@ pub fn try_out(trial: Trial, parse: Parse) -> anyhow::Result<ExitCode> {
     settings.open_log()?;
     Table::check(&trial.table.0)?;
     let source = Arc::new(Source::from_root(trial.source_root.0, settings.source.clone())?);
-    let _filesystem = assemble::filesystem(&settings, &source, Handover::without_keeper()?)?;
+    let _filesystem = assemble::filesystem(&settings, &source, Handover::without_keeper()?, true)?;
     // At once, without waiting for the threads that it has started.
     std::process::exit(0)
 }

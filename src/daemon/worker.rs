@@ -167,7 +167,7 @@ impl Worker {
         let table = Arc::new(Table::open(state.table.0)?);
         let descriptors = state.held.into_iter().map(|(id, descriptor)| (id, descriptor.0)).collect();
         let handover = Handover { table: table.clone(), descriptors, keeper: parent.clone() };
-        let fs = assemble::filesystem(&settings, &source, handover)?;
+        let fs = assemble::filesystem(&settings, &source, handover, is_new)?;
         if let Some(path) = settings.trace.as_ref().filter(|_| is_new) {
             trace::start(path, settings.trace_max_size, settings.for_trace(&source))
                 .with_context(|| format!("cannot write the trace {}", path.display()))?;

@@ -269,6 +269,7 @@ impl Fetcher {
 
     /// Waits for the blocks that are on their way to the disk and the remote. False if time ran out.
     pub fn drain(&self, deadline: Instant) -> bool {
+        self.tiers.flush();
         self.flights.wait_until_stored(deadline) && self.scheduler.drain(&[Lane::Upload], deadline)
     }
 

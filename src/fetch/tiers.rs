@@ -3,12 +3,16 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use anyhow::Context;
+
 use super::CachedFile;
 use crate::cache::disk::Disk;
 use crate::cache::http::Http;
 use crate::cache::memory::Memory;
 use crate::cache::store::Store;
 use crate::cache::{Address, BLOCK_SIZE, Key, Stores};
+
+const DISK_HANGS: &str = "the disk cache does not answer; see `warmfs stats`";
 
 pub struct Tiers {
     pub memory: Arc<Memory>,
@@ -82,6 +86,50 @@ impl Tiers {
     /// The cache's own copy of a file that it holds whole. May read all of it to check it.
     pub fn verified_file(&self, key: Key, size: u64) -> Option<File> {
         self.disk_for(size)?.verified_file(key, size)
+    }
+
+    /// How much of each file, given by key and size, memory and disk hold between them. Reads no data.
+    pub fn cached_bytes(&self, files: Vec<(Key, u64)>) -> anyhow::Result<Vec<u64>> {
+        let on_disk = match &self.kinds.disk {
+            Some(disk) => disk.cached_bytes_of(files.clone()).context(DISK_HANGS)?,
+            None => vec![0; files.len()],
+        };
+        let with_memory = |((key, size), on_disk)| {
+            let is_on_disk = |address: &_| on_disk > 0 && self.kinds.disk.iter().any(|disk| disk.has(address));
+            let only_in_memory = self.in_memory(key, size).filter(|address| !is_on_disk(address));
+            if on_disk == size {
+                size
+            } else {
+                size.min(on_disk + only_in_memory.map(|block| block.length() as u64).sum::<u64>())
+            }
+        };
+        Ok(files.into_iter().zip(on_disk).map(with_memory).collect())
+    }
+
+    fn in_memory(&self, key: Key, size: u64) -> impl Iterator<Item = Address> {
+        let blocks = (0..size.div_ceil(BLOCK_SIZE)).map(move |index| Address::in_file(key, size, index));
+        blocks.filter(|address| self.memory.contains(address))
+    }
+
+    pub fn is_pinned(&self, key: Key) -> bool {
+        self.kinds.disk.iter().any(|disk| disk.is_pinned(key))
+    }
+
+    /// Unpins the files, and drops them from memory and disk.
+    pub fn evict(&self, files: Vec<(Key, u64)>) -> anyhow::Result<()> {
+        if let Some(disk) = &self.kinds.disk {
+            let keys: Vec<_> = files.iter().map(|(key, _)| *key).collect();
+            // Removal first, since a full disk may have no room to record the rest.
+            disk.remove_all(keys.clone()).context(DISK_HANGS)?;
+            disk.unpin(&keys)?;
+        }
+        let blocks = files.into_iter().flat_map(|(key, size)| self.in_memory(key, size));
+        blocks.for_each(|address| self.memory.remove(&address));
+        Ok(())
+    }
+
+    pub(super) fn flush(&self) {
+        self.kinds.disk.iter().for_each(|disk| disk.flush());
     }
 
     pub(super) fn touch(&self, key: Key) {

@@ -172,9 +172,16 @@ impl Disk {
         size > 0 && self.on_helper(move |disk| disk.cached_bytes(key, size)) == Some(size)
     }
 
-    /// How much of the file seems to be there. Reads none of its data. To be cheap it stays on the caller's thread,
-    /// which the first call to meet a hang therefore keeps.
-    pub fn cached_bytes(&self, key: Key, size: u64) -> u64 {
+    /// How much of each file seems to be there. Reads none of their data. `None` if the disk hangs.
+    pub fn cached_bytes_of(&self, files: Vec<(Key, u64)>) -> Option<Vec<u64>> {
+        self.on_helper(move |disk| {
+            let files = files.into_iter().inspect(|_| disk.watchdog.note_progress());
+            files.map(|(key, size)| disk.cached_bytes(key, size)).collect()
+        })
+        .filter(|_| !self.watchdog.is_hung())
+    }
+
+    fn cached_bytes(&self, key: Key, size: u64) -> u64 {
         let cached = |directory: &Directory| match size {
             ..=BLOCK_SIZE => directory.stat(key, Part::Small).ok().map(|_| size),
             _ => large::cached_bytes(directory, key, size),
@@ -197,13 +204,21 @@ impl Disk {
 
     /// Removes the entry even if it is pinned. The pin stays.
     pub fn remove(&self, key: Key) {
-        let evict = move |disk: &Self| disk.directory.load().iter().for_each(|found| disk.space.evict(found, key));
-        if self.on_helper(evict).is_none() {
+        if self.remove_all(vec![key]).is_none() {
             let mut postponed = self.postponed_removals.lock();
             if postponed.len() < MAX_POSTPONED_REMOVALS {
                 postponed.insert(key);
             }
         }
+    }
+
+    /// The same for many, but `None` if the disk hangs, and then nothing is made up for later.
+    pub fn remove_all(&self, keys: Vec<Key>) -> Option<()> {
+        self.on_helper(move |disk| {
+            if let Some(directory) = disk.directory.load_full() {
+                keys.into_iter().for_each(|key| disk.space.evict(&directory, key));
+            }
+        })
     }
 
     /// Keeps these files, given with their sizes, from eviction by any mount. Pins all of them or none. They need not

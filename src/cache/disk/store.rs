@@ -17,11 +17,6 @@ fn miss(lease: Option<FileLock>) -> Lookup {
 }
 
 impl Disk {
-    /// Reads a block for our own ends. Counts as neither a hit nor a miss.
-    pub fn read_back(&self, address: &Address) -> Option<Block> {
-        if let Found::Sound(block) = self.find(address)? { Some(block) } else { None }
-    }
-
     /// `None` if the disk failed or is bypassed.
     pub(super) fn find(&self, address: &Address) -> Option<Found<Block>> {
         let directory = self.directory.load();
@@ -104,6 +99,10 @@ impl Store for Disk {
         Tier::Disk.count_dropped();
         stored?;
         Err(PutError { kind: PutErrorKind::Refused, message: "the disk cache has no room for it".into() })
+    }
+
+    fn read_back(&self, item: &Item) -> Option<Block> {
+        if let Found::Sound(block) = self.find(&item.address)? { Some(block) } else { None }
     }
 
     fn would_keep(&self, item: &Item) -> bool {

@@ -200,7 +200,7 @@ fn large_entry_that_is_removed_whole_or_in_part_is_absent_and_not_damaged() {
     let cache = scratch();
     let (disk, item) = (open(&cache, 8 * CAP), item(0, LARGE, 1, Admission::ALWAYS));
     for suffixes in [&[".data"][..], &[".sums"], &[".sums", ".data"]] {
-        assert!(store(&disk, &item) && disk.read_back(&item.address).is_some());
+        assert!(store(&disk, &item) && disk.read_back(&item).is_some());
         suffixes.iter().for_each(|suffix| fs::remove_file(file_of(&cache, 0, suffix)).unwrap());
         assert!(matches!(disk.find(&item.address), Some(Found::Nothing)), "{suffixes:?}");
         assert!(!disk.has(&item.address));
@@ -216,7 +216,7 @@ fn full_cache_would_keep_the_repair_of_a_damaged_block() {
     let data = File::options().write(true).open(file_of(&cache, 0, ".data")).unwrap();
     std::os::unix::fs::FileExt::write_all_at(&data, b"wrong", 0).unwrap();
     assert!(matches!(disk.find(&item.address), Some(Found::Damaged)));
-    assert!(disk.would_keep(&item) && store(&disk, &item) && disk.read_back(&item.address).is_some());
+    assert!(disk.would_keep(&item) && store(&disk, &item) && disk.read_back(&item).is_some());
 }
 
 #[test]

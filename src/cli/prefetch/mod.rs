@@ -3,7 +3,6 @@
 mod list;
 
 use std::ffi::OsStr;
-use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -17,7 +16,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::control::{Connection, Reply, Request};
 use crate::fuse::mounts::Mount;
 use crate::readahead::Progress;
-use crate::text::{printable, size};
+use crate::text::size;
 
 type Paths = Box<dyn Iterator<Item = PathBuf> + Send>;
 
@@ -39,6 +38,9 @@ pub struct Args {
     /// Only the files below PATH that this trace's run read, in its order
     #[arg(long, value_name = "TRACE")]
     from_trace: Option<PathBuf>,
+    /// Also keep them on the disk, across remounts, until `warmfs evict`; refused if they cannot all fit
+    #[arg(long)]
+    pin: bool,
     /// How many blocks to fetch at once
     #[arg(short, long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: u16,
@@ -54,17 +56,9 @@ impl Args {
             .exit();
         }
         super::exit_on_interrupt()?;
-        let mut by_mount: Vec<(Mount, Vec<PathBuf>)> = Vec::new();
-        for path in &self.paths {
-            let (mount, relative) = Connection::locate(path)?;
-            match by_mount.iter_mut().find(|(known, _)| known.device == mount.device) {
-                Some((_, paths)) => paths.push(relative),
-                None => by_mount.push((mount, vec![relative])),
-            }
-        }
         let (mut is_complete, (report, list_errors)) = (true, mpsc::channel());
-        for (mount, tops) in by_mount {
-            is_complete &= prefetch(mount, self.select(tops, report.clone())?, self.jobs.into())?;
+        for (mount, tops) in Connection::locate_all(&self.paths)? {
+            is_complete &= prefetch(mount, self.select(tops, report.clone())?, self.jobs.into(), self.pin)?;
         }
         if let Ok(error) = list_errors.try_recv() {
             return Err(error);
@@ -110,10 +104,10 @@ fn without_stray_spaces<'a>(line: &'a Path, directory: &Path) -> &'a Path {
 }
 
 /// False if something is not stored.
-fn prefetch(mount: Mount, paths: Paths, jobs: usize) -> anyhow::Result<bool> {
+fn prefetch(mount: Mount, paths: Paths, jobs: usize, pins: bool) -> anyhow::Result<bool> {
     let (began, mut connection) = (Instant::now(), Connection::open(mount)?);
-    connection.send(&Request::Prefetch { jobs })?;
-    connection.send_paths(paths.collect::<Vec<_>>())?;
+    connection.send(&if pins { Request::Pin { jobs } } else { Request::Prefetch { jobs } })?;
+    connection.send_paths(paths)?;
     let style = ProgressStyle::with_template("{wide_bar} {msg}, {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")?;
     let bar = ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear);
     let done = loop {
@@ -128,9 +122,10 @@ fn prefetch(mount: Mount, paths: Paths, jobs: usize) -> anyhow::Result<bool> {
         }
     };
     drop(bar);
-    done.messages.iter().for_each(|message| drop(writeln!(io::stderr(), "warmfs: {}", printable(message))));
+    super::print_messages(&done.messages);
     super::print(&summary(&done, began.elapsed().as_secs_f64()))?;
-    Ok(done.failed_paths + done.failed_puts + done.bytes_in_no_tier == 0)
+    let missing_bytes = if pins { done.bytes_not_on_disk } else { done.bytes_in_no_tier };
+    Ok(done.failed_paths + done.failed_puts + missing_bytes == 0)
 }
 
 fn counted(count: u64, noun: &str) -> String {

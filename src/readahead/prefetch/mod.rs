@@ -11,11 +11,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use walk::{Found, Located, Tree, Walk};
+use walk::{Found, Located, Tree, Walk, leads_out};
 
 use super::ReadAhead;
 use crate::cache::Key;
@@ -83,6 +84,7 @@ struct Prefetch<'a> {
     handle: &'a PrefetchHandle,
     /// It displaces only what was last used before it began, and so nothing that it stored itself.
     admission: Admission,
+    pins: bool,
     retry: Arc<PutRetry>,
     seen: Mutex<HashSet<Key>>,
     /// The first link that the walk met which leads out of the mount, as a message.
@@ -99,16 +101,18 @@ struct Window {
 }
 
 impl ReadAhead {
-    /// Returns when everything that `paths` names is stored or has failed.
+    /// Returns when everything that `paths` names is stored or has failed. If it `pins`, nothing is fetched until all
+    /// the files are found and pinned.
     pub fn prefetch(
         &self,
         tree: &dyn Tree,
         paths: impl Iterator<Item = PathBuf>,
-        jobs: usize,
+        (jobs, pins): (usize, bool),
         handle: &PrefetchHandle,
     ) -> anyhow::Result<()> {
         let tiers = &self.fetcher.tiers;
         let has_disk = tiers.disk_for(0).is_some();
+        anyhow::ensure!(has_disk || !pins, "this mount has no disk tier, so nothing can be pinned");
         anyhow::ensure!(
             has_disk || tiers.http_for(0).is_some_and(|http| !http.is_read_only()),
             "this mount has no disk tier and no remote that it may write to, so nothing would be stored"
@@ -117,14 +121,25 @@ impl ReadAhead {
         tiers.try_remote_again();
         let (admission, (retry, seen, link_out)) = (Admission::Displace { before: wall_ns() }, Default::default());
         let (prefetch, walk) =
-            (&Prefetch { read_ahead: self, tree, handle, admission, retry, seen, link_out }, Walk::new(tree));
+            (&Prefetch { read_ahead: self, tree, handle, admission, pins, retry, seen, link_out }, Walk::new(tree));
         thread::scope(|scope| {
             let (queue, queued) = crossbeam_channel::bounded(QUEUE_CAPACITY);
             thread::Builder::new()
                 .name("prefetch".into())
                 .spawn_scoped(scope, move || prefetch.store_all(&queued, jobs))?;
-            walk.run(paths, || prefetch.goes_on(), &|found| prefetch.visit(found, &queue));
-            std::io::Result::Ok(())
+            // Sending fails only if the thread that stores has gone.
+            let enqueue = |wanted| drop(queue.send(wanted));
+            if !pins {
+                walk.run(paths, || prefetch.goes_on(), &|found| prefetch.visit(found, enqueue));
+                return anyhow::Ok(());
+            }
+            let all = Mutex::new(Vec::new());
+            walk.run(paths, || prefetch.goes_on(), &|found| prefetch.visit(found, |wanted| all.lock().push(wanted)));
+            if prefetch.goes_on() {
+                prefetch.pin(&all.lock()).context("nothing was pinned")?;
+                all.into_inner().into_iter().for_each(enqueue);
+            }
+            Ok(())
         })?;
         // Publishing waits for other lanes, and for young files to settle.
         self.fetcher.scheduler.map(Lane::Wait, Priority::Prefetch, &walk.directories(), |path| prefetch.publish(path));
@@ -142,7 +157,26 @@ impl Prefetch<'_> {
         !self.handle.is_cancelled.load(Relaxed)
     }
 
-    fn visit(&self, found: Found, queue: &Sender<Arc<Wanted>>) {
+    fn pin(&self, all: &[Arc<Wanted>]) -> anyhow::Result<()> {
+        let tiers = &self.read_ahead.fetcher.tiers;
+        if let Some(Wanted { file, .. }) =
+            all.iter().map(Arc::as_ref).find(|one| tiers.disk_for(one.file.size).is_none())
+        {
+            anyhow::bail!(self.tree.describe(&file.path, &"it is larger than --max-file-size"));
+        }
+        let files: Vec<_> = all.iter().map(|wanted| (wanted.file.key, wanted.file.size)).collect();
+        Ok(tiers.disk_for(0).map_or(Ok(()), |disk| disk.pin(&files))?)
+    }
+
+    /// A version that the source no longer has must not keep its room for good.
+    fn move_pin(&self, old: &Wanted, new: Option<&Arc<Wanted>>) {
+        self.read_ahead.fetcher.demote(old.file.key);
+        if let Some(Err(error)) = new.map(|new| self.pin(std::slice::from_ref(new))) {
+            self.path_failed(&old.located.path, error);
+        }
+    }
+
+    fn visit(&self, found: Found, take: impl FnOnce(Arc<Wanted>)) {
         match found {
             Found::File { file, .. } => {
                 let Some(wanted) = self.want(file, false).filter(|wanted| self.seen.lock().insert(wanted.file.key))
@@ -154,21 +188,15 @@ impl Prefetch<'_> {
                 progress.bytes_found += wanted.file.size;
                 progress.files_done += u64::from(wanted.file.size == 0);
                 drop(progress);
-                // Sending fails only if the thread that stores has gone.
-                let _ = queue.send(wanted);
+                take(wanted);
             }
             Found::Failure(path, errno) => self.path_failed(path, errno),
             Found::Outside { path, target, is_given } => {
-                let [mountpoint, source] = self.tree.roots();
-                let common =
-                    source.ancestors().find(|above| target.starts_with(above)).filter(|above| above.parent().is_some());
-                let way_out =
-                    common.map_or_else(String::new, |common| format!("; mount {} to cache it too", common.display()));
-                let reason = format!("it leads out of the mount, to {}{way_out}", target.display());
+                let reason = leads_out(self.tree, &target);
                 if is_given {
                     return self.path_failed(path, reason);
                 }
-                self.link_out.lock().get_or_insert_with(|| format!("{}: {reason}", mountpoint.join(path).display()));
+                self.link_out.lock().get_or_insert_with(|| self.tree.describe(path, &reason));
             }
         }
     }
@@ -257,6 +285,7 @@ impl Prefetch<'_> {
         if outcome.from != Ok(Tier::Source) {
             self.read_ahead.rate.refund(block.bytes);
         }
+        let mut successor = None;
         match outcome.from {
             _ if has_failed.load(Relaxed) || !self.goes_on() => return,
             Ok(_) => return self.count(&block, &outcome),
@@ -264,11 +293,15 @@ impl Prefetch<'_> {
             Err(FetchError::Changed) => match self.tree.recheck(located) {
                 Ok(attrs) if !is_second_try => {
                     self.handle.progress.lock().bytes_done -= bytes_done.load(Relaxed);
-                    window.changed.extend(self.want(Located { attrs, ..located.clone() }, true));
+                    successor = self.want(Located { attrs, ..located.clone() }, true);
                 }
                 result => self.path_failed(&located.path, result.err().unwrap_or("it keeps changing")),
             },
         }
+        if self.pins && outcome.from == Err(FetchError::Changed) {
+            self.move_pin(&block.wanted, successor.as_ref());
+        }
+        window.changed.extend(successor);
         has_failed.store(true, Relaxed);
     }
 
@@ -299,7 +332,7 @@ impl Prefetch<'_> {
         let mut progress = self.handle.progress.lock();
         progress.failed_paths += 1;
         if progress.messages.len() < MAX_MESSAGES {
-            progress.messages.push(format!("{}: {reason}", self.tree.roots()[0].join(path).display()));
+            progress.messages.push(self.tree.describe(path, &reason));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +35,19 @@ pub trait Tree: Send + Sync {
     fn publish(&self, _directory: &Path) -> std::result::Result<(), PutError> {
         Ok(())
     }
+    /// A message about a path, which names it as the user does.
+    fn describe(&self, path: &Path, reason: &dyn Display) -> String {
+        let in_mount: PathBuf = self.roots()[0].join(path).components().collect();
+        format!("{}: {reason}", in_mount.display())
+    }
+}
+
+/// What to say of a [`Found::Outside`].
+pub fn leads_out(tree: &dyn Tree, target: &Path) -> String {
+    let common =
+        tree.roots()[1].ancestors().find(|above| target.starts_with(above)).filter(|above| above.parent().is_some());
+    let way_out = common.map_or_else(String::new, |common| format!("; mount {} to cache it too", common.display()));
+    format!("it leads out of the mount, to {}{way_out}", target.display())
 }
 
 /// A path without links in it, and what is there.

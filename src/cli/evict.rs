@@ -1,0 +1,37 @@
+//! `warmfs evict`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use crate::control::{Connection, Request};
+use crate::text::size;
+
+/// Unpin paths in a mount, and drop them from this machine's caches
+///
+/// The source and the remote keep their copies, and a job that is reading goes on. Goes on past a path
+/// that fails, and then exits 1.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  warmfs evict /mnt/datasets/coco")]
+pub struct Args {
+    /// Files or directories in a mount
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        super::exit_on_interrupt()?;
+        let (mut dropped, mut unpinned, mut failed) = (0, 0, 0);
+        for (mount, paths) in Connection::locate_all(&self.paths)? {
+            let mut connection = Connection::open(mount)?;
+            connection.send(&Request::Evict)?;
+            connection.send_paths(paths)?;
+            let findings = super::survey::follow(&mut connection, |_, _| {})?;
+            dropped += findings.total.cached_bytes;
+            unpinned += findings.total.pinned_bytes;
+            failed += findings.failed_paths;
+        }
+        super::print(&format!("{} evicted, {} unpinned\n", size(dropped), size(unpinned)))?;
+        Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

@@ -1,0 +1,74 @@
+//! `warmfs status`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+use crate::control::{Connection, Request, Tally};
+use crate::text::{printable, size, table};
+
+const BAR_WIDTH: usize = 20;
+
+/// Show how much of a file or tree is cached on this machine
+///
+/// Counts what the mount's memory and the disk cache hold, with a row for each subdirectory. Reads no
+/// file data. Exits 1 if it could not look at some of the tree.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  warmfs status /mnt/imagenet")]
+pub struct Args {
+    /// A file or directory in a mount
+    path: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Status {
+    #[serde(flatten)]
+    total: Tally,
+    directories: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    #[serde(flatten)]
+    tally: Tally,
+}
+
+impl Args {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        super::exit_on_interrupt()?;
+        let (mut connection, relative) = Connection::for_path(&self.path)?;
+        connection.send(&Request::Status { path: relative.into() })?;
+        let mut directories = Vec::new();
+        let add_row =
+            |name: &std::ffi::OsStr, tally| directories.push(Row { name: name.to_string_lossy().into(), tally });
+        let findings = super::survey::follow(&mut connection, add_row)?;
+        let status = Status { total: findings.total, directories };
+        if findings.failed_paths == 0 || status.total.files > 0 {
+            super::print(&if self.json { serde_json::to_string_pretty(&status)? + "\n" } else { status.table() })?;
+        }
+        Ok(if findings.failed_paths == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+impl Status {
+    fn table(&self) -> String {
+        let header = ["", "files", "size", "cached", "pinned", "share"].map(String::from).to_vec();
+        let rows = self.directories.iter().map(|row| cells(printable(&row.name) + "/", &row.tally));
+        table(&[header].into_iter().chain(rows).chain([cells("total".into(), &self.total)]).collect::<Vec<_>>())
+    }
+}
+
+fn cells(name: String, tally: &Tally) -> Vec<String> {
+    // Rounded down, so that 100% means every byte.
+    let percent =
+        (u128::from(tally.cached_bytes) * 100).checked_div(tally.bytes.into()).map(|percent| percent.min(100));
+    let bar = percent.map(|percent| format!("[{:.<BAR_WIDTH$}]", "#".repeat(percent as usize * BAR_WIDTH / 100)));
+    let share = percent.map_or("-".into(), |percent| format!("{percent}%"));
+    let sizes = [tally.bytes, tally.cached_bytes, tally.pinned_bytes].map(size);
+    [name, tally.files.to_string()].into_iter().chain(sizes).chain([share]).chain(bar).collect()
+}
