@@ -122,7 +122,7 @@ fn signals_unmount_and_flush_even_when_busy() {
     sandbox.write("stalled", "x");
     slow.inject(Call::Read, "stalled", Fault::Hang);
     for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
-        let daemon = sandbox.warmfs().args(["mount", "-f", "slow", "mount", "--trace", "trace.json"]).start();
+        let daemon = sandbox.warmfs().args(["mount", "-f", "slow", "mount", "--trace=trace.json", "--grace=0"]).start();
         wait_until("it mounts", || is_mounted(&sandbox.mountpoint));
         let mut file = File::create(sandbox.mountpoint.join("file")).unwrap();
         file.write_all(b"written").unwrap();
@@ -143,7 +143,7 @@ fn signals_unmount_and_flush_even_when_busy() {
 fn sigterm_saves_what_a_shared_mapping_holds() {
     let sandbox = Sandbox::new();
     let path = sandbox.write("file", "old");
-    let mount = sandbox.mount(&[]);
+    let mount = sandbox.mount(&["--grace", "0"]);
     let script = "file = open(sys.argv[1], 'r+b')\nmapping = mmap.mmap(file.fileno(), 0)\nmapping[:] = b'new'\nprint('dirty')\nsignal.pause()";
     let writer = super::python(script).arg(mount.join("file")).start();
     wait_until("the page is dirty", || writer.stdout().contains("dirty"));

@@ -1,0 +1,218 @@
+//! What is left after the worker dies at a chosen moment.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use super::*;
+
+#[test]
+fn what_a_job_holds_is_as_it_was_and_the_log_says_why() {
+    let sandbox = Sandbox::new();
+    (0..3000).for_each(|index| _ = sandbox.write(format!("a/b/{index:060}"), ""));
+    sandbox.write("a/data", seeded_bytes(1, 3 * MIB));
+    fs::copy("/bin/bash", sandbox.source.join("bash")).unwrap();
+    let holder = r#"
+source = os.path.abspath('source/a')
+expected, names = open(source + '/data', 'rb').read(), sorted(os.listdir(source + '/b'))
+os.chdir('mount/a/b')
+file, stream = open('../data', 'rb', 0), os.scandir()
+mapping, seen = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), [next(stream).name]
+inodes = lambda: [os.stat(name).st_ino for name in ('.', '../data', seen[0], file.fileno())]
+before = inodes()
+meet(sys.argv[1])
+assert mapping[:] == expected and file.read() == expected and inodes() == before
+assert sorted(seen + [entry.name for entry in stream]) == names"#;
+    for flag in ["--ttl=1h", "--immutable"] {
+        let mount = sandbox.mount(&[flag]);
+        let text = format!("/usr/bin/python3 \"$@\" {flag}; printf '%(%Y)T' 0");
+        let mut command = program(mount.join("bash"));
+        command.args(["-ec", &text, "bash"]).args(script(&sandbox, holder).get_args());
+        let mut job = command.env("TZ", "UTC").current_dir(sandbox.path("")).start();
+        meet(&sandbox, &mut job, flag, || {
+            kill_worker(&mount);
+            end_worker(&mount, Signal::USR2);
+            drop_pages(&mount.join("bash"));
+        });
+        assert!(job.finish().expect_code(0).stdout.ends_with("1970"));
+        let stats = mount.stats().0;
+        assert!(stats["restarts"] == 2 && stats["version"] == env!("CARGO_PKG_VERSION"), "{stats}");
+        let log = mount.unmount();
+        assert!(log.contains("SIGKILL") && log.contains("SIGUSR2"), "{log}");
+    }
+}
+
+#[test]
+fn directory_stream_neither_loses_nor_doubles_a_name_while_others_go() {
+    let sandbox = Sandbox::new();
+    let mut names: Vec<_> = (0..2000).map(|index| std::ffi::OsString::from(format!("{index:060}"))).collect();
+    names.iter().for_each(|name| _ = sandbox.write(name, ""));
+    let mount = sandbox.mount(&[]);
+    for (index, entry) in fs::read_dir(&mount.path).unwrap().map(Result::unwrap).enumerate() {
+        fs::remove_file(entry.path()).unwrap();
+        names.remove(names.binary_search(&entry.file_name()).unwrap());
+        if index % 900 == 100 {
+            kill_worker(&mount);
+        }
+    }
+    assert_eq!((names.len(), names_in(&sandbox.source).len()), (0, 0));
+}
+
+#[test]
+fn locks_are_held_throughout_and_waiters_get_their_turn() {
+    let sandbox = Sandbox::new();
+    let (path, mount) = (sandbox.write("file", ""), sandbox.mount(&[]));
+    for kind in ["flock", "lockf"] {
+        let taker = |name: &str| {
+            let text = format!("file = open('mount/file', 'r+'); fcntl.{kind}(file, fcntl.LOCK_EX); meet('{name}')");
+            script(&sandbox, &text).start()
+        };
+        let (first, second) = (format!("first-{kind}"), format!("second-{kind}"));
+        let (mut holder, mut waiter) = (taker(&first), None);
+        meet(&sandbox, &mut holder, &first, || {
+            let waiter = waiter.insert(taker(&second));
+            let call = || fs::read_to_string(format!("/proc/{}/syscall", waiter.pid())).unwrap();
+            let is_locking = |call: String| {
+                [format!("{} ", libc::SYS_flock), format!("{} 0x3 0x7 ", libc::SYS_fcntl)]
+                    .iter()
+                    .any(|start| call.starts_with(start))
+            };
+            wait_until("it waits for the lock", || is_locking(call()));
+            // With the keeper stopped, no worker exists.
+            mount.signal(Signal::STOP);
+            kill_process(worker_of(&mount).unwrap(), Signal::KILL).unwrap();
+            wait_until("the worker has died", || worker_of(&mount).is_none());
+            assert!(is_locked(&path));
+            mount.signal(Signal::CONT);
+            upgrade(&mount, &[]).expect_code(0);
+            assert!(is_locked(&path) && waiter.stdout().is_empty());
+        });
+        meet(&sandbox, waiter.as_mut().unwrap(), &second, || assert!(is_locked(&path)));
+        wait_until("the lock goes with its holder", || !is_locked(&path));
+    }
+}
+
+#[test]
+fn files_that_lost_their_name_or_their_mode_stay_open() {
+    let sandbox = Sandbox::new();
+    let names = ["unlinked", "replaced", "moved", "outside", "outside-replaced"];
+    names.iter().for_each(|name| _ = sandbox.write(name, name));
+    let mount = sandbox.mount(&["--ttl=0", "--memory-size=0", "--disk-size=0"]);
+    let text = r#"
+files = {name: os.open('mount/' + name, os.O_RDONLY) for name in sys.argv[1:]}
+nameless = os.open('mount', os.O_TMPFILE | os.O_RDWR); os.write(nameless, b'one')
+os.unlink('mount/unlinked'); os.rename('mount/moved', 'mount/replaced')
+meet('open')
+assert {name: os.read(file, 99).decode() for name, file in files.items()} == {name: name for name in files}
+os.write(nameless, b' two'); assert os.pread(nameless, 99, 0) == b'one two'"#;
+    let mut job = script(&sandbox, text).args(names).start();
+    meet(&sandbox, &mut job, "open", || {
+        // A reader's file reaches the keeper within seconds.
+        wait_until("the keeper holds them", || {
+            let held = fs::read_dir(format!("/proc/{}/fd", mount.pid())).unwrap().flatten();
+            let held: Vec<_> = held.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
+            names[3..].iter().all(|name| held.contains(&sandbox.source.join(name)))
+        });
+        shell("rm outside; echo new >new; mv new outside-replaced").current_dir(&sandbox.source).succeed();
+        kill_worker(&mount);
+        kill_worker(&mount);
+    });
+    job.finish().expect_code(0);
+}
+
+#[test]
+fn change_in_flight_fails_and_read_in_flight_does_not() {
+    let sandbox = Sandbox::new();
+    let (log, _) = (sandbox.write("log", ""), sandbox.write("file", "x"));
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::Write, "log", Fault::Hang);
+    slow.inject(Call::Read, "file", Fault::Hang);
+    let writer = shell("echo once >>log").current_dir(&mount.path).start();
+    let reader = program("cat").arg(mount.join("file")).start();
+    wait_until("both hang", || slow.hung_calls() == 2);
+    kill_worker(&mount);
+    wait_until("the write fails", || writer.stderr().contains("Input/output error"));
+    slow.heal();
+    assert_eq!(reader.finish().expect_code(0).stdout, "x");
+    assert_eq!(fs::read(log).unwrap(), b"once\n");
+}
+
+#[test]
+fn five_quick_deaths_end_the_mount_cleanly() {
+    let sandbox = Sandbox::new();
+    let daemon = sandbox.warmfs().args(["mount", "-f", "source", "mount"]).start();
+    wait_until("it mounts", || daemon.stderr().contains("mounted"));
+    let (mount, mut deaths) = (Mount::adopt(&sandbox.mountpoint), 0);
+    while mount.is_running() && deaths < 50 {
+        end_worker(&mount, Signal::KILL);
+        deaths += 1;
+    }
+    daemon.finish().expect_error(1, "died 5 times in a row");
+    assert!(deaths >= 5 && !is_mounted(&mount.path));
+}
+
+#[test]
+fn request_that_kills_every_worker_is_refused_for_a_while_and_the_mount_goes_on() {
+    let sandbox = Sandbox::new();
+    let _ = (sandbox.write("poison", "p"), sandbox.write("file", "x"));
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::Open, "poison", Fault::Hang);
+    let reader = program("cat").arg(mount.join("poison")).start();
+    for tries in 1..=4 {
+        wait_until("the worker is at it", || slow.hung_calls() == tries);
+        end_worker(&mount, Signal::USR2);
+    }
+    reader.finish().expect_error(1, "Input/output error");
+    assert_eq!(mount.read("file"), b"x");
+    slow.heal();
+    wait_until("it may be tried again", || fs::read(mount.join("poison")).is_ok_and(|bytes| bytes == b"p"));
+}
+
+#[test]
+fn trace_goes_on_through_a_kill_and_an_upgrade() {
+    let sandbox = Sandbox::new();
+    let names = ["first", "second", "third"];
+    names.iter().for_each(|name| _ = sandbox.write(name, name));
+    let (mount, trace) = (sandbox.mount(&["--immutable"]), sandbox.path("trace.json"));
+    let has_read = |name: &str| Trace::read(&trace).named("fs:read").iter().any(|span| span.args["path"] == name);
+    warmfs().args(["trace", "start"]).args([&mount.path, &trace]).succeed();
+    mount.read("first");
+    wait_until("the read is in the file", || has_read("first"));
+    kill_worker(&mount);
+    mount.read("second");
+    upgrade(&mount, &[]).expect_code(0);
+    mount.read("third");
+    warmfs().args(["trace", "stop"]).arg(&mount.path).succeed();
+    assert_eq!(names.map(has_read), [true; 3]);
+    assert_eq!(warmfs().args(["report", "--json"]).arg(&trace).run().json()["operations"]["fs:read"]["count"], 3);
+
+    let stopped = fs::read(&trace).unwrap();
+    kill_worker(&mount);
+    mount.unmount();
+    assert!(fs::read(&trace).unwrap() == stopped);
+}
+
+#[test]
+fn mount_goes_on_when_its_binary_and_its_token_have_gone() {
+    let sandbox = Sandbox::new();
+    let (_, remote) = (sandbox.write("file", "x"), ScriptedServer::start(|_| Answer::Store));
+    let script = r#"cp "$1" copy; echo secret >token
+        ./copy mount source mount --cache-dir=cache --log-file=log --remote="$2" --token-file=token; rm copy token"#;
+    let mut command = shell(script);
+    let mount = Mount::start(command.args([WARMFS, &remote.url()]).current_dir(sandbox.path("")), &sandbox.mountpoint);
+    end_worker(&mount, Signal::KILL);
+    assert_eq!(mount.read("file"), b"x");
+    mount.unmount();
+}
+
+#[test]
+fn worker_dies_with_its_keeper() {
+    let sandbox = Sandbox::new();
+    let mount = sandbox.mount(&["--allow-other"]);
+    User::NOBODY.program("ls").arg(&mount.path).succeed();
+    let worker = worker_of(&mount).unwrap();
+    mount.crash();
+    wait_until("it ends", || fs::read(format!("/proc/{worker}/cmdline")).unwrap_or_default().is_empty());
+}

@@ -1,0 +1,109 @@
+//! `warmfs upgrade`.
+
+use std::fs;
+
+use super::*;
+
+fn binary_of(pid: Pid) -> std::path::PathBuf {
+    fs::read_link(format!("/proc/{pid}/exe")).unwrap()
+}
+
+#[test]
+fn both_processes_become_the_binary_that_was_called_and_the_keeper_keeps_its_pid() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "x");
+    let daemon = sandbox.warmfs().args(["mount", "-f", "source", "mount", "--grace=0"]).start();
+    wait_until("it mounts", || daemon.stderr().contains("mounted"));
+    let (mount, new) = (Mount::adopt(&sandbox.mountpoint), sandbox.path("new"));
+    fs::copy(WARMFS, &new).unwrap();
+    program(&new).arg("upgrade").arg(&mount.path).succeed();
+    kill_worker(&mount);
+    assert_eq!([daemon.pid(), worker_of(&mount).unwrap()].map(binary_of), [new.clone(), new]);
+    assert_eq!(mount.read("file"), b"x");
+    daemon.signal(Signal::TERM);
+    assert!(daemon.finish().expect_code(0).stderr.contains("upgraded") && !is_mounted(&mount.path));
+}
+
+#[test]
+fn flags_change_the_caches_the_remote_and_the_token_and_outlast_a_crash() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 40, 200 * KIB..=200 * KIB);
+    let token = sandbox.path("token");
+    fs::write(&token, "secret").unwrap();
+    let (token, stored) = (token.to_str().unwrap(), sandbox.path("server"));
+    let server = Serve::start(&stored, &["--token-file", token]);
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&["--immutable", "--memory-size=0"]);
+    dataset.read_epoch(&mount.path, 1);
+
+    upgrade(&mount, &["--memory-size=1M"]).expect_code(0);
+    dataset.drop_pages(&mount.path);
+    dataset.read_epoch(&mount.path, 2);
+    assert_eq!(mount.stats().tier("source", "bytes_read"), 0, "the disk tier was not kept");
+
+    upgrade(&mount, &["--disk-size=2MiB", "--remote", &server.url(), "--token-file", token]).expect_code(0);
+    wait_until("the cache shrinks", || allocated_bytes(&sandbox.cache) <= 3 * MIB as u64);
+    kill_worker(&mount);
+    dataset.drop_pages(&mount.path);
+    dataset.read_epoch(&mount.path, 3);
+    mount.unmount();
+    assert!(allocated_bytes(&stored) > dataset.bytes() / 2 && allocated_bytes(&sandbox.cache) <= 3 * MIB as u64);
+}
+
+#[test]
+fn refused_upgrade_says_why_and_leaves_the_worker_alone() {
+    let sandbox = Sandbox::new();
+    let (mount, server) = (sandbox.mount(&[]), ScriptedServer::start(|_| Answer::Store));
+    let (worker, inside) = (worker_of(&mount), format!("--cache-dir={}", mount.join("cache").display()));
+    let (remote, missing) = (format!("--remote={}", server.url()), sandbox.path("missing").display().to_string());
+    for (flags, code, cause) in [
+        (&["--immutable"][..], 1, "--immutable cannot change"),
+        (&["-o", "noexec"], 1, "-o cannot change"),
+        (&["--cache-dir=/dev/null/cache"], 1, "/dev/null/cache"),
+        (&[&inside], 1, "inside the mount"),
+        (&[&remote, "--token-file", &missing], 1, &missing),
+        (&["--disk-size=lots"], 2, "lots"),
+    ] {
+        upgrade(&mount, flags).expect_error(code, cause);
+        assert_eq!(worker_of(&mount), worker);
+    }
+    warmfs().arg("upgrade").arg(&sandbox.source).run().expect_error(1, "not in a warmfs mount");
+    upgrade(&mount, &[]).expect_code(0);
+    fs::write(mount.join("file"), "x").unwrap();
+}
+
+#[test]
+fn another_user_cannot_upgrade_a_mount_that_lets_them_in() {
+    let sandbox = Sandbox::new();
+    let (mount, copy) = (sandbox.mount(&["--allow-other"]), sandbox.path("copy"));
+    fs::copy(WARMFS, &copy).unwrap();
+    User::NOBODY.program(copy).arg("upgrade").arg(&mount.path).run().expect_error(1, "permission denied");
+    assert_eq!(binary_of(worker_of(&mount).unwrap()), fs::canonicalize(WARMFS).unwrap());
+}
+
+#[test]
+fn old_binary_goes_on_if_the_new_one_fails_after_its_trial_and_a_slow_write_is_awaited() {
+    let sandbox = Sandbox::new();
+    let (log, server) = (sandbox.write("log", ""), ScriptedServer::start(|_| Answer::Store));
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::Write, "log", Fault::Hang);
+    let writer = shell("echo once >>log").current_dir(&mount.path).start();
+    wait_until("the write hangs", || slow.hung_calls() == 1);
+
+    fs::copy(WARMFS, sandbox.path("new")).unwrap();
+    fs::write(sandbox.path("token"), "secret").unwrap();
+    let mut command = program(sandbox.path("new"));
+    command.args(["upgrade", "mount", "--token-file=token", "--cache-dir=other", "--remote", &server.url()]);
+    let upgrading = command.current_dir(sandbox.path("")).start();
+    let children = || fs::read_to_string(format!("/proc/{0}/task/{0}/children", mount.pid())).unwrap();
+    wait_until("the trial is over", || sandbox.path("other").exists() && children().split_whitespace().count() == 1);
+    fs::remove_file(sandbox.path("token")).unwrap();
+    slow.heal();
+
+    upgrading.finish().expect_error(1, "token");
+    writer.finish().expect_code(0);
+    assert_eq!((mount.read("log"), fs::read(log).unwrap()), (b"once\n".into(), b"once\n".into()));
+    let old = fs::canonicalize(WARMFS).unwrap();
+    assert_eq!([mount.pid(), worker_of(&mount).unwrap()].map(binary_of), [old.clone(), old]);
+}
