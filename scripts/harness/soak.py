@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import math
 import random
 import signal
 import statistics
@@ -14,16 +15,17 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from . import programs, servers, session
+from . import programs, servers, session, soak_training
 from .data import MIB, SETTLING_S
 from .programs import PATIENCE_S, Program, Warmfs
 from .session import TARGET, HarnessError, positive, say
-from .soak_load import TTL_S, ChangingFiles, FixedFiles, Writer
+from .soak_load import TTL_S, ChangingFiles, FixedFiles, Kills, Writer
 
 DESCRIPTION = """\
 Runs a live and an immutable mount, which share a small cache, under readers, writers and changes made
 behind their backs, with tracing on and a cache server that is killed, frozen and started again. Every
-byte is checked, and the daemons' memory and descriptors must stay flat. It becomes root with sudo."""
+byte is checked, and the daemons' memory and descriptors must stay flat. For a third as long again,
+their workers are then killed and upgraded at random moments. It becomes root with sudo."""
 
 DISK_SIZE = 32 * MIB
 MEMORY_SIZE = 8 * MIB
@@ -83,7 +85,7 @@ class Soak:
     def __init__(self, binary: Path, scratch: Path, duration_s: int, seed: int) -> None:
         self.binary, self.scratch, self.duration_s = binary, scratch, duration_s
         self.seeded = random.Random(seed)
-        self.stop = threading.Event()
+        self.stop, self.kills = threading.Event(), Kills()
         self.mounts: dict[str, Warmfs] = {}
         self.actors: list[Actor] = []
         self.usage: dict[tuple[str, str], list[int]] = {}
@@ -93,7 +95,7 @@ class Soak:
         source = self.scratch / "source"
         fixed, changing = FixedFiles(source / "fixed", self.seeded), ChangingFiles(source / "changing", self.seeded)
         time.sleep(SETTLING_S)
-        flags = [f"--disk-size={DISK_SIZE}", f"--memory-size={MEMORY_SIZE}", f"--remote={address}"]
+        flags = [f"--disk-size={DISK_SIZE}", f"--memory-size={MEMORY_SIZE}", f"--remote={address}", "--grace=0"]
         for kind, root, flag in (("live", source, f"--ttl={TTL_S}"), ("immutable", source / "fixed", "--immutable")):
             trace = f"--trace={self.scratch / kind}.json"
             mount = programs.warmfs(self.binary, root, self.scratch / kind, self.scratch / "cache", flag, trace, *flags)
@@ -103,7 +105,7 @@ class Soak:
             *[("reader of the live mount", partial(fixed.read, live / "fixed"))] * 2,
             *[("reader of the immutable mount", partial(fixed.read, immutable))] * 2,
             *[("reader of changing files", partial(changing.read, live / "changing"))] * 2,
-            *[("writer", Writer(live / name, source / name).step) for name in ("first", "second")],
+            *[("writer", Writer(live / name, source / name, self.kills).step) for name in ("first", "second")],
             ("outside changer", changing.change),
         ]
         self.actors = [Actor(name, step, self.seeded.getrandbits(64), self.stop) for name, step in steps]
@@ -135,6 +137,30 @@ class Soak:
                 usage = "; ".join(f"{kind} {values[-1]:,} {what}" for (kind, what), values in self.usage.items())
                 say(f"{time.monotonic() - start:.0f}s: {usage}")
 
+    def disrupt(self, server: Iterator[None]) -> Iterator[tuple[bool, str]]:
+        """Comes after the watch for leaks, which each new worker would hide."""
+        deadline, rounds = time.monotonic() + self.duration_s / 3, 0
+        for _ in itertools.takewhile(lambda _: time.monotonic() < deadline or not rounds, server):
+            for mount in self.mounts.values():
+                # A worker that is killed within its first second counts towards the end of the mount.
+                time.sleep(self.seeded.uniform(0.5, 1))
+                self.kills.over = math.inf
+                mount.kill_worker()
+                mount.stats()
+                self.kills.over = time.monotonic()
+                time.sleep(self.seeded.uniform(0, 0.5))
+                programs.run(self.binary, "upgrade", mount.path)
+            rounds += 1
+            for actor in self.actors:
+                actor.check()
+            if rounds % 4 == 0:
+                self.rotate_traces()
+        for kind, mount in self.mounts.items():
+            restarts, descriptors = mount.stats()["restarts"], mount.descriptors()
+            yield restarts == rounds, f"{kind} mount: {rounds} kills, {rounds} upgrades, {restarts} restarts"
+            most = max(self.usage[kind, "descriptors"]) + SLACK["descriptors"]
+            yield descriptors <= most, f"{kind} mount: {descriptors} descriptors after them"
+
     def rotate_traces(self) -> None:
         """Checks each trace and begins another, since ten minutes of one would fill a disk."""
         for kind, mount in self.mounts.items():
@@ -146,13 +172,8 @@ class Soak:
             self.traced_reads += report["operations"].get("fs:read", {}).get("count", 0)
             self.dropped_events += report["dropped_events"]
 
-    def judge(self) -> Iterator[tuple[bool, str]]:
+    def judge_usage(self) -> Iterator[tuple[bool, str]]:
         """Each finding, and whether it is as it should be."""
-        self.stop_actors()
-        for actor in self.actors:
-            actor.check()
-            summary = f"{actor.name}: {actor.steps:,} steps, {actor.checked / 1e6:,.0f} MB checked"
-            yield actor.steps > 0 and not actor.is_alive(), summary
         for (kind, what), values in self.usage.items():
             quarter = max(1, len(values) // 4)
             early, late = statistics.median(values[: 2 * quarter][-quarter:]), statistics.median(values[-quarter:])
@@ -161,6 +182,14 @@ class Soak:
             served = mount.bytes_by_tier()
             summary = ", ".join(f"{tier} {size / 1e6:,.0f} MB" for tier, size in served.items())
             yield all(served.values()), f"{kind} mount: served from {summary}"
+
+    def judge_end(self) -> Iterator[tuple[bool, str]]:
+        self.stop_actors()
+        for actor in self.actors:
+            actor.check()
+            summary = f"{actor.name}: {actor.steps:,} steps, {actor.checked / 1e6:,.0f} MB checked"
+            yield actor.steps > 0 and not actor.is_alive(), summary
+        for kind, mount in self.mounts.items():
             log = mount.daemon.log()
             yield "panicked" not in log, f"{kind} mount: {len(log.splitlines())} lines of log"
         self.rotate_traces()
@@ -178,7 +207,7 @@ class Soak:
             self.start(stack, address)
             try:
                 self.watch(server)
-                findings = list(self.judge())
+                findings = [*self.judge_usage(), *self.disrupt(server), *self.judge_end()]
             finally:
                 for kind, mount in self.mounts.items():
                     say(f"log of the {kind} mount:\n{mount.daemon.log()[-4000:]}")
@@ -191,11 +220,14 @@ def run() -> bool:
     parser = argparse.ArgumentParser(description=DESCRIPTION)
     parser.add_argument("--duration", type=positive, default=600, metavar="SECONDS", help="how long to run (600)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="decides the files and the steps (0)")
+    parser.add_argument("--training", action="store_true", help="instead, kill and upgrade under a PyTorch job")
     session.add_common_arguments(parser)
     arguments = parser.parse_args()
     if not arguments.inside:
         session.restart_inside(f"--binary={arguments.binary or session.build('--bin', 'warmfs') / 'warmfs'}")
     with session.scratch_directory(TARGET) as scratch:
+        if arguments.training:
+            return soak_training.run(arguments.binary, scratch)
         return Soak(arguments.binary, scratch, arguments.duration, arguments.seed).run()
 
 

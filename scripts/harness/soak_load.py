@@ -131,11 +131,17 @@ class ChangingFiles:
         return len(content)
 
 
+class Kills:
+    """When the last kill of a worker was over. Only a change that began before then may fail."""
+
+    over = 0.0
+
+
 class Writer:
     """Changes files of its own through the mount, and checks each change there and in the source at once."""
 
-    def __init__(self, mounted: Path, source: Path) -> None:
-        self.mounted, self.source = mounted, source
+    def __init__(self, mounted: Path, source: Path, kills: Kills) -> None:
+        self.mounted, self.source, self.kills = mounted, source, kills
         self.files: dict[str, bytearray] = {}
         self.names_used = 0
         mounted.mkdir()
@@ -146,6 +152,25 @@ class Writer:
         fresh = f"w{self.names_used}"
         action = "create" if len(self.files) < 20 else seeded.choice(["write", "append", "cut", "rename", "unlink"])
         name = fresh if action == "create" else seeded.choice(list(self.files))
+        began = time.monotonic()
+        try:
+            name = self.change(action, name, fresh, seeded)
+        except OSError as error:
+            if error.errno != errno.EIO or began > self.kills.over:
+                raise
+            self.accept_outcome(name, fresh)
+        return self.check(name, action, seeded)
+
+    def accept_outcome(self, *names: str) -> None:
+        """A change that failed may have been made, or a part of it. The mount shows that within the TTL."""
+        time.sleep(STALE_S)
+        for name in names:
+            self.files.pop(name, None)
+            if (self.source / name).exists():
+                self.files[name] = bytearray((self.source / name).read_bytes())
+
+    def change(self, action: str, name: str, fresh: str, seeded: random.Random) -> str:
+        """Gives the file's name afterwards."""
         path, content = self.mounted / name, self.files.setdefault(name, bytearray())
         piece = seeded.randbytes(seeded.randrange(1, seeded.choice([100, 100_000, 1_500_000])))
         if action in ("create", "append"):
@@ -169,7 +194,7 @@ class Writer:
         else:
             path.unlink()
             del self.files[name]
-        return self.check(name, action, seeded)
+        return name
 
     def check(self, name: str, action: str, seeded: random.Random) -> int:
         for directory in (self.mounted, self.source):

@@ -97,10 +97,17 @@ fn claim(mountpoint: &Path) -> anyhow::Result<Option<UnixDatagram>> {
         }
     };
     while let Some(mount) = Mount::at(mountpoint)? {
-        ensure!(mount.is_dead(), "{} is already mounted; run `warmfs unmount` on it first", mountpoint.display());
+        let is_dead = !answers(&mount) && mount.is_dead();
+        ensure!(is_dead, "{} is already mounted; run `warmfs unmount` on it first", mountpoint.display());
         mount.unmount(WhenBusy::Detach)?;
     }
     Ok(lock)
+}
+
+/// The mount itself would hang with its source, and pass on the error of one that has died.
+fn answers(mount: &Mount) -> bool {
+    let connection = Connection::over_socket(mount).ok().flatten();
+    connection.is_some_and(|connection| connection.with_patience(LOCK_PATIENCE).and_then(Connection::stats).is_ok())
 }
 
 fn warn_of_hidden_entries(settings: &Settings) {

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::*};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -27,6 +27,8 @@ const MAX_AGE: u32 = 64;
 const SUSPECT: u8 = 2;
 /// One death fewer than ends the mount.
 const GUILTY: u8 = 4;
+/// The verdict may be wrong, or the shortage may pass, and a file must not stay unreadable for good.
+const BAN: Duration = Duration::from_secs(5);
 const LONGEST_TURN: Duration = Duration::from_millis(200);
 
 /// What it would mean to do a request again. The numbers are part of the layout.
@@ -86,6 +88,7 @@ pub struct Journal {
     generation: u32,
     lost: Mutex<HashMap<u64, Lost>>,
     poisonous: Vec<Summary>,
+    opened: Instant,
     suspects_running: Mutex<usize>,
     suspect_ended: Condvar,
 }
@@ -130,7 +133,15 @@ impl Journal {
             lost.insert(id, Lost { effect: state.effect, summary, strikes: state.strikes, line });
         }
         let (suspects_running, suspect_ended) = Default::default();
-        Ok(Self { words, generation, lost: Mutex::new(lost), poisonous, suspects_running, suspect_ended })
+        Ok(Self {
+            words,
+            generation,
+            lost: Mutex::new(lost),
+            poisonous,
+            opened: Instant::now(),
+            suspects_running,
+            suspect_ended,
+        })
     }
 
     fn line(&self, line: usize) -> &[AtomicU64] {
@@ -167,7 +178,7 @@ impl Journal {
 
     /// Whether a request like this one was running at each of the last deaths.
     pub fn is_poisonous(&self, summary: &Summary) -> bool {
-        self.poisonous.contains(summary)
+        self.poisonous.contains(summary) && self.opened.elapsed() < BAN
     }
 
     /// The effects of this worker's requests.

@@ -180,7 +180,8 @@ fn options_of_mount_8_take_effect() {
         command.args(["source", "mount", "-o", &format!("log-file=log,{options}")]);
         command
     };
-    let mount = Mount::start(&mut helper(r#"nosymfollow,context="system_u:object_r:nfs_t:s0:c1,c2""#), &sandbox.mountpoint);
+    let mount =
+        Mount::start(&mut helper(r#"nosymfollow,context="system_u:object_r:nfs_t:s0:c1,c2""#), &sandbox.mountpoint);
     assert_eq!(errno(fs::read(mount.join("link"))), libc::ELOOP);
     helper("remount,ro").succeed();
     assert_eq!((mount.read("link"), errno(File::create(mount.join("new")))), (b"x".into(), libc::EROFS));

@@ -15,9 +15,8 @@ use crate::support::*;
 /// Found without a request, so that it works while the mount is stalled.
 pub fn worker_of(mount: &Mount) -> Option<Pid> {
     let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", mount.pid())).ok()?;
-    let is_worker = |pid: &&str| {
-        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"warmfs\0worker for"))
-    };
+    let is_worker =
+        |pid: &&str| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"warmfs\0worker for"));
     Pid::from_raw(children.split_whitespace().rfind(is_worker)?.parse().ok()?)
 }
 

@@ -83,7 +83,10 @@ fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
     }
     await_progress();
     fs::write(sandbox.path("stop"), "").unwrap();
-    loads.into_iter().for_each(|load| drop(load.finish().expect_code(0)));
+    for (role, load) in roles.iter().zip(loads) {
+        let has_failed = load.finish().expect_code(0).stdout.contains('x');
+        assert!(!(has_failed && flags == "--immutable" && *role == "read"), "a dataset's file could not be read");
+    }
     let restarts = if blow == Blow::Kill { blows } else { 0 };
     assert_eq!(warmfs("stats mount --json").run().json()["restarts"], restarts);
     wait_until("the keeper has let go of every file", || {
@@ -116,6 +119,11 @@ fn kills_fail_nothing_on_a_dataset_without_root() {
 #[test]
 fn kills_hang_nothing_where_the_kernel_cannot_resend() {
     storm(Blow::Kill, ROOT, "--ttl=1s", false);
+}
+
+#[test]
+fn kills_fail_no_read_of_a_dataset_where_the_kernel_cannot_resend() {
+    storm(Blow::Kill, ROOT, "--immutable", false);
 }
 
 #[test]

@@ -66,6 +66,8 @@ fn mount_8_mounts_by_type_and_passes_options() {
             "{options}"
         );
         assert!(!names_in(&sandbox.cache).is_empty() && sandbox.path(format!("{kind}.log")).exists());
+        program("mount").args(["-o", "remount,exec"]).arg(&mount.path).succeed();
+        assert!(!mount_table("VFS-OPTIONS", &mount.path).contains("noexec"));
         mount.unmount();
     }
 }

@@ -1,0 +1,60 @@
+"""A real PyTorch DataLoader, whose mount is killed and upgraded for as long as it runs."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from . import programs
+from .data import SETTLING_S
+from .programs import Argument, Program
+from .session import JOBS, TORCH_PYTHON, HarnessError
+
+IMAGES = 2000
+EPOCHS = 3
+
+
+def job(root: Path, epochs: int, step_s: float) -> list[Argument]:
+    flags: list[Argument] = ["--workers", 4, "--batch-size", 32, "--digest", "--step-time", str(step_s)]
+    return [TORCH_PYTHON, "-I", "-B", JOBS / "train.py", root, *flags, "--steps", *[0] * epochs]
+
+
+def digests(output: str) -> list[tuple[int, int]]:
+    return [(epoch["images"], epoch["digest"]) for epoch in map(json.loads, output.splitlines())]
+
+
+def drop_pages(root: Path) -> None:
+    """Otherwise the kernel would serve the later epochs alone."""
+    for path in root.glob("*/*"):
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def run(binary: Path, scratch: Path) -> bool:
+    if not TORCH_PYTHON.exists():
+        raise HarnessError("PyTorch is missing: run scripts/setup torch")
+    source, is_right = scratch / "images", True
+    source.mkdir()
+    programs.run(TORCH_PYTHON, "-I", JOBS / "images.py", source, IMAGES, 10)
+    expected = digests(programs.run(*job(source, 1, 0))) * EPOCHS
+    time.sleep(SETTLING_S)
+    for kind, flag in (("live", "--grace=0"), ("immutable", "--immutable")):
+        with (
+            programs.warmfs(binary, source, scratch / kind, scratch / f"{kind}-cache", flag) as mount,
+            Program(job(mount.path, EPOCHS, 0.1)) as training,
+        ):
+            training.wait_until(lambda: mount.bytes_by_tier()["source"] > 0, 0.2)
+            rounds = 0
+            while training.process.poll() is None:
+                mount.kill_worker()
+                drop_pages(mount.path)
+                programs.run(binary, "upgrade", mount.path)
+                rounds += 1
+                time.sleep(1)
+            if training.wait() != 0:
+                raise training.failure("failed")
+            is_same = rounds > 0 and digests(training.output()) == expected
+        summary = f"{EPOCHS} epochs of {IMAGES:,} images as in the source, through {rounds} kills and upgrades"
+        print("ok    " if is_same else "FAILED", f"{kind} mount: {summary}")
+        is_right &= is_same
+    return is_right
