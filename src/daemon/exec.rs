@@ -29,6 +29,7 @@ pub enum Role {
     /// Finds out whether it could be the worker.
     Trial,
     Keeper,
+    Sweeper,
 }
 
 impl Role {
@@ -37,6 +38,7 @@ impl Role {
             Self::Worker => "WARMFS_WORKER_STATE",
             Self::Trial => "WARMFS_TRIAL_STATE",
             Self::Keeper => "WARMFS_KEEPER_STATE",
+            Self::Sweeper => "WARMFS_SWEEPER_STATE",
         }
     }
 }
@@ -118,9 +120,16 @@ impl<'a> Launch<'a> {
 
     /// Starts a child that dies with us. Call it on the main thread.
     pub fn spawn(mut self) -> io::Result<Pid> {
-        let (parent, passed) = (getpid(), self.passed);
+        let parent = getpid();
         // SAFETY: these are plain system calls.
-        unsafe { self.command.pre_exec(move || die_with(parent).and(set_flags(&passed, FdFlags::empty()))) };
+        unsafe { self.command.pre_exec(move || die_with(parent)) };
+        self.spawn_independent()
+    }
+
+    pub fn spawn_independent(mut self) -> io::Result<Pid> {
+        let passed = self.passed;
+        // SAFETY: these are plain system calls.
+        unsafe { self.command.pre_exec(move || set_flags(&passed, FdFlags::empty())) };
         Ok(Pid::from_child(&self.command.spawn()?))
     }
 

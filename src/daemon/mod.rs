@@ -16,6 +16,7 @@ mod remote;
 mod run;
 mod settings;
 mod state;
+mod sweeper;
 mod upgrade;
 mod worker;
 
@@ -33,4 +34,5 @@ pub fn resume(parse: Parse) -> Option<anyhow::Result<ExitCode>> {
         .map(|given| worker::run(given?, parse))
         .or_else(|| inherited(Role::Trial).map(|given| upgrade::try_out(given?, parse)))
         .or_else(|| inherited(Role::Keeper).map(|given| keeper::resume(given?, parse)))
+        .or_else(|| inherited(Role::Sweeper).map(|given| sweeper::run(given?)))
 }

@@ -11,10 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 
 use super::detach::{self, Side};
-use super::exec::Fd;
 use super::keeper::{Events, Keeper, Ties};
 use super::state::{Attachment, MountState, Origin};
-use super::{Parse, Plan, Settings};
+use super::{Parse, Plan, Settings, sweeper};
 use crate::control::Connection;
 use crate::fuse::device::{self, KernelOption};
 use crate::fuse::mounts::{Mount, WhenBusy, resolve};
@@ -72,18 +71,20 @@ fn mount_on_directory(plan: Plan, mut settings: Settings) -> anyhow::Result<Keep
     warn_of_hidden_entries(&settings);
     // Not earlier, so that a start that hangs on the source can be ended; not later, or the mount would be left dead.
     let events = Events::new()?;
-    let mounted = settings.mount_options().mount()?;
+    let is_swept = settings.kernel_options.contains(&KernelOption::AutoUnmount);
+    let watched = is_swept.then(|| sweeper::start(&settings.mountpoint)).transpose()?;
+    let device = settings.mount_options().mount()?;
     drop(lock);
     let mount = Mount::at(&settings.mountpoint)?.context("the new mount is missing from /proc/self/mountinfo")?;
-    let (device, device_number) = (mounted.device, Some(mount.device.clone()));
+    let device_number = Some(mount.device.clone());
     let attachment = Attachment { origin: Origin::Own, device, device_number, maps_owners: sees_one_user() };
-    let ties = Ties { watched: mounted.watched.map(Fd), ..Ties::default() };
+    let ties = Ties { watched, ..Ties::default() };
     let keeper = MountState::new(plan, source, attachment).and_then(|state| Keeper::new(state, ties, settings, events));
     keeper.inspect_err(|_| drop(mount.unmount(WhenBusy::Abort)))
 }
 
 /// Clears dead mounts away, and refuses a live one. While the result is held, no other command mounts there.
-fn claim(mountpoint: &Path) -> anyhow::Result<Option<UnixDatagram>> {
+pub(super) fn claim(mountpoint: &Path) -> anyhow::Result<Option<UnixDatagram>> {
     // A lock on the directory itself would be covered by the first mount.
     let namespace = std::fs::metadata("/proc/self/ns/mnt").map_or(0, |link| link.ino());
     let name = format!("warmfs-mounting/{namespace}/{}", blake3::hash(mountpoint.as_os_str().as_encoded_bytes()));

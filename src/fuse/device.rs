@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use rustix::fs::{Access, OFlags};
 use rustix::io::{Errno, FdFlags};
 use rustix::mount::MountFlags;
@@ -53,12 +53,6 @@ pub struct Options<'a> {
     pub labels: &'a [String],
 }
 
-pub struct Mounted {
-    pub device: OwnedFd,
-    /// With `auto_unmount`, fusermount3 waits for this to close, and then clears a dead mount away.
-    pub watched: Option<OwnedFd>,
-}
-
 impl Options<'_> {
     fn flags(&self) -> Vec<(MountFlags, &'static str)> {
         use KernelOption::*;
@@ -95,15 +89,12 @@ impl Options<'_> {
     }
 
     /// Mounts by our own right if we have it, and otherwise through fusermount3.
-    pub fn mount(&self) -> anyhow::Result<Mounted> {
+    pub fn mount(&self) -> anyhow::Result<OwnedFd> {
         let mount = || {
             let device = open()?;
-            if self.given.contains(&KernelOption::AutoUnmount) {
-                return self.mount_with_helper();
-            }
             match self.mount_directly(&device) {
                 Err(Errno::PERM) => self.mount_with_helper(),
-                result => Ok(result.map(|()| Mounted { device, watched: None })?),
+                result => Ok(result.map(|()| device)?),
             }
         };
         mount().with_context(|| format!("cannot mount on {}", self.mountpoint.display()))
@@ -116,13 +107,12 @@ impl Options<'_> {
         rustix::mount::mount(self.source, self.mountpoint, "fuse", self.mount_flags(), data.as_c_str())
     }
 
-    fn mount_with_helper(&self) -> anyhow::Result<Mounted> {
+    fn mount_with_helper(&self) -> anyhow::Result<OwnedFd> {
         ensure!(
             rustix::fs::access(self.mountpoint, Access::WRITE_OK) != Err(Errno::ACCESS),
             "you may not write to the mount point; choose a directory of your own, or use `warmfs run`"
         );
-        let stays = self.given.contains(&KernelOption::AutoUnmount);
-        let names = self.flags().into_iter().map(|(_, name)| name).chain(stays.then_some("auto_unmount"));
+        let names = self.flags().into_iter().map(|(_, name)| name);
         let options = format!("{},{},fsname=", self.filesystem_options(), names.collect::<Vec<_>>().join(","));
         let mut options = options.into_bytes();
         for byte in self.source.as_os_str().as_bytes() {
@@ -130,24 +120,13 @@ impl Options<'_> {
         }
         let (ours, theirs) = UnixStream::pair()?;
         rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
-        // Not a pipe, whose end we could not wait for if the helper stays.
-        let mut complaints = descriptors::memory_file("fusermount3")?;
         let mut command = Command::new("fusermount3");
         command.arg("-o").arg(OsString::from_vec(options)).arg("--").arg(self.mountpoint);
-        command.env("_FUSE_COMMFD", theirs.as_raw_fd().to_string()).stdin(Stdio::null()).stdout(Stdio::null());
-        let helper = command.stderr(complaints.try_clone()?).spawn();
-        let mut helper = helper.context("cannot run fusermount3; install fuse3, or use `warmfs run`")?;
+        let helper = command.env("_FUSE_COMMFD", theirs.as_raw_fd().to_string()).stdin(Stdio::null()).output();
+        let helper = helper.context("cannot run fusermount3; install fuse3, or use `warmfs run`")?;
         drop(theirs);
         let device = descriptors::receive(ours.as_fd(), &mut [0])?.1.pop();
-        if !stays || device.is_none() {
-            helper.wait()?;
-        }
-        let Some(device) = device else {
-            let mut text = Vec::new();
-            complaints.rewind().and_then(|()| complaints.read_to_end(&mut text))?;
-            bail!("{}", String::from_utf8_lossy(&text).trim());
-        };
-        Ok(Mounted { device, watched: stays.then(|| ours.into()) })
+        device.with_context(|| String::from_utf8_lossy(&helper.stderr).trim().to_owned())
     }
 
     /// Changes the options that are the kernel's.

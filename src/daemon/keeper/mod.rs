@@ -44,7 +44,7 @@ const ORPHAN_GRACE: Duration = Duration::from_secs(1);
 /// The keeper's ties to those who started it.
 #[derive(Default, Deserialize, Serialize)]
 pub struct Ties {
-    /// See [`Mounted::watched`](crate::fuse::device::Mounted::watched).
+    /// With `auto_unmount`, the sweeper waits for this to close.
     pub watched: Option<Fd>,
     /// To `warmfs run`. A message says that the command has ended; closed without one, `run` was killed.
     pub lifeline: Option<Link>,

@@ -196,13 +196,15 @@ fn options_of_mount_8_take_effect() {
 }
 
 #[test]
-fn auto_unmount_clears_the_mount_of_a_killed_keeper_and_no_other() {
+fn auto_unmount_clears_the_mount_of_a_killed_keeper() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "x");
-    let mount = sandbox.mount(&["-o", "auto_unmount"]);
-    kill_worker(&mount);
-    warmfs().arg("upgrade").arg(&mount.path).succeed();
-    assert_eq!(mount.read("file"), b"x");
-    mount.crash();
-    wait_until("it is cleared away", || !is_mounted(&sandbox.mountpoint));
+    for flag in ["--ttl=1h", "--immutable"] {
+        let mount = sandbox.mount(&["-o", "auto_unmount", flag]);
+        kill_worker(&mount);
+        warmfs().arg("upgrade").arg(&mount.path).succeed();
+        assert_eq!(mount.read("file"), b"x");
+        mount.crash();
+        wait_until("it is cleared away", || !is_mounted(&sandbox.mountpoint));
+    }
 }

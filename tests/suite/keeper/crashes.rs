@@ -93,7 +93,7 @@ fn locks_are_held_throughout_and_waiters_get_their_turn() {
 }
 
 #[test]
-fn files_that_lost_their_name_or_their_mode_stay_open() {
+fn files_that_lost_their_name_stay_open() {
     let sandbox = Sandbox::new();
     let names = ["unlinked", "replaced", "moved", "outside", "outside-replaced"];
     names.iter().for_each(|name| _ = sandbox.write(name, name));
