@@ -12,6 +12,7 @@ mod keeper;
 mod link;
 mod mount;
 mod namespace;
+mod relay;
 mod remote;
 mod run;
 mod settings;

@@ -14,9 +14,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::ForkResult;
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getpid, getsid, waitpid};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getpid, waitpid};
 use serde::{Deserialize, Serialize};
 
 use super::exec::die_with;
@@ -24,7 +23,7 @@ use super::keeper::{Events, Keeper, Ties};
 use super::link::Link;
 use super::namespace::Namespace;
 use super::state::{Attachment, MountState, Origin};
-use super::{Parse, Plan, Settings, detach};
+use super::{Parse, Plan, Settings, detach, relay};
 use crate::control::Connection;
 use crate::fuse::mounts::Mount;
 use crate::fuse::{device, sees_one_user};
@@ -99,7 +98,7 @@ pub fn run(directories: &[PathBuf], flags: &[OsString], command: &[OsString], pa
         become_command(&directories, &theirs, command, parent)
     })?;
     drop(theirs);
-    let status = pass_signals_on(child, &passed_on)?;
+    let status = relay::pass_signals_on(child, &passed_on)?;
     let wall_time = began.elapsed();
     // So that a flush can be interrupted.
     SigSet::from(Signal::SIGINT).thread_unblock()?;
@@ -192,25 +191,6 @@ fn become_command(
     Ok(ExitCode::from(code))
 }
 
-/// Returns when the command has ended.
-fn pass_signals_on(command: Pid, signals: &SigSet) -> anyhow::Result<ExitStatus> {
-    let signals = SignalFd::with_flags(signals, SfdFlags::SFD_CLOEXEC)?;
-    let leads_session = getsid(None) == Ok(getpid());
-    loop {
-        if let Some((_, status)) = waitpid(Some(command), WaitOptions::NOHANG)? {
-            return Ok(ExitStatus::from_raw(status.as_raw()));
-        }
-        let Ok(Some(signal)) = signals.read_signal() else { continue };
-        let number = signal.ssi_signo as i32;
-        // A terminal signals the whole group, the command included, except that it hangs up on the leader alone.
-        let is_from_terminal = signal.ssi_code == libc::SI_KERNEL && !(number == libc::SIGHUP && leads_session);
-        if number != libc::SIGCHLD && !is_from_terminal && signal.ssi_pid as i32 != command.as_raw_pid() {
-            // SAFETY: it is our child, and has not been reaped. Real-time signals have no name in rustix.
-            unsafe { libc::kill(command.as_raw_pid(), number) };
-        }
-    }
-}
-
 /// Takes the stats, lets the namespace go, and waits for the keepers that end with it.
 fn finish(directories: Vec<Directory>, progress: Link) -> Vec<Used> {
     let hear = || progress.is_ready(Duration::ZERO).then(|| progress.receive()).flatten();
@@ -253,9 +233,14 @@ impl Outcome {
         let Some(number) = self.status.signal() else { return ExitCode::from(self.status.code().unwrap_or(1) as u8) };
         // The command's core is the one worth having.
         let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
-        // SAFETY: it installs no handler, and the signal waits until it is unblocked.
-        unsafe { (libc::signal(number, libc::SIG_DFL), libc::raise(number)) };
-        let _ = Signal::try_from(number).and_then(|signal| SigSet::from(signal).thread_unblock());
+        let mut fatal = *SigSet::empty().as_ref();
+        // SAFETY: it installs no handler, and the set is initialised. Real-time signals have no name in nix.
+        unsafe {
+            libc::signal(number, libc::SIG_DFL);
+            libc::sigaddset(&mut fatal, number);
+            libc::pthread_sigmask(libc::SIG_UNBLOCK, &fatal, std::ptr::null_mut());
+            libc::raise(number);
+        }
         ExitCode::from(128 + number as u8)
     }
 }

@@ -10,6 +10,7 @@ mod harness;
 mod keeper;
 mod posix;
 mod report;
+mod run;
 mod serve;
 mod stats;
 mod tracing;

@@ -1,0 +1,94 @@
+//! `warmfs run`, and mounts that are made for a container or bound into one.
+
+mod access;
+mod containers;
+mod jobs;
+mod lifetime;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::process::Command;
+
+use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use rustix::process::Pid;
+
+use crate::support::*;
+
+const ROOT: User = User { uid: 0, gid: 0, groups: &[] };
+const ALICE: User = User { uid: 4001, gid: 4001, groups: &[4100] };
+
+/// A cluster's node: `/dev/fuse` is open to all, `warmfs` is on `PATH`, and Alice owns only `home`.
+struct Node {
+    sandbox: Sandbox,
+}
+
+impl Node {
+    fn new() -> Self {
+        let sandbox = Sandbox::new();
+        let device = sandbox.tmpfs("devices", "size=1m").join("fuse");
+        mknodat(CWD, &device, FileType::CharacterDevice, Mode::empty(), makedev(10, 229)).unwrap();
+        fs::set_permissions(&device, Permissions::from_mode(0o666)).unwrap();
+        rustix::mount::mount_bind(&device, "/dev/fuse").unwrap();
+        // The checkout may be closed to other users.
+        let binary = sandbox.directory("bin").join("warmfs");
+        fs::hard_link(WARMFS, &binary).or_else(|_| fs::copy(WARMFS, &binary).map(drop)).unwrap();
+        chown(sandbox.directory("home"), Some(ALICE.uid), Some(ALICE.gid)).unwrap();
+        Self { sandbox }
+    }
+
+    /// In the sandbox, which is `$TOP`. Scripts may call `await NAME`, which returns after [`Node::release`].
+    fn shell(&self, user: User, script: &str) -> Command {
+        let (mut command, top) = (user.shell(script), self.sandbox.path("."));
+        let top = top.canonicalize().unwrap();
+        command.env("PATH", format!("{}/bin:/usr/bin:/bin:/usr/sbin", top.display())).env("TOP", &top);
+        command.env("XDG_CACHE_HOME", top.join(format!("home/cache-{}", user.uid))).current_dir(top);
+        command.env("BASH_FUNC_await%%", r#"() { until [[ -e $TOP/$1 || ! -e $TOP ]]; do sleep 0.05 || :; done; }"#);
+        command
+    }
+
+    /// `warmfs run ARGUMENTS -- bash -c SCRIPT`.
+    fn run(&self, user: User, arguments: &str, script: &str) -> Command {
+        let mut command = self.shell(user, &format!(r#"exec warmfs run {arguments} -- bash -euo pipefail -c "$1""#));
+        command.arg(script);
+        command
+    }
+
+    fn release(&self, name: &str) {
+        fs::write(self.sandbox.path(name), "").unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.sandbox.path(name)).unwrap()
+    }
+
+    /// The living processes that descend from this node's commands.
+    fn processes(&self) -> Vec<Pid> {
+        let mark = format!("TOP={}\0", self.sandbox.path(".").canonicalize().unwrap().display());
+        let marked = |entry: fs::DirEntry| {
+            String::from_utf8_lossy(&fs::read(entry.path().join("environ")).ok()?).contains(&mark).then_some(())?;
+            Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)
+        };
+        fs::read_dir("/proc").unwrap().flatten().filter_map(marked).collect()
+    }
+
+    #[track_caller]
+    fn expect_nothing_left(&self) {
+        wait_until("every process of the run ends", || self.processes().is_empty());
+        assert!(!is_mounted(&self.sandbox.source));
+    }
+}
+
+#[track_caller]
+fn await_line(job: &Process, line: &str) {
+    wait_until(line, || {
+        let stderr = job.stderr();
+        assert!(!stderr.contains("error") && !stderr.contains("bash:"), "{stderr}");
+        job.stdout().lines().any(|printed| printed == line)
+    });
+}
+
+/// The stats that a script printed as its last output.
+#[track_caller]
+fn stats_in(output: &str) -> Stats {
+    Stats(serde_json::from_str(&output[output.find('{').expect("stats were printed")..]).unwrap())
+}
