@@ -154,7 +154,7 @@ impl Slot {
         let tiers = &earned.fetcher.tiers;
         loop {
             let mut state = match guess {
-                Guess::Block { file, index, .. }
+                Guess::Block { file, index }
                     if !tiers.has(&file, index) && !earned.fetcher.is_fetching(&file.address(index)) =>
                 {
                     let on_end = move |outcome| self.end_with(outcome);

@@ -39,7 +39,7 @@ pub trait Folder: Send + Sync {
 
 /// One thing to do, which has been paid for.
 pub enum Guess {
-    Block { file: Arc<CachedFile>, index: u64, is_sibling: bool },
+    Block { file: Arc<CachedFile>, index: u64 },
     Open(Arc<Path>),
     Entry(Arc<dyn Folder>, usize),
 }
@@ -198,7 +198,7 @@ impl Frontier {
                     }
                     credit.spend(0, bytes);
                     blocks.advance();
-                    return Some(Guess::Block { file: file.clone(), index, is_sibling: *is_sibling });
+                    return Some(Guess::Block { file: file.clone(), index });
                 }
                 Place::Unopened | Place::Opening => {
                     *place = Place::Opening;

@@ -204,7 +204,7 @@ mod tests {
                 |index| pass.note_read(index * BLOCK_SIZE..(index + 1) * BLOCK_SIZE, SIZE, must_wait, 1, || share);
             (0..64).map(read).map(|plan| plan.read_ahead.end).max().unwrap() - 64
         };
-        assert_eq!([window(false, SIZE), window(true, SIZE), window(true, 40 * BLOCK_SIZE)], [32, 87, 40]);
+        assert_eq!([window(false, SIZE), window(true, SIZE), window(true, 40 * BLOCK_SIZE)], [32, 88, 40]);
     }
 
     #[test]

@@ -18,7 +18,8 @@ fn event(op: Op, end_ns: u64, path: &str) -> Event {
 fn write(writer: Writer, events: impl IntoIterator<Item = Event>) -> Summary {
     let queue = Queue::default();
     events.into_iter().for_each(|event| queue.push(event));
-    writer.run(&queue, &crossbeam_channel::bounded(0).1)
+    let (_, stopped) = crossbeam_channel::bounded(0);
+    writer.run(&queue, &stopped)
 }
 
 fn begin(max_size: u64) -> (tempfile::TempDir, PathBuf, Writer, Handover) {

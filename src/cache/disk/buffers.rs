@@ -123,7 +123,8 @@ mod tests {
         let first = buffers[0].as_ptr();
         buffers.into_iter().for_each(|buffer| pool.give_back(buffer));
         assert!((MAX_IDLE_BYTES - 2 * size..=MAX_IDLE_BYTES).contains(&pool.idle_bytes.load(Relaxed)));
-        assert_eq!(pool.take(size).as_ptr(), first);
+        let again = pool.take(size);
+        assert_eq!(again.as_ptr(), first);
         pool.free_idle();
         assert_eq!(pool.idle_bytes.load(Relaxed), 0);
     }

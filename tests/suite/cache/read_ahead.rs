@@ -62,49 +62,121 @@ fn sequential_read_fetches_in_parallel_and_each_block_once() {
     }
 }
 
-/// Reads these of the files on a new mount, and gives how many files the source was asked to open by its end.
-fn opens_after_reading(sandbox: &Sandbox, slow: &SlowSource, files: &[(PathBuf, Vec<u8>)], flags: &[&str]) -> u64 {
+/// Reads the files in shuffled order, with eight readers.
+fn read_together(mount: &Mount, files: &[(PathBuf, Vec<u8>)]) {
+    let mut files = files.to_vec();
+    files.shuffle(&mut StdRng::seed_from_u64(1));
+    std::thread::scope(|scope| {
+        for share in files.chunks(files.len().div_ceil(8)) {
+            scope.spawn(|| Dataset { files: share.to_vec() }.read_epoch(&mount.path, 1));
+        }
+    });
+}
+
+fn read_ahead(mount: &Mount, counter: &str) -> u64 {
+    mount.stats().0["read_ahead"][counter].as_u64().unwrap()
+}
+
+/// Reads the files on a new mount with nothing cached, and gives what the source has sent by its end.
+fn fetched_for(sandbox: &Sandbox, slow: &SlowSource, files: &[(PathBuf, Vec<u8>)], flags: &[&str]) -> u64 {
     let _ = fs::remove_dir_all(&sandbox.cache);
     slow.reset_counts();
     let mount = sandbox.mount_source(slow.path(), &[&["--immutable"], flags].concat());
-    names_in(&mount.join("d00"));
-    Dataset { files: files.to_vec() }.read_epoch(&mount.path, 1);
+    read_together(&mount, files);
     mount.unmount();
-    slow.count(Call::Open)
-}
-
-/// With a pause after half, since nothing is read ahead while the disk lags behind.
-fn read_most_of(mount: &Mount, data: &Dataset) {
-    let [half, more] = [0..50, 50..70].map(|part| Dataset { files: data.files[part].to_vec() });
-    half.read_epoch(&mount.path, 1);
-    wait_until_written(mount, "disk", half.bytes());
-    more.read_epoch(&mount.path, 1);
+    slow.bytes_read()
 }
 
 #[test]
-fn rest_of_a_directory_is_read_ahead_once_most_of_it_has_been() {
+fn first_epoch_is_read_ahead_of_and_each_byte_is_fetched_once() {
     let sandbox = Sandbox::new();
-    let data = files_of(&sandbox, &[10 * KIB; 100]);
-    let slow = sandbox.slow_source(SlowOptions::default());
+    let data = files_of(&sandbox, &[4 * KIB; 800]);
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(20));
+    let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
+    read_together(&mount, &data.files);
+    let (fetched, used) = (read_ahead(&mount, "bytes_fetched"), read_ahead(&mount, "bytes_used"));
+    assert!(used > data.bytes() / 8 && used <= fetched, "{used} of {fetched}");
+    mount.unmount();
+    assert_eq!(slow.bytes_read(), data.bytes());
+}
+
+#[test]
+fn few_files_cost_their_own_bytes_and_more_at_most_nine_times_that() {
+    let sandbox = Sandbox::new();
+    let mut data = files_of(&sandbox, &[KIB; 2000]);
+    data.files.shuffle(&mut StdRng::seed_from_u64(2));
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(20));
+    assert_eq!(fetched_for(&sandbox, &slow, &data.files[..20], &[]), 20 * KIB as u64);
+    let files = fetched_for(&sandbox, &slow, &data.files[..150], &[]) / KIB as u64;
+    assert!((151..=9 * 150).contains(&files), "{files}");
+}
+
+#[test]
+fn no_other_file_is_fetched_if_the_user_says_so_or_nothing_could_keep_it() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[KIB; 200]);
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(10));
+    let no_room = ["--min-free=100%", "--memory-size=0"];
+    for flags in [&["--read-ahead=off"][..], &["--read-ahead=sequential"], &no_room, &no_room[..1]] {
+        assert_eq!(fetched_for(&sandbox, &slow, &data.files[60..140], flags), 80 * KIB as u64, "{flags:?}");
+    }
+}
+
+#[test]
+fn background_rate_caps_what_is_read_ahead() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[20 * KIB; 300]);
+    let (slow, began) = (sandbox.slow_source(SlowOptions::delay_ms(10)), std::time::Instant::now());
+    let files: Vec<_> = data.files.iter().step_by(3).cloned().collect();
+    let ahead = fetched_for(&sandbox, &slow, &files, &["--background-rate=20KiB"]) / (20 * KIB as u64) - 100;
+    assert!(ahead <= began.elapsed().as_secs() + 3, "{ahead} files in {:?}", began.elapsed());
+}
+
+#[test]
+fn one_file_of_a_large_directory_costs_few_stats() {
+    let sandbox = Sandbox::new();
+    (0..6000).for_each(|index| drop(sandbox.write(format!("wide/{index}"), "x")));
+    settle(&sandbox.source);
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(1));
+    let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
+    assert_eq!(mount.read("wide/3000"), b"x");
+    mount.unmount();
+    assert!(slow.count(Call::Stat) <= 100);
+}
+
+#[test]
+fn random_rows_of_a_file_that_no_tier_can_hold_cost_little_more_than_themselves() {
+    const ROW: u64 = 12_000;
+    let sandbox = Sandbox::new();
+    huge_file(&sandbox);
+    let mut random = StdRng::seed_from_u64(3);
+    for (flag, cache) in [("--disk-size=8MiB", 8 * MIB as u64), ("--max-file-size=8MiB", 0)] {
+        let mount = sandbox.mount(&["--immutable", flag]);
+        let file = File::open(mount.join("huge")).unwrap();
+        for _ in 0..1000 {
+            file.read_exact_at(&mut [0; ROW as usize], random.random_range(0..40_000) * ROW).unwrap();
+        }
+        assert!(source_bytes(&mount) <= 2 * (1000 * ROW + cache), "{} with {flag}", source_bytes(&mount));
+    }
+}
+
+#[test]
+fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[10 * KIB; 400]);
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(20));
     let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
     names_in(&mount.join("d00"));
-    read_most_of(&mount, &data);
-    wait_until_written(&mount, "disk", data.bytes());
-    wait_until("the rest is fetched", || slow.bytes_read() >= data.bytes());
-    data.read_epoch(&mount.path, 2);
-    assert_eq!((slow.count(Call::Open), slow.bytes_read()), (100, data.bytes()));
-}
-
-#[test]
-fn files_are_not_read_ahead_for_half_a_directory_nor_beyond_the_bytes_read_nor_without_free_room() {
-    let sandbox = Sandbox::new();
-    let data = files_of(&sandbox, &[&[KIB; 80][..], &[100 * KIB; 40]].concat());
-    let slow = sandbox.slow_source(SlowOptions::default());
-    assert_eq!(opens_after_reading(&sandbox, &slow, &data.files[60..], &[]), 60);
-    assert_eq!(opens_after_reading(&sandbox, &slow, &data.files[..80], &[]), 80);
-    for no_room in ["--disk-size=0", "--min-free=100%"] {
-        assert_eq!(opens_after_reading(&sandbox, &slow, &data.files[40..], &[no_room]), 80, "{no_room}");
-    }
+    let ([(failing, content), (edited, _)], others) = data.files.split_first_chunk().unwrap();
+    slow.inject(Call::Read, failing, Fault::Errno(libc::EIO));
+    sandbox.write(edited, [7; 10 * KIB]);
+    // Each miss in their directory brings it to the front, and the others earn the credit.
+    read_together(&mount, others);
+    wait_until("both were tried", || [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0));
+    assert_eq!(errno(fs::read(mount.join(failing))), libc::EIO);
+    slow.heal();
+    assert!(mount.read(failing) == *content);
+    assert_eq!(wait_for("the listing is corrected", || fs::read(mount.join(edited)).ok()), [7; 10 * KIB]);
 }
 
 #[test]
@@ -116,24 +188,6 @@ fn one_file_read_again_and_again_brings_in_no_other() {
     let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join(&data.files[0].0)).unwrap();
     (0..90).for_each(|_| file.read_exact_at(&mut [0; 512], 0).unwrap());
     assert_eq!(source_bytes(&mount), 400 * KIB as u64);
-}
-
-#[test]
-fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth() {
-    let sandbox = Sandbox::new();
-    let data = files_of(&sandbox, &[10 * KIB; 100]);
-    let slow = sandbox.slow_source(SlowOptions::default());
-    let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
-    names_in(&mount.join("d00"));
-    let [(failing, content), (edited, _)] = data.files.last_chunk().unwrap();
-    slow.inject(Call::Read, failing, Fault::Errno(libc::EIO));
-    sandbox.write(edited, [7; 10 * KIB]);
-    read_most_of(&mount, &data);
-    wait_until("both were tried", || [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0));
-    assert_eq!(errno(fs::read(mount.join(failing))), libc::EIO);
-    slow.heal();
-    assert!(mount.read(failing) == *content);
-    assert_eq!(wait_for("the listing is corrected", || fs::read(mount.join(edited)).ok()), [7; 10 * KIB]);
 }
 
 #[test]
