@@ -215,7 +215,7 @@ impl Job {
         !matches!(self.goal, Goal::Read { is_sequential: false })
             || self.remote_lease.is_some()
             || tiers.stores_for(&self.file).iter().any(|store| store.would_keep(&self.item))
-            || tiers.memory.free_bytes_for(self.file.size) >= self.item.address.length() as u64
+            || tiers.free_memory_for(self.file.size) >= self.item.address.length() as u64
     }
 
     fn read_source(mut self) -> Option<Step> {

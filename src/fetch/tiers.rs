@@ -59,7 +59,12 @@ impl Tiers {
 
     /// How much of a file of this size this machine could keep without evicting anything.
     pub fn free_bytes_for(&self, file_size: u64) -> u64 {
-        self.disk_for(file_size).map_or_else(|| self.memory.free_bytes_for(file_size), Disk::free_bytes)
+        self.disk_for(file_size).map_or_else(|| self.free_memory_for(file_size), Disk::free_bytes)
+    }
+
+    /// None for a file past the limit, whose blocks only pass through memory on their way to a sequential reader.
+    pub(super) fn free_memory_for(&self, file_size: u64) -> u64 {
+        if file_size <= self.max_file_size { self.memory.free_bytes_for(file_size) } else { 0 }
     }
 
     fn memory_has_whole(&self, key: Key, size: u64) -> bool {

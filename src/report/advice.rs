@@ -73,7 +73,9 @@ fn amplification_advice(report: &Report) -> Option<String> {
     let remedy = if fetched as f64 > 1.5 * set.bytes as f64 && disk_size.is_none_or(|size| size < set.disk_bytes) {
         format!("Blocks were fetched again and again: --disk-size {} would keep them.", size_flag(set.disk_bytes))
     } else {
-        "Small reads each fetched a block. Unless the job comes back for the rest, use --read-ahead off.".into()
+        "Small reads each fetched a block. Unless the job comes back for the rest, use --max-file-size 1MiB, \
+         which leaves larger files uncached."
+            .into()
     };
     Some(format!(
         "The job asked for {} and waited for {} from the source, {times:.0} times as much. {remedy}",
@@ -91,7 +93,9 @@ fn source_advice(report: &Report, ledger: &Ledger) -> Vec<String> {
     let mut advice = Vec::from_iter(size_advice(report));
     // A live mount checks names with the source whatever its caches hold.
     let is_mostly_lookups = rules::lookup_advice(report.waits.share(report.lookups_us)).is_some();
-    if !report.is_immutable() && is_mostly_lookups && ledger[Kind::SourceData].all_us < ledger.source_us() / 10.0 {
+    let is_only_lookups = report.waits.share(report.lookups_us) > 0.9;
+    let has_little_data = is_only_lookups || ledger[Kind::SourceData].all_us < ledger.source_us() / 10.0;
+    if !report.is_immutable() && is_mostly_lookups && has_little_data {
         return advice;
     }
     if report.settings.as_ref().is_some_and(|settings| settings.read_ahead.as_deref() == Some("off")) {

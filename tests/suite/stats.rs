@@ -89,7 +89,7 @@ fn watch_shows_throughput_and_ends_with_its_user_its_reader_or_its_mount() {
 }
 
 #[test]
-fn other_users_may_read_the_files_but_not_query_or_control_the_mount() {
+fn other_users_may_read_the_files_and_the_stats_but_not_control_the_mount() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "content");
     let mount = sandbox.mount(&["--allow-other", "--trace", "trace"]);
@@ -98,10 +98,10 @@ fn other_users_may_read_the_files_but_not_query_or_control_the_mount() {
     assert_eq!(User::NOBODY.program("cat").arg(mount.join("file")).succeed(), "content");
     let as_nobody = |arguments: &[&str]| User::NOBODY.program(&binary).args(arguments).run();
     let [mountpoint, file] = [&mount.path, &second].map(|path| path.to_str().unwrap());
-    for arguments in [&["stats", mountpoint][..], &["trace", "stop", mountpoint], &["trace", "start", mountpoint, file]]
-    {
+    for arguments in [&["trace", "stop", mountpoint][..], &["trace", "start", mountpoint, file]] {
         assert_eq!(as_nobody(arguments).expect_error(1, "owner").stdout, "");
     }
+    as_nobody(&["stats", mountpoint]).expect_code(0);
     assert!(!fs::exists(second).unwrap());
     sandbox.warmfs().args(["trace", "stop", "mount"]).succeed();
 }

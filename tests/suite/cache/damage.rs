@@ -133,7 +133,7 @@ fn cache_deleted_while_mounted_comes_back_and_is_shared_again() {
     }
     // A use of its own would store the blocks again, so the second mount is only watched until it has moved over.
     let holds_the_new_ledger = || {
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", second.pid().as_raw_nonzero())).unwrap();
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", second.worker_pid())).unwrap();
         descriptors
             .flatten()
             .any(|fd| fs::read_link(fd.path()).is_ok_and(|to| to == sandbox.cache.join("mount-v1/ledger")))

@@ -107,7 +107,7 @@ fn assert_short(log: &str) {
 
 /// A figure of the daemon's `/proc/PID/status`, in bytes.
 fn memory_of(mount: &Mount, field: &str) -> usize {
-    let status = fs::read_to_string(format!("/proc/{}/status", mount.pid().as_raw_nonzero())).unwrap();
+    let status = fs::read_to_string(format!("/proc/{}/status", mount.worker_pid())).unwrap();
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB
 }

@@ -113,7 +113,8 @@ fn scattered_rows_that_each_fetch_a_block_are_told_how_to_read_less() {
     let found = trial.run(&["--immutable"], job);
     let before = trial.slow.bytes_read();
     assert!(advice_with(&found, "times as much").is_some(), "{found:#}");
-    let found = trial.run(&["--immutable", "--read-ahead", advised_value(&found, "the rest, use --read-ahead ")], job);
+    let found =
+        trial.run(&["--immutable", "--max-file-size", advised_value(&found, "the rest, use --max-file-size ")], job);
     assert!(trial.slow.bytes_read() * 10 < before, "{} against {before}", trial.slow.bytes_read());
     assert_eq!(advice_with(&found, "times as much"), None);
 }

@@ -61,6 +61,11 @@ impl Mount {
         self.pid
     }
 
+    /// The process that answers requests.
+    pub fn worker_pid(&self) -> u64 {
+        self.stats().0["pid"].as_u64().unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
         pidfd_send_signal(&self.daemon, signal).unwrap();
     }
