@@ -152,12 +152,14 @@ impl Flags {
     /// The flags that the user gave, and those that the environment stands for, free of the working directory.
     pub fn given(&self, matches: &ArgMatches) -> anyhow::Result<Vec<OsString>> {
         let mut given = Vec::new();
-        // A token that the environment names for other programs must not stop a mount that needs none.
+        // A token that the environment names for other programs must not stop a mount that needs none. A secret counts
+        // without a remote too, since the disk's keys derive from it.
         let variables = [
             ("--token-file", &["WARMFS_TOKEN_FILE", "PFIO_HTTP_BEARER_TOKEN_PATH"][..]),
             ("--secret-file", &["WARMFS_SECRET_FILE"]),
         ];
-        for (flag, names) in variables.into_iter().filter(|_| self.remote.is_some()) {
+        for (flag, names) in variables.into_iter().filter(|(flag, _)| self.remote.is_some() || *flag == "--secret-file")
+        {
             let path = names.iter().filter_map(std::env::var_os).find(|path| !path.is_empty());
             given.extend(path.map(|path| with_path(flag, &path)).transpose()?);
         }

@@ -68,7 +68,7 @@ fn live_mount_that_waits_for_lookups_is_told_the_flags_that_end_them() {
 #[test]
 fn advised_disk_size_prefetch_and_remote_each_spare_the_job_the_source() {
     let sandbox = Sandbox::new();
-    let dataset = Dataset::create(&sandbox.source, 1, 12, 60 * KIB..=60 * KIB);
+    let dataset = Dataset::create(&sandbox.source, 1, 30, 240 * KIB..=240 * KIB);
     let trial = Trial::new(sandbox, 2);
     let job = |mount: &Mount| {
         for epoch in 0..3 {
