@@ -8,6 +8,7 @@ mod cluster;
 mod faults;
 mod harness;
 mod keeper;
+mod operate;
 mod posix;
 mod report;
 mod run;

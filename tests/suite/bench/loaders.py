@@ -130,3 +130,7 @@ def stalling():
     finally:
         time.sleep(0.2)
         print("cleaned up")
+
+
+def read_mount():
+    return (path.read_bytes() for path in Path(os.environ["DATA"]).glob("*/*"))

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{assert_close, column, number, partial_report};
-use crate::support::{MIB, Run, WARMFS, shell, wait_until, warmfs};
+use crate::support::{Dataset, MIB, Run, Sandbox, WARMFS, settle, shell, wait_until, warmfs};
 
 /// A user's working directory.
 struct Project(TempDir);
@@ -193,4 +193,20 @@ fn a_loader_that_cannot_run_gets_a_clear_error() {
         assert_eq!(project.bench(function, flags).run().expect_error(code, cause).stdout, "", "{function} {flags}");
     }
     project.bench("loaders:ragged", "--profile os:getcwd").run().expect_error(1, "must return a finite number");
+}
+
+#[test]
+fn each_epoch_has_the_hits_of_the_mounts_that_it_read() {
+    let sandbox = Sandbox::new();
+    let data = Dataset::create(&sandbox.source, 0, 10, 100..=100);
+    settle(&sandbox.source);
+    let _idle = sandbox.mount_with(&sandbox.source, &sandbox.directory("idle"), &sandbox.cache, &[]);
+    let (mount, project) = (sandbox.mount(&["--immutable"]), Project::new());
+    let bench = |flags| project.bench("loaders:read_mount", flags).env("DATA", &mount.path).run();
+    let report = bench("--epochs 2 --json").json();
+    assert_eq!(column(&column(&column(&report["epochs"], "tiers"), "source"), "bytes_read"), json!([1000, 0]));
+    assert_eq!(report["mounts"], json!([mount.path]));
+    data.drop_pages(&mount.path);
+    let text = bench("").expect_code(0).stdout;
+    assert!(text.contains("10 (1000 B)") && text.contains(&format!("counted by {}", mount.path.display())), "{text}");
 }
