@@ -200,8 +200,8 @@ fn each_epoch_has_the_hits_of_the_mounts_that_it_read() {
     let sandbox = Sandbox::new();
     let data = Dataset::create(&sandbox.source, 0, 10, 100..=100);
     settle(&sandbox.source);
-    let _idle = sandbox.mount_with(&sandbox.source, &sandbox.directory("idle"), &sandbox.cache, &[]);
     let (mount, project) = (sandbox.mount(&["--immutable"]), Project::new());
+    let _idle = sandbox.mount_with(&sandbox.source, &sandbox.directory("idle"), &sandbox.cache, &[]);
     let bench = |flags| project.bench("loaders:read_mount", flags).env("DATA", &mount.path).run();
     let report = bench("--epochs 2 --json").json();
     assert_eq!(column(&column(&column(&report["epochs"], "tiers"), "source"), "bytes_read"), json!([1000, 0]));

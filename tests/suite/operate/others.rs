@@ -71,11 +71,12 @@ fn ordinary_users_mount_lends_nobody_its_owners_rights() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "12345");
     set_fuse_mode(&sandbox, "666");
-    let prepare = "chown 4001 cache mount; echo user_allow_other >fuse.conf; mount --bind fuse.conf /etc/fuse.conf";
+    let prepare = "chown 65534 cache mount; echo user_allow_other >fuse.conf; mount --bind fuse.conf /etc/fuse.conf";
     shell(prepare).current_dir(sandbox.path("")).succeed();
     let mount = "./warmfs mount source mount --cache-dir cache --allow-other --log-file cache/log";
-    let _mount = Mount::start(&mut as_user(&sandbox, MEMBER, mount), &sandbox.mountpoint);
-    as_user(&sandbox, MEMBER, "./warmfs prefetch --pin mount; ./warmfs status mount; ./warmfs evict mount").succeed();
-    as_user(&sandbox, User::NOBODY, "./warmfs stats mount").succeed();
-    as_user(&sandbox, User::NOBODY, "./warmfs status mount").run().expect_error(1, "unless the mount is root's");
+    let _mount = Mount::start(&mut as_user(&sandbox, User::NOBODY, mount), &sandbox.mountpoint);
+    as_user(&sandbox, User::NOBODY, "./warmfs prefetch --pin mount; ./warmfs status mount; ./warmfs evict mount")
+        .succeed();
+    as_user(&sandbox, MEMBER, "./warmfs stats mount").succeed();
+    as_user(&sandbox, MEMBER, "./warmfs status mount").run().expect_error(1, "unless the mount is root's");
 }

@@ -8,11 +8,11 @@ const SMALL: [&str; 4] = ["--immutable", "--disk-size=8MiB", "--memory-size=0", 
 fn pins_hold_across_remounts_and_for_other_mounts_until_evicted() {
     let sandbox = Sandbox::new();
     fill(&sandbox, &[("kept", 4), ("flood", 12)]);
-    let beside = sandbox.mount_with(&sandbox.source, &sandbox.directory("beside"), &sandbox.cache, &SMALL);
-    let mount = sandbox.mount(&SMALL);
+    let mount_on = |name| sandbox.mount_with(&sandbox.source, &sandbox.directory(name), &sandbox.cache, &SMALL);
+    let (mount, beside) = (mount_on("first"), mount_on("beside"));
     on(&mount.join("kept"), "prefetch --pin").succeed();
     mount.unmount();
-    let mount = sandbox.mount(&SMALL);
+    let mount = mount_on("again");
     for flooding in [&mount, &beside] {
         shell("cat flood/* >/dev/null").current_dir(&flooding.path).succeed();
         on(&flooding.join("flood"), "prefetch").run().expect_code(1);

@@ -43,8 +43,8 @@ fn stored_listings_spare_the_source_every_call_on_a_file() {
     let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
     on(&mount.path, "prefetch").succeed();
     mount.unmount();
-    slow.reset_counts();
     let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
+    slow.reset_counts();
     assert_eq!(status(&mount.path), [1100, 11000, 1100, 11000, 0]);
     assert!(data.files.iter().all(|(name, _)| slow.count_under(Call::Stat, name) == 0));
     assert_eq!([Call::Open, Call::Read, Call::List].map(|call| slow.count(call)), [0; 3]);
@@ -54,12 +54,11 @@ fn stored_listings_spare_the_source_every_call_on_a_file() {
 fn follows_memory_alone_and_what_other_processes_do_to_the_disk() {
     let sandbox = Sandbox::new();
     fill(&sandbox, &[("d", 2)]);
-    let in_memory =
-        sandbox.mount_with(&sandbox.source, &sandbox.directory("other"), &sandbox.cache, &["--disk-size=0"]);
+    let mount_on = |name, flags| sandbox.mount_with(&sandbox.source, &sandbox.directory(name), &sandbox.cache, flags);
+    let in_memory = mount_on("in-memory", &["--disk-size=0"]);
     in_memory.read("d/0");
     assert_eq!(status(&in_memory.path), [2, 2 * MIB, 1, MIB, 0]);
-    let (mount, beside) = (sandbox.mount(&[]), sandbox.directory("beside"));
-    let beside = sandbox.mount_with(&sandbox.source, &beside, &sandbox.cache, &[]);
+    let (mount, beside) = (mount_on("first", &[]), mount_on("beside", &[]));
     on(&beside.path, "prefetch").succeed();
     assert_eq!(status(&mount.path)[3], 2 * MIB);
     on(&sandbox.cache, "cache clear --cache-dir").succeed();
