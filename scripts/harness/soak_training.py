@@ -11,6 +11,7 @@ from .programs import Argument, Program
 from .session import JOBS, TORCH_PYTHON, HarnessError
 
 IMAGES = 2000
+CLASSES = 10
 EPOCHS = 3
 
 
@@ -23,9 +24,9 @@ def digests(output: str) -> list[tuple[int, int]]:
     return [(epoch["images"], epoch["digest"]) for epoch in map(json.loads, output.splitlines())]
 
 
-def drop_pages(root: Path) -> None:
+def drop_pages(directory: Path) -> None:
     """Otherwise the kernel would serve the later epochs alone."""
-    for path in root.glob("*/*"):
+    for path in directory.iterdir():
         with path.open("rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -35,7 +36,7 @@ def run(binary: Path, scratch: Path) -> bool:
         raise HarnessError("PyTorch is missing: run scripts/setup torch")
     source, is_right = scratch / "images", True
     source.mkdir()
-    programs.run(TORCH_PYTHON, "-I", JOBS / "images.py", source, IMAGES, 10)
+    programs.run(TORCH_PYTHON, "-I", JOBS / "images.py", source, IMAGES, CLASSES)
     expected = digests(programs.run(*job(source, 1, 0))) * EPOCHS
     time.sleep(SETTLING_S)
     for kind, flag in (("live", "--grace=0"), ("immutable", "--immutable")):
@@ -47,7 +48,7 @@ def run(binary: Path, scratch: Path) -> bool:
             rounds = 0
             while training.process.poll() is None:
                 mount.kill_worker()
-                drop_pages(mount.path)
+                drop_pages(mount.path / f"class{rounds % CLASSES:03}")
                 programs.run(binary, "upgrade", mount.path)
                 rounds += 1
                 time.sleep(1)

@@ -10,6 +10,7 @@ mod handles;
 mod holders;
 mod locks;
 mod lookup;
+mod moves;
 mod names;
 mod node;
 mod nodes;
@@ -34,6 +35,7 @@ use parking_lot::{Condvar, Mutex};
 use custody::Custody;
 use handles::Handles;
 use holders::Holders;
+use moves::Moves;
 use node::FileId;
 use nodes::Nodes;
 use retries::Retries;
@@ -57,6 +59,7 @@ pub struct Live {
     descriptors: Descriptors<FileId>,
     snapshots: Snapshots,
     holders: Holders,
+    moves: Moves,
     retries: Retries,
     custody: Arc<Custody>,
 }
@@ -82,12 +85,15 @@ impl Live {
             move_ended: Condvar::new(),
             descriptors: Descriptors::new(),
             snapshots: Snapshots::restore(&custody),
+            moves: Moves::restore(&custody),
             retries: Retries::default(),
             context,
             handles,
             holders,
             custody,
         });
+        let follower = live.clone();
+        live.context.fetcher.scheduler.run(Lane::Metadata, move || follower.follow_interrupted_moves(|_| true));
         let weak = Arc::downgrade(&live);
         std::thread::Builder::new().name("housekeeping".into()).spawn(move || {
             while weak.upgrade().map(|live| live.keep_house()).is_some() {

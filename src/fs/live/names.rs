@@ -156,6 +156,7 @@ impl Live {
             (nodes.child(from.0, from.1), nodes.child(to.0, to.1))
         };
         let doomed = (!exchange).then(|| self.prepare_to_lose(&user, to.0, to.1)).flatten();
+        let _noted = (self.moves.begin(moved, from, to), self.moves.begin(other.filter(|_| exchange), to, from));
         let destination = self.by_name(caller, to.0, self.open_dir(&user, to.0))?;
         self.change_name((caller, &user), from, |dir| {
             self.take_name(&destination, to.1, &Vec::from_iter(moved.into_iter().chain(other)), || {

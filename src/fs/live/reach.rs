@@ -66,6 +66,7 @@ impl Live {
             if is_refused {
                 return Err(Errno::ACCESS);
             }
+            self.follow_interrupted_moves(|moved| self.nodes.lock().ancestry(node).any(|(above, _)| above == moved));
             let mut nodes = self.nodes.lock();
             let is_undecided = |nodes: &mut Nodes| nodes.is_path_moving(node) && !nodes.has_path_moved(node, began);
             self.move_ended.wait_while_for(&mut nodes, is_undecided, MOVE_PATIENCE);

@@ -3,7 +3,7 @@
 //! A record has a kind, a key, a count and a value. A value is never changed in place: the new cell is
 //! written, then published by one store, and then the old one is freed. A kill between the last two leaves
 //! both, and the later generation counts. The index is in ordinary memory, and is rebuilt on opening.
-//! docs/formats.md has the layout.
+//! `cells` has the layout.
 
 mod cells;
 
@@ -32,6 +32,7 @@ impl Kind {
     pub const LOCK_HOLDER: Self = Self(4);
     pub const PASSTHROUGH: Self = Self(5);
     pub const READER_BACKUP: Self = Self(6);
+    pub const MOVE: Self = Self(7);
 }
 
 pub struct Table {

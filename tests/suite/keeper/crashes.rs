@@ -139,6 +139,28 @@ fn change_in_flight_fails_and_read_in_flight_does_not() {
 }
 
 #[test]
+fn what_is_open_or_entered_follows_a_rename_that_was_in_flight() {
+    let sandbox = Sandbox::new();
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &["--ttl=0"]);
+    let _ = (sandbox.write("old/open", "x"), sandbox.write("old/closed", "y"));
+    let text = "os.chdir('mount/old'); file = open('open'); meet('inside')
+assert (file.read(), open('closed').read(), sorted(os.listdir())) == ('x', 'y', ['closed', 'open'])";
+    let mut job = script(&sandbox, text).start();
+    meet(&sandbox, &mut job, "inside", || {
+        slow.inject(Call::Change, "", Fault::Hang);
+        let mover = script(&sandbox, "os.rename('mount/old', 'mount/new')").start();
+        wait_until("the rename hangs", || slow.hung_calls() == 1);
+        kill_worker(&mount);
+        mover.finish().expect_error(1, "Input/output error");
+        kill_worker(&mount);
+        slow.heal();
+    });
+    job.finish().expect_code(0);
+    assert_eq!(names_in(&mount.path), ["new"]);
+}
+
+#[test]
 fn five_quick_deaths_end_the_mount_cleanly() {
     let sandbox = Sandbox::new();
     let daemon = sandbox.warmfs().args(["mount", "-f", "source", "mount"]).start();

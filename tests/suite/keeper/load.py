@@ -102,6 +102,19 @@ def change_names() -> None:
             assert not there.exists()
 
 
+def read_renamed() -> None:
+    (source / "here").mkdir()
+    (source / "here/file").write_bytes(b"content")
+    os.chdir(mount / "here")
+    for _ in steps():
+        old, new = ("here", "there") if (source / "here").exists() else ("there", "here")
+        # After a rename that failed, the mount may show the old name for the TTL.
+        with tolerating(IN_A_CHANGE), contextlib.suppress(FileNotFoundError):
+            (mount / old).rename(mount / new)
+        with tolerating(IN_ANY_CALL):
+            assert Path("file").read_bytes() == b"content"
+
+
 def write_mapping() -> None:
     content = bytearray(1 << 18)
     (mount / "mapped").write_bytes(content)

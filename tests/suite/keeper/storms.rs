@@ -12,7 +12,7 @@ use super::end_worker;
 use crate::support::*;
 
 const READERS: &[&str] = &["read", "read_mapping", "list_directory"];
-const WRITERS: &[&str] = &["append", "change_names", "lock", "read_unlinked"];
+const WRITERS: &[&str] = &["append", "change_names", "lock", "read_unlinked", "read_renamed"];
 const ROOT: User = User { uid: 0, gid: 0, groups: &[] };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,7 +48,7 @@ fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
         (Blow::Kill, false) => "old-kernel",
     };
     let mut roles = READERS.to_vec();
-    if flags != "--immutable" {
+    if !flags.contains("--immutable") {
         roles.extend(WRITERS.iter().chain((tolerance != "old-kernel").then_some(&"write_mapping")));
     }
     let start = |role: &&str| {
@@ -94,11 +94,14 @@ fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
         held.all(|entry| fs::read_link(entry.path()).is_ok_and(|path| path.parent() != Some(&sandbox.source)))
     });
     assert!(!mount.unmount().contains("panicked"));
+    if flags.contains("--trace") {
+        assert!(!Trace::read(&sandbox.cache.join("trace.json")).named("fs:write").is_empty());
+    }
 }
 
 #[test]
 fn kills_fail_no_read_and_double_no_change() {
-    storm(Blow::Kill, ROOT, "--ttl=100ms", true);
+    storm(Blow::Kill, ROOT, "--ttl=100ms --trace=cache/trace.json", true);
 }
 
 #[test]
@@ -114,6 +117,11 @@ fn kills_fail_nothing_on_a_dataset() {
 #[test]
 fn kills_fail_nothing_on_a_dataset_without_root() {
     storm(Blow::Kill, User::NOBODY, "--immutable", true);
+}
+
+#[test]
+fn kills_fail_nothing_that_the_kernel_reads_by_itself() {
+    storm(Blow::Kill, ROOT, "--immutable --passthrough", true);
 }
 
 #[test]

@@ -51,6 +51,42 @@ fn flags_change_the_caches_the_remote_and_the_token_and_outlast_a_crash() {
 }
 
 #[test]
+fn mount_over_its_own_source_is_kept_and_upgraded() {
+    let sandbox = Sandbox::new();
+    let mount = sandbox.mount_with(&sandbox.source, &sandbox.source, &sandbox.cache, &["--ttl=0"]);
+    fs::write(mount.join("file"), "x").unwrap();
+    kill_worker(&mount);
+    upgrade(&mount, &[]).expect_code(0);
+    fs::rename(mount.join("file"), mount.join("moved")).unwrap();
+    mount.unmount();
+    assert_eq!(fs::read(sandbox.source.join("moved")).unwrap(), b"x");
+}
+
+#[test]
+fn upgrade_survives_kills_and_rivals_and_yields_to_sigterm() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "x");
+    let mount = sandbox.mount(&["--ttl=0", "--grace=0"]);
+    let start = || [(); 3].map(|()| warmfs().arg("upgrade").arg(&mount.path).start());
+    for is_killed in [false, true, true] {
+        let commands = start();
+        if is_killed {
+            // It may have retired this very moment.
+            let _ = kill_process(wait_for("there is a worker", || worker_of(&mount)), Signal::KILL);
+        }
+        let codes = commands.map(|command| command.finish().status.code());
+        assert!(codes.iter().all(|code| matches!(code, Some(0 | 1))) && (is_killed || codes.contains(&Some(0))));
+        assert_eq!(mount.read("file"), b"x");
+        upgrade(&mount, &[]).expect_code(0);
+    }
+    let commands = start();
+    mount.signal(Signal::TERM);
+    commands.into_iter().for_each(|command| drop(command.finish()));
+    wait_until("the daemon exits", || !mount.is_running());
+    assert!(!is_mounted(&mount.path));
+}
+
+#[test]
 fn refused_upgrade_says_why_and_leaves_the_worker_alone() {
     let sandbox = Sandbox::new();
     let (mount, server) = (sandbox.mount(&[]), ScriptedServer::start(|_| Answer::Store));
