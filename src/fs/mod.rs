@@ -35,6 +35,8 @@ use crate::source::{Attrs, Errno, Source, SourceFile, Timestamp, User};
 
 pub type Fs = dyn Filesystem;
 
+const ACCESS_ACL: &str = "system.posix_acl_access";
+
 fn is_writing(flags: OFlags) -> bool {
     flags.intersects(OFlags::WRONLY | OFlags::RDWR)
 }

@@ -95,7 +95,9 @@ impl Source {
         let known = self.root.filesystems.known();
         // Stored keys have no inode number anywhere below a FUSE root, whatever is mounted there.
         let has_inode = known.describe(attrs.device).has_stable_inodes && !known.root.is_fuse;
-        let inode = if has_inode { attrs.inode } else { 0 };
+        // A rename gives one ctime to the file that it moves and the one that it replaces, which may still be open.
+        let stand_in = if attrs.links == 0 { u64::MAX } else { 0 };
+        let inode = if has_inode { attrs.inode } else { stand_in };
         Version { size: attrs.size, mtime: attrs.mtime, ctime: attrs.ctime, inode }
     }
 

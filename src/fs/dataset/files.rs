@@ -185,10 +185,13 @@ impl Reader {
                 known.birth != 0 && source.filesystem(known).has_stable_inodes && source.is_same_file(known, &found);
             Ok((found, Arc::new(file), is_proven, is_borrowed))
         };
+        // A caller whom the source refuses must meet a new mode or owner at an open.
+        let has_same_access = |found: &Attrs| (found.mode, found.uid, found.gid) == (known.mode, known.uid, known.gid);
         match held.map_or_else(by_name, Ok) {
             Ok((found, ..)) if source.version(&found) == source.version(known) => return Ok(()),
-            // A caller whom the source refuses must meet the new mode at an open.
-            Ok((found, file, is_proven, false)) if nodes.adopt(node, &found, is_proven) => {
+            Ok((found, file, is_proven, is_borrowed))
+                if (!is_borrowed || has_same_access(&found)) && nodes.adopt(node, &found, is_proven) =>
+            {
                 self.pool_key(&found).into_iter().for_each(|key| descriptors.put(key, file.clone()));
                 self.files.context.kernel.expire_attrs(node.id);
                 listings.correct(&node.parent.path, node.name(), known);

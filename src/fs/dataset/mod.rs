@@ -30,8 +30,8 @@ use files::Files;
 use lookahead::Lookahead;
 use nodes::{DirNode, Node};
 
+use super::{ACCESS_ACL, Room, SourceTree, Stat, is_acl, is_writing, read_xattr};
 use super::{Caller, Context, DirEntry, Entry, Filesystem, HandleId, Needs, NodeId, Opened, ReadDone, Result};
-use super::{Room, SourceTree, Stat, is_acl, is_writing, read_xattr};
 use crate::cache::BLOCK_SIZE;
 use crate::fetch::scheduler::Priority;
 use crate::readahead::prefetch::walk::Tree;
@@ -39,7 +39,6 @@ use crate::source::{Errno, SourceFile, User, Xattrs};
 
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
-const ACCESS_ACL: &str = "system.posix_acl_access";
 
 pub struct Dataset {
     files: Arc<Files>,
@@ -135,7 +134,11 @@ impl Dataset {
     fn open_for_metadata(&self, user: &User, id: NodeId) -> Result<SourceFile> {
         let path = self.path_of(id, None).ok_or(Errno::STALE)?;
         match as_user_or_daemon(user, |user| self.files.context.source.open_file(user, &path, OFlags::PATH)) {
-            Err(Errno::NOENT | Errno::NOTDIR) => Err(Errno::STALE),
+            // Otherwise the kernel's second try would find it in the listing again.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) if id != NodeId::ROOT => {
+                self.files.retire(id);
+                Err(Errno::STALE)
+            }
             opened => opened,
         }
     }
@@ -228,9 +231,9 @@ impl Filesystem for Dataset {
     }
 
     fn read_link(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
-        let (known, link) = (self.files.nodes.attrs(node)?, self.open_for_metadata(&self.user(caller), node));
-        match link.and_then(|link| Ok((link.stat()?, link))) {
-            Ok((found, link)) if (found.kind(), found.size, found.mtime) == (known.kind(), known.size, known.mtime) => {
+        let (known, link) = (self.files.nodes.attrs(node)?, self.open_for_metadata(&self.user(caller), node)?);
+        match link.stat() {
+            Ok(found) if (found.kind(), found.size, found.mtime) == (known.kind(), known.size, known.mtime) => {
                 Ok(link.read_link()?.into_vec())
             }
             Ok(_) | Err(Errno::STALE) => {

@@ -48,7 +48,7 @@ impl<'a> Refresh<'a> {
     }
 
     fn in_source(&self, path: &Path) -> String {
-        self.files.context.source.full_path(path).display().to_string()
+        format!("{} in the source", self.files.context.source.full_path(path).display())
     }
 
     /// Stored listings of directories that this mount has never seen are replaced too, for later mounts.

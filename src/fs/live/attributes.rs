@@ -6,9 +6,10 @@ use std::sync::Arc;
 use rustix::fs::OFlags;
 
 use super::Live;
+use super::acl::Acl;
 use super::reach::Intent;
 use crate::clock::monotonic_ns;
-use crate::fs::{Caller, HandleId, NodeId, Result, Stat, is_acl};
+use crate::fs::{ACCESS_ACL, Caller, HandleId, NodeId, Result, Stat, is_acl, read_xattr};
 use crate::source::{AttrChanges, Errno, SourceFile, User};
 
 impl Live {
@@ -60,6 +61,25 @@ impl Live {
         let user = self.user(caller, &[node]);
         let file = self.held(node).map_or_else(|| self.metadata_of(caller, &user, node).map(Arc::new), Ok)?;
         self.by_name(caller, node, read(&file, &user))
+    }
+
+    pub(super) fn get_xattr(&self, caller: Caller, id: NodeId, name: &OsStr) -> Result<Vec<u8>> {
+        let (began, value) = (monotonic_ns(), self.read_xattrs(caller, id, |file, user| read_xattr(file, user, name)));
+        if name == ACCESS_ACL
+            && matches!(value, Ok(_) | Err(Errno::NODATA))
+            && let Ok(node) = self.nodes.lock().get_mut(id)
+        {
+            node.acl = (value.is_ok() || id == NodeId::ROOT).then(|| Box::new(Acl { value: value.clone(), began }));
+        }
+        value
+    }
+
+    /// The kernel keeps every ACL but the root's, and asks for that on each path walk of a user who is not its owner.
+    pub(super) fn recent_root_acl(&self) -> Option<Result<Vec<u8>>> {
+        let nodes = self.nodes.lock();
+        let root = nodes.get(NodeId::ROOT).ok()?;
+        let acl = root.acl.as_ref().filter(|acl| acl.began > root.changed && !self.ttl_since(acl.began).is_zero())?;
+        Some(acl.value.clone())
     }
 
     pub(super) fn change_xattr(

@@ -11,10 +11,10 @@ use rustix::fs::{OFlags, RenameFlags, SeekFrom};
 use super::Live;
 use super::reach::Intent;
 use crate::fs::{
-    Caller, Context, DirEntry, Entry, Filesystem, HandleId, LockRequest, Needs, NodeId, Opened, ReadDone, Result, Stat,
-    read_xattr,
+    ACCESS_ACL, Caller, Context, DirEntry, Entry, Filesystem, HandleId, LockRequest, Needs, NodeId, Opened, ReadDone,
+    Result, Stat,
 };
-use crate::source::{AttrChanges, NewEntry, RangeLock};
+use crate::source::{AttrChanges, Errno, NewEntry, RangeLock, User};
 
 impl Filesystem for Live {
     fn context(&self) -> &Context {
@@ -60,8 +60,12 @@ impl Filesystem for Live {
         Ok(self.by_name(caller, node, link.read_link())?.into_vec())
     }
 
+    fn try_xattr(&self, node: NodeId, name: &OsStr) -> Option<Result<Vec<u8>>> {
+        (node == NodeId::ROOT && name == ACCESS_ACL).then(|| self.recent_root_acl())?
+    }
+
     fn xattr(&self, caller: Caller, node: NodeId, name: &OsStr) -> Result<Vec<u8>> {
-        self.read_xattrs(caller, node, |file, user| read_xattr(file, user, name))
+        self.get_xattr(caller, node, name)
     }
 
     fn xattr_names(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
@@ -82,7 +86,11 @@ impl Filesystem for Live {
 
     fn seek(&self, caller: Caller, node: NodeId, to: SeekFrom) -> Result<u64> {
         self.checked_stat(caller, node)?;
-        self.reader(&self.user(caller, &[node]), node)?.seek(to)
+        match self.reader(&self.user(caller, &[node]), node) {
+            // The caller has the file open, perhaps through a descriptor that they were handed.
+            Err(Errno::ACCESS) => self.reader(&User::default(), node)?.seek(to),
+            file => file?.seek(to),
+        }
     }
 
     fn release(&self, handle: HandleId) -> Option<Box<dyn Send>> {

@@ -2,6 +2,7 @@
 //!
 //! Each field of [`Live`] owns one kind of state. The other files here are its operations, by subject.
 
+mod acl;
 mod attributes;
 mod custody;
 mod directories;
@@ -115,8 +116,8 @@ impl Live {
         }
         // We cannot see the groups of a caller in another PID namespace. The kernel can, and has let it come this far.
         let nodes = self.nodes.lock();
-        let on_the_way = about.iter().flat_map(|node| nodes.ancestry(*node)).map(|(_, node)| &node.attrs);
-        user.with_groups(on_the_way.filter(|attrs| attrs.favours_group()).map(|attrs| attrs.gid))
+        let on_the_way = about.iter().flat_map(|node| nodes.ancestry(*node));
+        user.with_groups(on_the_way.flat_map(|(_, node)| node.favoured_groups()))
     }
 
     /// The user to change the source as.

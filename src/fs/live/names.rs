@@ -129,7 +129,7 @@ impl Live {
 
     pub(super) fn remove_name(&self, caller: Caller, parent: NodeId, name: &OsStr, is_dir: bool) -> Result<()> {
         let user = self.writer(caller, &[parent])?;
-        let doomed = self.prepare_to_lose(&user, parent, name);
+        let doomed = self.prepare_to_lose(caller, &user, parent, name);
         self.change_name((caller, &user), (parent, name), |dir| {
             self.take_name(dir, name, doomed.as_slice(), || {
                 dir.remove(name, is_dir)?;
@@ -155,7 +155,7 @@ impl Live {
             let nodes = self.nodes.lock();
             (nodes.child(from.0, from.1), nodes.child(to.0, to.1))
         };
-        let doomed = (!exchange).then(|| self.prepare_to_lose(&user, to.0, to.1)).flatten();
+        let doomed = (!exchange).then(|| self.prepare_to_lose(caller, &user, to.0, to.1)).flatten();
         let _noted = (self.moves.begin(moved, from, to), self.moves.begin(other.filter(|_| exchange), to, from));
         let destination = self.by_name(caller, to.0, self.open_dir(&user, to.0))?;
         self.change_name((caller, &user), from, |dir| {
@@ -183,13 +183,13 @@ impl Live {
         }
     }
 
-    fn prepare_to_lose(&self, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
+    fn prepare_to_lose(&self, caller: Caller, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
         let node = self.nodes.lock().child(parent, name)?;
         self.pin_if_open(user, node);
         // On NFS, a descriptor that we merely pooled would leave a hidden file in the directory.
         let id = self.file_id(node).ok()?;
         self.close_unless_open(id);
-        self.retries.let_go(id);
+        self.retries.let_go(caller, id);
         Some(node)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 
+use super::acl::Acl;
 use super::pages::Pages;
 use crate::fs::NodeId;
 use crate::source::Attrs;
@@ -45,4 +46,14 @@ pub struct Node {
     /// A tier may hold the version in `attrs`, under the newest name.
     pub may_be_cached: bool,
     pub pages: Pages,
+    /// Only if it has one, or is the root.
+    pub acl: Option<Box<Acl>>,
+}
+
+impl Node {
+    /// The groups that may be what lets a caller use the file.
+    pub fn favoured_groups(&self) -> impl Iterator<Item = u32> {
+        let named = self.acl.iter().flat_map(|acl| acl.favoured_groups(self.attrs.mode));
+        named.chain(self.attrs.favours_group().then_some(self.attrs.gid))
+    }
 }

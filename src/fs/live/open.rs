@@ -88,7 +88,10 @@ impl Live {
         let (began, source) = (monotonic_ns(), &self.context.source);
         let (file, attrs) =
             open_as(&user, flags, |user| self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent))?;
-        self.retries.end(caller);
+        // The truncation of `O_TRUNC` is still to come, as a request that names no handle.
+        if intent == Intent::Look {
+            self.retries.end(caller);
+        }
         let mut nodes = self.nodes.lock();
         let is_changed = source.version(&nodes.get(node)?.attrs) != source.version(&attrs);
         nodes.observe(node, &attrs, began);

@@ -17,8 +17,8 @@ pub struct OpenState {
     pinned: Option<Arc<SourceFile>>,
     /// The keeper's duplicate of a reader's descriptor, which a successor pins.
     pub backup: Option<Kept>,
-    /// Opened from the cache alone, under this path, which still finds its blocks once the name is gone.
-    pub cached_as: Option<Arc<Path>>,
+    /// Opened from the cache alone, as this, which still finds its blocks once the name is gone.
+    pub cached_as: Option<(Arc<Path>, Attrs)>,
     /// Its latest version that is no longer in the source, to be evicted first once nobody reads it.
     pub outdated: Option<Box<(Arc<Path>, Attrs)>>,
 }

@@ -1,13 +1,12 @@
 //! Reading: a settled file through the caches, and any other straight from the source.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use super::Live;
 use crate::fetch::scheduler::Lane;
 use crate::fetch::{CachedFile, FetchError, Served};
 use crate::fs::{HandleId, NodeId, Opener, ReadDone, Result};
-use crate::source::{Errno, SourceFile, User};
+use crate::source::{Attrs, Errno, SourceFile, User};
 use crate::stats::{Op, Tier};
 use crate::trace::Task;
 
@@ -78,9 +77,10 @@ impl Reader {
     fn cached_file(&self) -> Option<Arc<CachedFile>> {
         let mut nodes = self.live.nodes.lock();
         let attrs = nodes.get(self.node).ok().filter(|node| self.live.is_settled(&nodes, self.node, node))?.attrs;
-        let (path, is_reachable): (Arc<Path>, _) = match nodes.path(self.node) {
-            Ok(path) => (path.into(), nodes.is_reachable(self.node)),
-            Err(_) => (nodes.open_state(self.node)?.cached_as.clone()?, false),
+        let is_current = |old: &Attrs| (old.size, old.mtime, old.ctime) == (attrs.size, attrs.mtime, attrs.ctime);
+        let ((path, attrs), is_reachable) = match nodes.path(self.node) {
+            Ok(path) => ((path.into(), attrs), nodes.is_reachable(self.node)),
+            Err(_) => (nodes.open_state(self.node)?.cached_as.clone().filter(|(_, old)| is_current(old))?, false),
         };
         nodes.note_use(self.node, self.settled_version);
         nodes.get_mut(self.node).ok()?.may_be_cached = true;

@@ -18,7 +18,9 @@ impl Live {
         let source = &self.context.source;
         let found = match source.stat_uncached(&User::default(), path) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) => None,
-            found => Some(found.with_context(|| format!("cannot look at {}", source.full_path(path).display()))?),
+            found => Some(
+                found.with_context(|| format!("cannot look at {} in the source", source.full_path(path).display()))?,
+            ),
         };
         let parent = path.parent().and_then(|parent| self.nodes.lock().find(parent));
         if let Some((parent, name)) = parent.zip(path.file_name()) {
@@ -69,9 +71,9 @@ impl Live {
                 Ok(())
             }
             // A failure is no absence: the files that a job has open must keep their names.
-            Err(errno) => {
-                Err(errno).with_context(|| format!("cannot list {}", self.context.source.full_path(&path).display()))
-            }
+            Err(errno) => Err(errno).with_context(|| {
+                format!("cannot list {} in the source", self.context.source.full_path(&path).display())
+            }),
         }
     }
 

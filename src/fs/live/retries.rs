@@ -107,8 +107,10 @@ impl Retries {
     }
 
     /// For a file that is about to be removed, which NFS would keep under a hidden name while we have it open.
-    pub fn let_go(&self, id: FileId) {
-        self.found.remove(|note| note.about.0 == id);
+    /// Another caller's second try may still need it, and has no third.
+    pub fn let_go(&self, remover: Caller, id: FileId) {
+        let is_over = |note: &Note<_>| (note.tid == remover.tid && note.tid != 0) || note.made.elapsed() > RETRY_WINDOW;
+        self.found.remove(|note| note.about.0 == id && is_over(note));
     }
 
     pub fn end_older_than(&self, age: Duration) {

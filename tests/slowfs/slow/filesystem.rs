@@ -127,6 +127,10 @@ impl Backing {
         let mut listing: Listing = [".", ".."].map(|name| (node.0, FileType::Directory, name.into())).into();
         for entry in fs::read_dir(self.root.join(path))? {
             let entry = entry?;
+            // As on filers, ZFS and CephFS.
+            if [".snapshot", ".zfs", ".snap"].iter().any(|hidden| entry.file_name() == *hidden) {
+                continue;
+            }
             listing.extend(
                 FileType::from_std(entry.file_type()?).map(|kind| (self.node(entry.ino()).0, kind, entry.file_name())),
             );

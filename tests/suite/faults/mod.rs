@@ -1,5 +1,6 @@
 //! Faults that real sources, schedulers and containers bring out.
 
+mod access;
 mod daemon;
 mod dataset;
 mod disk;

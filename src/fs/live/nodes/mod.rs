@@ -144,6 +144,7 @@ impl Nodes {
             is_expired: false,
             may_be_cached: false,
             pages: Pages::default(),
+            acl: None,
         };
         self.nodes.entry(id).insert_entry(Box::new(node)).into_mut()
     }
@@ -277,6 +278,7 @@ impl Nodes {
     pub fn note_opened(&mut self, handle: &FileHandle, cached_as: Option<Arc<Path>>) {
         // The kernel may forget a node before we have handled its last release.
         self.add_dependent(handle.node);
+        let cached_as = cached_as.zip(self.get(handle.node).ok().map(|node| node.attrs));
         let open = self.open.entry(handle.node).or_default();
         open.add(handle);
         open.cached_as = cached_as.or(open.cached_as.take());
