@@ -51,7 +51,7 @@ pub struct Attrs {
 }
 
 /// One state of a file's content. ctime catches `cp -p`; the inode number catches swapped directories.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Version {
     pub size: u64,
     pub mtime: Timestamp,

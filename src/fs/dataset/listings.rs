@@ -20,7 +20,7 @@ use crate::fetch::listings::StoredListing;
 use crate::fetch::scheduler::{Lane, Priority};
 use crate::fs::{Context, Result};
 use crate::sharded::Sharded;
-use crate::source::{Attrs, Errno, SETTLE_TIME, User, Xattrs};
+use crate::source::{Attrs, Errno, SETTLE_TIME, User, Version, Xattrs};
 
 /// How much is kept of directories that the kernel has forgotten.
 const IDLE_BYTES: usize = 32 << 20;
@@ -259,13 +259,10 @@ impl Listings {
         let Context { config, source, fetcher, .. } = &self.context;
         let (namespace, path) = (&config.keys.namespace, &directory.path);
         let is_public = directory.is_reachable && directory.attrs.others_may_read();
-        StoredListing {
-            fetcher,
-            namespace,
-            key: namespace.listing(path, &source.version(&directory.attrs)),
-            path,
-            is_public,
-        }
+        // Many bucket mounts date a directory by when they first saw it, which no other mount would agree with.
+        let is_dated = source.filesystem(&directory.attrs).has_directory_times;
+        let version = if is_dated { source.version(&directory.attrs) } else { Version::default() };
+        StoredListing { fetcher, namespace, key: namespace.listing(path, &version), path, is_public }
     }
 
     fn may_store<'a>(&self, directory: &'a Directory) -> Option<&'a Loaded> {

@@ -77,10 +77,14 @@ fn new_mount_of_a_bucket_shows_what_it_holds_now() {
             assert_eq!(log.matches("--trust-listings").count(), 1, "{log}");
         }
     };
-    bucket.while_mounted(&rclone, || check("a:old gone:old"));
-    ["/d/a", "/d/b"].iter().for_each(|key| bucket.send("PUT", key, "new"));
-    bucket.send("DELETE", "/d/gone", "");
-    bucket.while_mounted(&rclone, || check("a:new b:new"));
+    bucket.while_mounted(&rclone, || {
+        check("a:old gone:old");
+        // This leaves the times of the directory as they are, even with an rclone that dates it anew at each mount.
+        shell("echo new >a; echo new >b; rm gone").current_dir(rclone.join("d")).succeed();
+        check("a:new b:new");
+    });
+    bucket.send("PUT", "/d/a", "newer");
+    bucket.while_mounted(&rclone, || check("a:newer b:new"));
 }
 
 #[test]
