@@ -16,13 +16,23 @@ pub struct Args {
     /// Files or directories in a mount
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// Instead, keep the data and drop every pin in the mount's cache directory, also of files that are gone
+    #[arg(long)]
+    unpin_all: bool,
 }
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         super::exit_on_interrupt()?;
+        let by_mount = Connection::locate_all(&self.paths)?;
+        if self.unpin_all {
+            for (mount, _) in by_mount {
+                Connection::open(mount)?.request(&Request::UnpinAll)?;
+            }
+            return Ok(ExitCode::SUCCESS);
+        }
         let (mut dropped, mut unpinned, mut failed) = (0, 0, 0);
-        for (mount, paths) in Connection::locate_all(&self.paths)? {
+        for (mount, paths) in by_mount {
             let mut connection = Connection::open(mount)?;
             connection.send(&Request::Evict)?;
             connection.send_paths(paths)?;

@@ -91,6 +91,10 @@ impl Handler {
             Request::Pin { jobs } => self.prefetch(&mut lines, peer, (jobs, true))?,
             Request::Status { path } => self.status(stream, peer, Path::new(&path))?,
             Request::Evict => self.evict(&mut lines, peer)?,
+            Request::UnpinAll => {
+                let disk = self.fs.context().fetcher.tiers.disk_for(0).context("this mount has no disk tier")?;
+                disk.unpin_all().map(|()| Reply::Unpinned)?
+            }
             Request::Upgrade { flags } => {
                 ensure!(!peer.is_tunnelled, "a mount cannot be upgraded from a container; do it where it was made");
                 send(stream, &Reply::SendBinary)?;

@@ -55,6 +55,7 @@ pub enum Request {
     },
     /// Followed by paths too.
     Evict,
+    UnpinAll,
     Status {
         path: OsString,
     },
@@ -92,6 +93,7 @@ pub enum Reply {
     },
     TraceStopped(trace::Summary),
     Refreshed,
+    Unpinned,
     Prefetching(Progress),
     Prefetched(Progress),
     Surveying(Tally),

@@ -235,6 +235,10 @@ impl Disk {
         Ok(self.on_helper(move |disk| disk.space.unpin(&*disk.repaired_directory()?, &keys)).ok_or_else(hung)??)
     }
 
+    pub fn unpin_all(&self) -> Result<(), PinError> {
+        Ok(self.on_helper(|disk| disk.space.unpin_all(&*disk.repaired_directory()?)).ok_or_else(hung)??)
+    }
+
     /// Another process's change shows within a second. No I/O.
     pub fn is_pinned(&self, key: Key) -> bool {
         self.space.index.is_pinned(key)

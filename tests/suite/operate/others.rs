@@ -51,6 +51,7 @@ fn steering_stays_with_the_owner_and_a_private_mount_answers_nobody_else() {
     for words in [
         "prefetch --pin mount",
         "evict mount",
+        "evict --unpin-all mount",
         "refresh mount",
         "trace start mount t",
         "trace stop mount",

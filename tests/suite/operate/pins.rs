@@ -59,3 +59,19 @@ fn pin_moves_to_the_version_that_was_stored() {
     assert_eq!(status(&mount.path), [1, MIB, 1, MIB, MIB]);
     assert_eq!(on(&sandbox.cache, "cache info --json --cache-dir").run().json()["pinned_files"], 1);
 }
+
+#[test]
+fn pins_of_files_that_are_gone_can_be_dropped_without_losing_data() {
+    let sandbox = Sandbox::new();
+    fill(&sandbox, &[("gone", 4), ("kept", 2), ("new", 4)]);
+    let mount = sandbox.mount(&SMALL);
+    on(&mount.join("gone"), "prefetch --pin").arg(mount.join("kept")).succeed();
+    mount.unmount();
+    fs::remove_dir_all(sandbox.source.join("gone")).unwrap();
+    let mount = sandbox.mount(&SMALL);
+    on(&mount.path, "prefetch --pin").run().expect_error(1, "nothing was pinned");
+    on(&mount.path, "evict --unpin-all").succeed();
+    assert_eq!(status(&mount.path), [6, 6 * MIB, 2, 2 * MIB, 0]);
+    on(&mount.path, "prefetch --pin").succeed();
+    assert_eq!((status(&mount.path)[4], mount.stats().tier("source", "bytes_read")), (6 * MIB, 4 * MIB as u64));
+}

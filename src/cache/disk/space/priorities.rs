@@ -9,7 +9,7 @@ use rustix::fs::fstatvfs;
 use super::{FILES_PER_WRITE, Space};
 use crate::cache::block::TRAILER_SIZE;
 use crate::cache::disk::directory::Directory;
-use crate::cache::disk::pins::{PinLog, RECORD_SIZE, Record};
+use crate::cache::disk::pins::{self, PinLog, RECORD_SIZE, Record};
 use crate::cache::disk::volume::{Headroom, at_least_zero, cost};
 use crate::cache::disk::{hung, sums};
 use crate::cache::{BLOCK_SIZE, Key};
@@ -100,6 +100,13 @@ impl Space {
         let keys = keys.iter().inspect(|_| directory.watchdog.note_progress());
         let records: Vec<_> = keys.filter(|key| self.index.is_pinned(**key)).map(|key| Record::Unpin(*key)).collect();
         pins.append(directory, &self.index, &records)
+    }
+
+    pub fn unpin_all(&self, directory: &Directory) -> io::Result<()> {
+        let mut log = directory.watchdog.lock(&self.evicting).ok_or_else(hung)?;
+        pins::clear(directory)?;
+        let _lock = directory.locks.share_pins();
+        log.catch_up(directory, &self.index)
     }
 
     /// Other processes hear of it at the next [`Space::exchange_priorities`]. No I/O.
