@@ -94,9 +94,13 @@ impl Tiers {
     }
 
     /// How much of each file, given by key and size, memory and disk hold between them. Reads no data.
+    /// It also brings [`Tiers::is_pinned`] up to date with other mounts.
     pub fn cached_bytes(&self, files: Vec<(Key, u64)>) -> anyhow::Result<Vec<u64>> {
         let on_disk = match &self.kinds.disk {
-            Some(disk) => disk.cached_bytes_of(files.clone()).context(DISK_HANGS)?,
+            Some(disk) => {
+                disk.flush();
+                disk.cached_bytes_of(files.clone()).context(DISK_HANGS)?
+            }
             None => vec![0; files.len()],
         };
         let with_memory = |((key, size), on_disk)| {

@@ -155,7 +155,7 @@ impl Disk {
         self.space.demote(key);
     }
 
-    /// Does now what [`Disk::demote`] left to the background. For the end of the mount.
+    /// Does now what [`Disk::demote`] left to the background, and learns of other processes' pins.
     pub fn flush(&self) {
         // If it fails, a replaced version only waits its turn.
         self.on_helper(|disk| disk.if_working(|directory| disk.space.exchange_priorities(directory).ok()));
