@@ -91,11 +91,13 @@ struct Prefetch<'a> {
     link_out: Mutex<Option<String>>,
 }
 
+type Ended = (Block, Outcome);
+
 /// The blocks on their way.
 struct Window {
     jobs: usize,
     in_flight: usize,
-    ended: (Sender<(Block, Outcome)>, Receiver<(Block, Outcome)>),
+    ended: (Sender<Ended>, Receiver<Ended>),
     /// Files to try again, under their new attributes.
     changed: Vec<Arc<Wanted>>,
 }

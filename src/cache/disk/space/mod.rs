@@ -37,14 +37,17 @@ pub struct Limits {
     pub min_free: MinFree,
 }
 
+/// A replaced version, and whether it was pinned.
+type Demotion = (Key, bool);
+
 pub struct Space {
     limits: Limits,
     pub index: Index,
     /// Held while making room, so that two writers do not both evict for the same shortfall, and while pins change.
     /// Far from the limits, writers do without it.
     evicting: Mutex<PinLog>,
-    /// Replaced versions that are still to be marked on disk, and whether each was pinned.
-    demotions: (Sender<(Key, bool)>, Receiver<(Key, bool)>),
+    /// Replaced versions that are still to be marked on disk.
+    demotions: (Sender<Demotion>, Receiver<Demotion>),
     /// Held during a scan. What other processes had counted when the last one began.
     scanned: Mutex<Option<Tally>>,
     reserved: AtomicU64,
