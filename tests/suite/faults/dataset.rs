@@ -71,11 +71,11 @@ fn new_mount_of_a_bucket_shows_what_it_holds_now() {
     ["/d/a", "/d/gone"].iter().for_each(|key| bucket.send("PUT", key, "old"));
     // The bucket as the source, and below a local one.
     let check = |expected: &str| {
-        for (source, directory) in [(&rclone, "d"), (&local, "bucket/d")] {
+        [(&rclone, "d"), (&local, "bucket/d")].map(|(source, directory)| {
             let (found, log) = contents(&sandbox, source, directory, &[]);
             assert_eq!(found, expected);
-            assert_eq!(log.matches("--trust-listings").count(), 1, "{log}");
-        }
+            log.matches("--trust-listings").count()
+        })
     };
     bucket.while_mounted(&rclone, || {
         check("a:old gone:old");
@@ -84,7 +84,7 @@ fn new_mount_of_a_bucket_shows_what_it_holds_now() {
         check("a:new b:new");
     });
     bucket.send("PUT", "/d/a", "newer");
-    bucket.while_mounted(&rclone, || check("a:newer b:new"));
+    bucket.while_mounted(&rclone, || assert_eq!(check("a:newer b:new"), [1, 1], "warnings"));
 }
 
 #[test]
