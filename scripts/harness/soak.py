@@ -139,8 +139,8 @@ class Soak:
 
     def disrupt(self, server: Iterator[None]) -> Iterator[tuple[bool, str]]:
         """Comes after the watch for leaks, which each new worker would hide."""
-        deadline, rounds = time.monotonic() + self.duration_s / 3, 0
-        for _ in itertools.takewhile(lambda _: time.monotonic() < deadline or not rounds, server):
+        deadline, rounds = time.monotonic() + max(5, self.duration_s / 3), 0
+        for _ in itertools.takewhile(lambda _: time.monotonic() < deadline, server):
             for mount in self.mounts.values():
                 # A worker that is killed within its first second counts towards the end of the mount.
                 time.sleep(self.seeded.uniform(0.5, 1))
@@ -157,7 +157,7 @@ class Soak:
                 self.rotate_traces()
         for kind, mount in self.mounts.items():
             restarts, descriptors = mount.stats()["restarts"], mount.descriptors()
-            yield restarts == rounds, f"{kind} mount: {rounds} kills, {rounds} upgrades, {restarts} restarts"
+            yield 0 < restarts == rounds, f"{kind} mount: {rounds} kills, {rounds} upgrades, {restarts} restarts"
             most = max(self.usage[kind, "descriptors"]) + SLACK["descriptors"]
             yield descriptors <= most, f"{kind} mount: {descriptors} descriptors after them"
 
