@@ -55,6 +55,14 @@ class Case(unittest.TestCase):
 
     version = "4.2"
 
+    def run(self, result=None):
+        """Tells of a failure at once, since the machine may not live to give the summary."""
+        super().run(result)
+        for test, report in result.failures + result.errors:
+            if test is self:
+                print(report, self.log.read_text() if self.log.exists() else "", flush=True)
+        return result
+
     def setUp(self):
         faulthandler.dump_traceback_later(240, exit=True)
         self.scratch = self.directory("/var/tmp")

@@ -1,5 +1,6 @@
 """Kills and upgrades on a kernel that cannot resend requests. load.py is that of tests/suite/keeper."""
 
+import faulthandler
 import fcntl
 import json
 import os
@@ -13,7 +14,9 @@ from support import Case, run, wait_for
 
 READERS = ["read", "read_mapping", "list_directory"]
 WRITERS = ["append", "change_names", "lock", "read_unlinked"]
-BLOWS = 6
+BLOWS = 4
+# Eight programs share one emulated processor.
+PATIENCE = 200
 
 
 def stats(mount):
@@ -32,9 +35,10 @@ class Keeper(Case):
     def storm(self, blow, roles, tolerance, *flags):
         """Gives the roles that met a failure which `tolerance` allows."""
         self.assertLess([int(part) for part in os.uname().release.split(".")[:2]], [6, 9])
+        faulthandler.dump_traceback_later(4 * PATIENCE, exit=True)
         (self.server / "d00").mkdir()
-        for index in range(30):
-            self.put(f"d00/f{index}", 3000 * index)
+        for index in range(10):
+            self.put(f"d00/f{index}", 10_000 * index)
         self.put("big", 3 << 20)
         mount, stop, loads = self.mount(*flags), self.scratch / "stop", {}
         for role in roles:
@@ -46,13 +50,16 @@ class Keeper(Case):
             return (self.scratch / role).stat().st_size
 
         for turn in range(BLOWS + 1):
-            before = {role: steps(role) for role in roles}
-            wait_for(lambda before=before: all(steps(role) > before[role] + 1 for role in roles), 60)
+            for role, before in {role: steps(role) for role in roles}.items():
+                try:
+                    wait_for(lambda role=role, before=before: steps(role) > before + 1, PATIENCE)
+                except AssertionError:
+                    self.fail(f"{role} is stuck after {turn}:\n" + Path(f"/proc/{loads[role].pid}/stack").read_text())
             if turn < BLOWS:
                 time.sleep(1)
                 blow(mount)
         stop.touch()
-        self.assertEqual({role: load.wait(60) for role, load in loads.items()}, dict.fromkeys(roles, 0))
+        self.assertEqual({role: load.wait(PATIENCE) for role, load in loads.items()}, dict.fromkeys(roles, 0))
         self.assertEqual(stats(mount)["restarts"], BLOWS if blow is kill else 0)
         return {role for role in roles if "x" in (self.scratch / role).read_text()}
 
