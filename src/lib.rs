@@ -12,6 +12,8 @@ mod descriptors;
 mod fetch;
 mod fs;
 mod fuse;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod logging;
 mod readahead;
 mod report;

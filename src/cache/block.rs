@@ -58,7 +58,7 @@ pub struct Block {
 }
 
 /// Never 0, which marks an absent block in a list of checksums.
-pub(super) fn checksum(parts: &[&[u8]]) -> u64 {
+pub fn checksum(parts: &[&[u8]]) -> u64 {
     let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
     parts.iter().for_each(|part| digest.update(part));
     digest.finalize().max(1)
@@ -70,7 +70,7 @@ pub(super) fn number_at(bytes: &[u8], offset: usize) -> Option<u64> {
 }
 
 /// Bytes from a tier that are not yet to be believed: the end of `buffer`, from `start` on.
-pub(super) struct Unchecked<B = Vec<u8>> {
+pub struct Unchecked<B = Vec<u8>> {
     pub buffer: B,
     pub start: usize,
 }
@@ -130,7 +130,7 @@ impl Block {
     }
 
     /// Appends the entry, padded to a multiple of `alignment`.
-    pub(super) fn encode(&self, alignment: usize, out: &mut Vec<u8>) {
+    pub fn encode(&self, alignment: usize, out: &mut Vec<u8>) {
         let trailer_start = out.len() + entry_size(self.data.len(), alignment) - TRAILER_SIZE;
         out.extend_from_slice(&self.data);
         out.resize(trailer_start, 0);

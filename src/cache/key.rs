@@ -22,7 +22,7 @@ impl Secret {
         })
     }
 
-    pub(super) fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
+    pub fn parse(bytes: &[u8]) -> anyhow::Result<Self> {
         // A secret of several lines is the same whatever ends them.
         let lines = bytes.split(|byte| matches!(byte, b'\r' | b'\n')).map(<[u8]>::trim_ascii);
         let secret = lines.collect::<Vec<_>>().concat();

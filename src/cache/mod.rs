@@ -3,7 +3,7 @@
 //! A key covers the file's version, so a data entry never changes and no tier is ever invalidated.
 //! A tier that is full, damaged, slow or gone answers with a miss, never with an error.
 
-mod block;
+pub mod block;
 mod breaker;
 pub mod disk;
 pub mod http;

@@ -11,8 +11,8 @@ mod manual;
 mod merge;
 mod mount;
 mod mount_flags;
-mod mount_options;
-mod prefetch;
+pub mod mount_options;
+pub mod prefetch;
 mod refresh;
 mod report;
 mod run;
@@ -39,7 +39,7 @@ const INTERRUPTED: u8 = 130;
     version,
     after_help = "Examples:\n  warmfs run --immutable /nfs/imagenet -- python train.py\n  warmfs mount /nfs/imagenet /mnt/imagenet --immutable"
 )]
-struct Cli {
+pub struct Cli {
     #[command(subcommand)]
     command: Command,
 }

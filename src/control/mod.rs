@@ -11,7 +11,7 @@ mod peer;
 mod permitted;
 mod server;
 mod survey;
-mod tunnel;
+pub mod tunnel;
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, Read, Write};
@@ -132,7 +132,7 @@ pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> 
     stream.write_all(&line)
 }
 
-fn receive<T: DeserializeOwned>(stream: &mut impl BufRead) -> io::Result<T> {
+pub fn receive<T: DeserializeOwned>(stream: &mut impl BufRead) -> io::Result<T> {
     let mut line = Vec::new();
     if stream.take(MAX_LINE).read_until(b'\n', &mut line)? == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());

@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::source::Errno;
 
-const FRAME: usize = 8192;
+pub const FRAME: usize = 8192;
 const PAYLOAD: usize = FRAME - 64;
-const COMMAND: rustix::ioctl::Opcode = rustix::ioctl::opcode::read_write::<[u8; FRAME]>(b'W', 0xf5);
+pub const COMMAND: rustix::ioctl::Opcode = rustix::ioctl::opcode::read_write::<[u8; FRAME]>(b'W', 0xf5);
 /// A command that has not polled for this long has died.
 const SILENCE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);

@@ -9,7 +9,7 @@ mod child;
 mod detach;
 mod exec;
 mod keeper;
-mod link;
+pub mod link;
 mod mount;
 mod namespace;
 mod relay;

@@ -6,7 +6,7 @@ mod context;
 pub mod device;
 mod dispatch;
 mod gate;
-mod journal;
+pub mod journal;
 mod kernel;
 pub mod mounts;
 mod owners;

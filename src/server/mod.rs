@@ -6,7 +6,7 @@
 
 mod budget;
 mod chunks;
-mod entry;
+pub mod entry;
 mod holders;
 mod leases;
 mod ledger;

@@ -3,7 +3,7 @@
 //! Every span feeds the latency histograms. While a trace is being recorded it is also queued for
 //! the writer; a full queue drops it, and never blocks.
 
-mod checkpoint;
+pub mod checkpoint;
 mod file;
 mod queue;
 mod span;

@@ -13,15 +13,15 @@ mod index;
 mod io;
 mod janitor;
 mod large;
-mod ledger;
+pub mod ledger;
 mod locks;
 pub mod maintenance;
 mod open_files;
-mod pins;
+pub mod pins;
 mod small;
 mod space;
 mod store;
-mod sums;
+pub mod sums;
 #[cfg(test)]
 mod tests;
 pub mod volume;

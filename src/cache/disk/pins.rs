@@ -32,7 +32,7 @@ pub enum Record {
 }
 
 impl Record {
-    fn encode(self) -> [u8; RECORD_SIZE as usize] {
+    pub fn encode(self) -> [u8; RECORD_SIZE as usize] {
         let (key, value) = match self {
             Self::Pin(key, size) => (key, size),
             Self::Unpin(key) => (key, 0),
@@ -46,7 +46,7 @@ impl Record {
         bytes
     }
 
-    fn decode(bytes: &[u8]) -> Option<Self> {
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
         let key = Key(*bytes.first_chunk()?);
         let record = match number_at(bytes, 16)? {
             0 => Self::Unpin(key),

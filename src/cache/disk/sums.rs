@@ -48,7 +48,7 @@ pub struct Sums {
     header: Option<(u64, u64)>,
 }
 
-fn header(key: Key, file_size: u64) -> [[u8; 8]; 3] {
+pub fn header(key: Key, file_size: u64) -> [[u8; 8]; 3] {
     let size = file_size.to_le_bytes();
     [MAGIC, size, checksum(&[&key.0, &size]).to_le_bytes()]
 }

@@ -28,7 +28,7 @@ impl Seal {
     }
 
     /// `None` if the system has no random numbers to give.
-    pub(super) fn seal(&self, address: &Address, block: &Block) -> Option<Vec<u8>> {
+    pub fn seal(&self, address: &Address, block: &Block) -> Option<Vec<u8>> {
         let mut nonce = [0; NONCE_LEN];
         SystemRandom::new().fill(&mut nonce).ok()?;
         let mut entry = Vec::with_capacity(block.data().len() + OVERHEAD);
@@ -40,7 +40,7 @@ impl Seal {
         Some(entry)
     }
 
-    pub(super) fn open(&self, address: &Address, mut entry: Vec<u8>) -> Option<Block> {
+    pub fn open(&self, address: &Address, mut entry: Vec<u8>) -> Option<Block> {
         let (sealed, nonce) = entry.split_last_chunk_mut()?;
         let length =
             self.key(address)?.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()?.len();

@@ -23,7 +23,7 @@ pub fn open(path: &Path) -> io::Result<List> {
 }
 
 impl List {
-    fn new(input: Box<dyn Read + Send>) -> Self {
+    pub fn new(input: Box<dyn Read + Send>) -> Self {
         Self { input: Some(BufReader::new(input).bytes()), lines_ended: 0, previous_byte: 0 }
     }
 

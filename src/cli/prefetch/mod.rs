@@ -1,6 +1,6 @@
 //! `warmfs prefetch`.
 
-mod list;
+pub mod list;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

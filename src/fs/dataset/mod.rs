@@ -9,7 +9,7 @@ mod directory;
 mod files;
 mod listings;
 mod lookahead;
-mod nodes;
+pub mod nodes;
 mod refresh;
 #[cfg(test)]
 mod tests;

@@ -14,7 +14,7 @@ mod lookup;
 mod moves;
 mod names;
 mod node;
-mod nodes;
+pub mod nodes;
 mod open;
 mod open_files;
 mod pages;
