@@ -43,7 +43,9 @@ class Keeper(Case):
         mount, stop, loads = self.mount(*flags), self.scratch / "stop", {}
         for role in roles:
             output = self.enterContext(open(self.scratch / role, "wb"))
-            loads[role] = self.spawn(sys.executable, "load.py", role, mount, self.server, stop, tolerance, stdout=output)
+            # Or they would starve a starting worker of the one processor.
+            command = ["nice", "-n19", sys.executable, "load.py", role, mount, self.server, stop, tolerance]
+            loads[role] = self.spawn(*command, stdout=output)
 
         def steps(role):
             self.assertIsNone(loads[role].poll(), role)

@@ -133,7 +133,10 @@ impl Keeper {
         // `warmfs run` takes this to mean that it is worth waiting for us.
         self.ties.lifeline = None;
         let result = match ending {
-            Ok(Ending::Unmounted) => Ok(self.await_worker(DRAIN_AFTER_UNMOUNT + EXIT_PATIENCE, |_| false)),
+            Ok(Ending::Unmounted) => {
+                self.await_worker(DRAIN_AFTER_UNMOUNT + EXIT_PATIENCE, |_| false);
+                Ok(())
+            }
             Ok(Ending::Told) if has_served => self.end_now(),
             outcome => {
                 self.worker.kill();
@@ -259,7 +262,10 @@ impl Keeper {
         let began = Instant::now();
         loop {
             match (Child::spawn(self.binary.as_fd(), &self.state, self.briefing), &mut self.upgrade) {
-                (Ok(worker), _) => break Ok(self.worker = worker),
+                (Ok(worker), _) => {
+                    self.worker = worker;
+                    break Ok(());
+                }
                 (Err(error), Some(upgrade)) if upgrade.stage == Stage::Starting => {
                     upgrade.swap(&mut self.binary, &mut self.state.plan);
                     self.refuse_upgrade(&format!("{error:#}"));

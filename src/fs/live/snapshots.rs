@@ -33,11 +33,14 @@ pub struct Snapshot {
 /// A handle and a run of its names, each with its file type. A later release must be able to read this.
 type Record<N> = (u64, Vec<(N, u8)>);
 
+/// A snapshot, and its copy in the table.
+type Reading = (Arc<Snapshot>, Vec<Kept>);
+
 pub struct Snapshots {
     custody: Arc<Custody>,
     /// Those within the TTL, and how many names they hold.
     recent: Mutex<(LruCache<NodeId, Arc<Snapshot>>, usize)>,
-    being_read: Mutex<HashMap<HandleId, (Arc<Snapshot>, Vec<Kept>)>>,
+    being_read: Mutex<HashMap<HandleId, Reading>>,
 }
 
 impl Snapshot {

@@ -49,7 +49,8 @@ fn checkpoint_that_is_saved_after_sigterm_reaches_the_source() {
 fn grace_ends_on_time_or_with_a_second_signal_or_when_the_mount_is_detached() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "x");
-    let ends: [(&str, fn(&Mount)); 3] = [
+    type End = fn(&Mount);
+    let ends: [(&str, End); 3] = [
         ("300ms", |_| {}),
         ("1h", |mount| mount.signal(Signal::TERM)),
         ("1h", |mount| drop(warmfs().args(["unmount", "--lazy"]).arg(&mount.path).succeed())),
@@ -130,7 +131,8 @@ fn of_many_mounts_at_once_one_is_made() {
     for _ in 0..3 {
         let commands = [(); 8].map(|()| sandbox.warmfs().args(["mount", "source", "mount", "--log-file=log"]).start());
         let refused = commands.into_iter().map(Process::finish).filter(|finished| !finished.status.success());
-        assert_eq!(refused.map(|finished| finished.expect_error(1, "already mounted")).count(), 7);
+        let refused: Vec<_> = refused.map(|finished| finished.expect_error(1, "already mounted")).collect();
+        assert_eq!(refused.len(), 7);
         // The second round and the third begin over a dead one.
         Mount::adopt(&sandbox.mountpoint).crash();
     }
