@@ -224,9 +224,15 @@ impl Job {
             return None;
         }
         let address = self.item.address;
-        let check = if matches!(self.goal, Goal::Read { .. }) { Check::Quick } else { Check::Strict };
+        // Read-ahead's time is compared with the readers', so it must be that of the same calls.
+        let check = if matches!(self.goal, Goal::Store { .. }) { Check::Strict } else { Check::Quick };
         let (read, took) = timed(|| self.file.read(address.offset(), address.length(), check));
-        let SourceBytes { data, confirm } = read.inspect_err(|error| self.outcome.from = Err(*error)).ok()?;
+        let SourceBytes { data, mut confirm } = read.inspect_err(|error| self.outcome.from = Err(*error)).ok()?;
+        // Only a reader's own filesystem could take bytes back from the kernel.
+        if confirm.take_if(|_| !matches!(self.goal, Goal::Read { .. })).is_some_and(|confirm| !confirm()) {
+            self.outcome.from = Err(FetchError::Changed);
+            return None;
+        }
         let block = Block::from_source(&address, data);
         self.land(&block, Tier::Source, took);
         if confirm.is_some_and(|confirm| !confirm()) {

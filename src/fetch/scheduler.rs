@@ -335,7 +335,9 @@ impl Scheduler {
             }
         }
         // SAFETY: helpers use it only under the read lock, and `Lent` takes it back before we return or unwind.
-        let lent = Lent(Arc::new(RwLock::new(Some(unsafe { std::mem::transmute::<&(dyn Fn() + Sync), _>(work) }))));
+        let lent = Lent(Arc::new(RwLock::new(Some(unsafe {
+            std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work)
+        }))));
         for _ in 0..helpers {
             let lent = lent.0.clone();
             self.run_as(priority, lane, move || lent.try_read().iter().flat_map(|work| **work).for_each(|work| work()));

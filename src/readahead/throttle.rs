@@ -18,12 +18,15 @@ const INFLATION: (f64, f64) = (1.3, 1.6);
 const INFLATION_WHEN_USED: (f64, f64) = (2.0, 3.0);
 /// Read-ahead that gets less than this much more done is not worth any delay.
 const LEAST_GAIN: f64 = 1.3;
+/// One slow round may be chance, such as a busy processor.
+const BAD_ROUNDS_TO_PAUSE: u32 = 3;
 
 pub struct Throttle {
     window: f64,
     in_flight: usize,
     last_guess_ended: Option<Instant>,
     has_slowed_source: bool,
+    bad_rounds: u32,
     paused_until: Option<Instant>,
     next_pause: Duration,
     /// Seconds, for the remote and the source, by the base-4 logarithm of the size above 16 KiB.
@@ -67,6 +70,7 @@ impl Default for Throttle {
         let (baselines, quick_share, own_parallelism, used_share) = Default::default();
         Self {
             window: WINDOWS.0,
+            bad_rounds: 0,
             next_pause: PAUSES.0,
             in_flight,
             last_guess_ended,
@@ -144,9 +148,12 @@ impl Throttle {
         let (inflation, is_used) = (round.took / round.expected, self.used_share.value > 0.1);
         let (grow_below, shrink_above) = if is_used { INFLATION_WHEN_USED } else { INFLATION };
         let has_gain = parallelism > LEAST_GAIN * self.own_parallelism.value;
+        // Where the job uses most guesses, they cost it nothing even without a gain.
+        let is_bad = inflation > INFLATION.1 && !has_gain && self.used_share.value < 0.5;
+        self.bad_rounds = if is_bad && self.is_open(now) { self.bad_rounds + 1 } else { 0 };
         if !self.is_open(now) {
             // What was on its way when the pause began.
-        } else if inflation > INFLATION.1 && !has_gain {
+        } else if self.bad_rounds >= BAD_ROUNDS_TO_PAUSE {
             (self.window, self.paused_until) = (WINDOWS.0, Some(now + self.next_pause));
             self.next_pause = (self.next_pause * 4).min(PAUSES.1);
         } else if inflation > shrink_above {
@@ -194,6 +201,14 @@ mod tests {
     fn source_with_some_bandwidth_to_spare_is_used_up_to_its_knee() {
         let (reads, guesses) = simulate(|load| Duration::from_micros(250 * load.max(40) as u64));
         assert!(reads > 16_000 * 6 / 10 && guesses > 3 * reads, "{reads} {guesses}");
+    }
+
+    #[test]
+    fn stall_now_and_then_pauses_nothing() {
+        let step = std::cell::Cell::new(0);
+        let (reads, guesses) =
+            simulate(|_| Duration::from_millis(if step.replace(step.get() + 1) % 50 == 49 { 200 } else { 10 }));
+        assert!(guesses > 15 * reads, "{reads} {guesses}");
     }
 
     #[test]

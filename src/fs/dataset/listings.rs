@@ -32,12 +32,15 @@ const BUILD_GRACE: Duration = Duration::from_secs(3);
 
 pub type Stores = std::result::Result<(), PutError>;
 
+/// Each with when it was last used.
+type Slots = FxHashMap<Arc<Path>, (Arc<Slot>, u64)>;
+
 pub struct Listings {
     pub context: Context,
     pub builds: Background,
     writes: Background,
     trust: Trust,
-    slots: Sharded<FxHashMap<Arc<Path>, (Arc<Slot>, u64)>>,
+    slots: Sharded<Slots>,
     /// Held while a listing is stored, so that an older one cannot land last.
     storing: Sharded<()>,
 }
