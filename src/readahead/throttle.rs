@@ -18,7 +18,7 @@ const INFLATION: (f64, f64) = (1.3, 1.6);
 const INFLATION_WHEN_USED: (f64, f64) = (2.0, 3.0);
 /// Read-ahead that gets less than this much more done is not worth any delay.
 const LEAST_GAIN: f64 = 1.3;
-/// One slow round may be chance, such as a busy processor.
+/// Once read-ahead has shown a gain, one slow round may be chance, such as a busy processor.
 const BAD_ROUNDS_TO_PAUSE: u32 = 3;
 
 pub struct Throttle {
@@ -26,6 +26,8 @@ pub struct Throttle {
     in_flight: usize,
     last_guess_ended: Option<Instant>,
     has_slowed_source: bool,
+    /// Since the last pause.
+    has_gained: bool,
     bad_rounds: u32,
     paused_until: Option<Instant>,
     next_pause: Duration,
@@ -70,6 +72,7 @@ impl Default for Throttle {
         let (baselines, quick_share, own_parallelism, used_share) = Default::default();
         Self {
             window: WINDOWS.0,
+            has_gained: false,
             bad_rounds: 0,
             next_pause: PAUSES.0,
             in_flight,
@@ -151,9 +154,11 @@ impl Throttle {
         // Where the job uses most guesses, they cost it nothing even without a gain.
         let is_bad = inflation > INFLATION.1 && !has_gain && self.used_share.value < 0.5;
         self.bad_rounds = if is_bad && self.is_open(now) { self.bad_rounds + 1 } else { 0 };
+        self.has_gained |= has_gain && inflation < INFLATION.1 && self.is_open(now);
         if !self.is_open(now) {
             // What was on its way when the pause began.
-        } else if self.bad_rounds >= BAD_ROUNDS_TO_PAUSE {
+        } else if self.bad_rounds >= if self.has_gained { BAD_ROUNDS_TO_PAUSE } else { 1 } {
+            self.has_gained = false;
             (self.window, self.paused_until) = (WINDOWS.0, Some(now + self.next_pause));
             self.next_pause = (self.next_pause * 4).min(PAUSES.1);
         } else if inflation > shrink_above {
