@@ -103,7 +103,14 @@ impl Holders {
             let is_alive = |other: &Record| now < other.last_seen + MAX_SILENCE || other.fetches.is_empty();
             self.records.iter().filter(move |(id, other)| **id != holder && is_alive(other)).map(|(_, other)| other)
         };
-        let measured = own.and_then(Record::slowest).or_else(|| others().filter_map(Record::slowest).min());
+        // The median, since one of them may have fetched nothing but a quick listing.
+        let usual = || {
+            let pace = |other: &Record| other.slowest().max(other.fetches.values().map(|began| now - *began).max());
+            let mut paces: Vec<_> = others().filter_map(pace).collect();
+            paces.sort_unstable();
+            others().any(|other| other.slowest().is_some()).then(|| paces[paces.len() / 2])
+        };
+        let measured = own.and_then(Record::slowest).or_else(usual);
         let (expected, min_lag) = match measured {
             Some(took) => (took.max(own.map_or(Duration::ZERO, |own| own.oldest_fetch(now))), MIN_LAG),
             None => (others().map(|other| other.oldest_fetch(now)).max().unwrap_or_default(), MIN_TERM),

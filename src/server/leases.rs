@@ -286,6 +286,16 @@ mod tests {
     }
 
     #[test]
+    fn quick_listing_of_one_mount_makes_no_other_impatient() {
+        const LISTER: Holder = 4;
+        let cluster = Cluster::new();
+        cluster.fetch(0, 2, LISTER, 9);
+        assert!(cluster.is_granted(10, A, 0) && cluster.is_granted(1010, B, 0));
+        cluster.put(3000, A, 0);
+        assert!(cluster.is_granted(3000, A, 1) && !cluster.is_granted(5000, C, 1));
+    }
+
+    #[test]
     fn table_is_bounded_and_empties_itself() {
         let cluster = Cluster::new();
         let granted = (0..40_000).filter(|block| cluster.is_granted(0, A, *block)).count();

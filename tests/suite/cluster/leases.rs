@@ -49,19 +49,15 @@ fn read_about_one_copy(sandbox: &Sandbox, machines: usize, url: &str) {
     let source = sandbox.slow_source(SlowOptions::delay_ms(2));
     let mount = |index| node(sandbox, source.path(), &format!("node{index}"), &["--remote", url]);
     let mounts: Vec<_> = (0..machines).map(mount).collect();
-    let mut bytes = 0;
     for (job, data) in &jobs {
-        let before = source_bytes(&mounts);
         together(&mounts, |index, mount| {
             data.read_epoch(
                 &mount.join(format!("{job:?}")),
                 if matches!(job, Job::OwnOrders) { index as u64 } else { 0 },
             );
         });
-        // Read-ahead may have begun on the next job's files, so the copies are of all that has been read.
-        bytes += data.bytes();
-        let (read, total) = (source_bytes(&mounts) - before, source_bytes(&mounts));
-        assert!(total >= bytes && read * 100 <= data.bytes() * 115, "{job:?}: {read} bytes for {}", data.bytes());
+        let (read, size) = (source.bytes_read_under(format!("{job:?}")), data.bytes());
+        assert!((size..=size * 115 / 100).contains(&read), "{job:?}: {read} bytes for {size}");
     }
     assert!(mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
 }
@@ -205,7 +201,8 @@ fn source_that_takes_longer_than_a_hold_is_still_read_about_once() {
     let cluster = Cluster::start(&sandbox, 3, &[front.url().as_str(); 4]);
     cluster.sources.iter().for_each(|source| source.set_bandwidth(4 * KIB as u64));
     together(&cluster.mounts, |_, mount| cluster.data.read_epoch(&mount.path, 0));
-    // Without leases, 12. It takes one second fetch to learn that the source is what is slow.
-    assert!(source_bytes(&cluster.mounts) <= 4 * 8 * KIB as u64, "{}", source_bytes(&cluster.mounts));
+    // Without leases, 12. It takes one second fetch to learn that the source is what is slow, and one more for the
+    // mount that listed the directory, which found the source quick.
+    assert!(source_bytes(&cluster.mounts) <= 5 * 8 * KIB as u64, "{}", source_bytes(&cluster.mounts));
     assert!(cluster.mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
 }
