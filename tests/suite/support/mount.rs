@@ -103,6 +103,8 @@ impl Mount {
     pub fn crash(mut self) {
         self.signal(Signal::KILL);
         wait_until("the daemon dies", || !self.is_running());
+        // The worker follows its keeper, and holds the connection until then.
+        wait_until("the mount is dead", || rustix::fs::statfs(&self.path).err() == Some(rustix::io::Errno::NOTCONN));
         self.owns_mountpoint = false;
     }
 }
