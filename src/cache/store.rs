@@ -19,6 +19,11 @@ pub trait Store: Send + Sync {
     /// Whether a put is likely to succeed. Does no I/O.
     fn would_keep(&self, item: &Item) -> bool;
 
+    /// Whether a call is known to hang, so that another would only queue behind it.
+    fn is_hung(&self) -> bool {
+        false
+    }
+
     /// Gets a block for our own ends, which should count as neither a hit nor a miss.
     fn read_back(&self, item: &Item) -> Option<Block> {
         self.get(item, Leasing::No).block()

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::flights::Waiter;
 use super::scheduler::{Lane, Priority, Step, Ticket};
-use super::{CachedFile, Check, FetchError, Fetcher, PutRetry, SourceBytes};
+use super::{CachedFile, Check, FetchError, Fetcher, PutRetry, SourceBytes, Thread};
 use crate::cache::memory::{Purpose, Reservation};
 use crate::cache::store::{Admission, Item, Lease, Leasing, Lookup, Store};
 use crate::cache::{Address, Block};
@@ -126,7 +126,7 @@ impl Job {
     }
 
     pub fn first_step(self) -> Step {
-        match self.store(Tier::Disk) {
+        match self.store(Tier::Disk).filter(|disk| !disk.is_hung()) {
             Some(disk) => self.ask(disk, Leasing::Try),
             None => self.leave_machine(),
         }
@@ -277,7 +277,7 @@ impl Job {
             unsent.take_if(|_| is_sent);
         }
         let disk = self.store(Tier::Disk).filter(|_| from != Tier::Disk);
-        let Some(disk) = disk.clone().filter(|_| is_prefetch || self.reserve(None)) else {
+        let Some(disk) = disk.clone().filter(|disk| !disk.is_hung() && (is_prefetch || self.reserve(None))) else {
             disk.iter().chain(&unsent).for_each(|store| store.tier().count_dropped());
             return self.upload_for_prefetch(block, from);
         };
@@ -325,7 +325,7 @@ impl Drop for Job {
             if self.reads_ranges {
                 self.fetcher.scheduler.submit(read_range(waiter, Check::Quick));
             } else if has_joined && is_personal {
-                self.fetcher.load(waiter);
+                self.fetcher.load(waiter, Thread::IsNeeded);
             } else {
                 waiter.fail(if error == Errno::CANCELED.into() { Errno::IO.into() } else { error });
             }

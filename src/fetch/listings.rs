@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::job::lanes_of;
+use super::scheduler::Lane;
 use super::{Access, CachedFile, Fetcher};
 use crate::cache::listing::Listing;
 use crate::cache::listing_head::Head;
@@ -42,9 +43,20 @@ impl StoredListing<'_> {
         Item { address, path: self.path.clone(), is_public: self.is_public, admission: Admission::ALWAYS }
     }
 
+    /// `None` if the tier hangs.
+    fn call<T: Send + 'static>(
+        &self,
+        store: &Arc<dyn Store>,
+        lane: Lane,
+        call: impl FnOnce(&dyn Store) -> T + Send + 'static,
+    ) -> Option<T> {
+        let store = Some(store.clone()).filter(|store| !store.is_hung())?;
+        self.fetcher.call(lane, move || call(&*store))
+    }
+
     fn get(&self, store: &Arc<dyn Store>, key: Key, leasing: Leasing) -> Lookup {
-        let (store, item) = (store.clone(), self.item(Address::record(key)));
-        let lookup = self.fetcher.call(lanes_of(&*store).0, move || store.get(&item, leasing));
+        let item = self.item(Address::record(key));
+        let lookup = self.call(store, lanes_of(&**store).0, move |store| store.get(&item, leasing));
         lookup.unwrap_or(Lookup::Miss(None))
     }
 
@@ -54,8 +66,8 @@ impl StoredListing<'_> {
         if store.tier() == Tier::Http && tiers.http_for(0).is_some_and(|http| !http.accepts(item.is_public)) {
             return Ok(());
         }
-        let (written_to, block) = (store.clone(), block.clone());
-        let result = self.fetcher.call(lanes_of(&**store).1, move || written_to.put(&item, &block));
+        let block = block.clone();
+        let result = self.call(store, lanes_of(&**store).1, move |store| store.put(&item, &block));
         if store.tier() == Tier::Http {
             return result.unwrap_or(Ok(()));
         }
@@ -99,15 +111,10 @@ impl StoredListing<'_> {
         let (key, path) = (self.namespace.content(&hash), self.path.clone());
         let file = Arc::new(CachedFile { key, size: length, path, is_public: self.is_public, origin: None });
         while (bytes.len() as u64) < length {
-            let ((done, answer), offset) = (crossbeam_channel::bounded(1), bytes.len() as u64);
+            let offset = bytes.len() as u64;
             let access = Access { admission: Admission::ALWAYS, is_sequential: true };
-            self.fetcher.read(
-                &file,
-                offset..offset + BYTES_AT_ONCE,
-                access,
-                Box::new(move |read, _| drop(done.send(read))),
-            );
-            answer.recv().ok()?.ok()?.parts.iter().for_each(|part| bytes.extend_from_slice(part));
+            let served = self.fetcher.read_and_wait(&file, offset..offset + BYTES_AT_ONCE, access)?;
+            served.parts.iter().for_each(|part| bytes.extend_from_slice(part));
         }
         let listing = Some(bytes).filter(|bytes| blake3::hash(bytes) == hash).and_then(Listing::decode)?;
         for disk in found.lacking.iter().filter(|store| store.tier() == Tier::Disk) {

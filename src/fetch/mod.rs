@@ -37,7 +37,7 @@ use unread::Unread;
 use uploads::Uploads;
 use watchdog::Watchdog;
 
-use crate::cache::memory::Purpose;
+use crate::cache::memory::Reservation;
 use crate::cache::store::Admission;
 use crate::cache::{Address, BLOCK_SIZE, Key};
 use crate::clock;
@@ -74,6 +74,14 @@ pub struct Access {
     pub admission: Admission,
     /// Otherwise a block that no tier would keep is not fetched whole.
     pub is_sequential: bool,
+}
+
+/// Whether the calling thread may be lost to a disk that hangs. Its read is still answered, by another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Thread {
+    IsFree,
+    /// It has more to do, which nobody would do in its place.
+    IsNeeded,
 }
 
 pub type ReadDone = Box<dyn FnOnce(Result<Served, FetchError>, Feedback) + Send>;
@@ -124,13 +132,21 @@ impl Fetcher {
 
     /// Calls `done` with the bytes: usually before returning on a hit, and otherwise from another thread.
     pub fn read(self: &Arc<Self>, file: &Arc<CachedFile>, range: Range<u64>, access: Access, done: ReadDone) {
-        self.for_each_block(file, range, access, done, |waiter| self.load(waiter));
+        self.for_each_block(file, range, access, done, |waiter, thread| self.load(waiter, thread));
+    }
+
+    /// The same for a caller who goes on with the bytes.
+    fn read_and_wait(self: &Arc<Self>, file: &Arc<CachedFile>, range: Range<u64>, access: Access) -> Option<Served> {
+        let (done, answer) = crossbeam_channel::bounded(1);
+        let done = Box::new(move |served, _| drop(done.send(served)));
+        self.for_each_block(file, range, access, done, |waiter, _| self.load(waiter, Thread::IsNeeded));
+        answer.recv().ok()?.ok()
     }
 
     /// The same, past every tier, for a file whose version may not stand for its bytes yet.
     pub fn read_uncached(self: &Arc<Self>, file: &Arc<CachedFile>, range: Range<u64>, done: ReadDone) {
         let access = Access { admission: Admission::FREE_ROOM, is_sequential: false };
-        self.for_each_block(file, range, access, done, |waiter| {
+        self.for_each_block(file, range, access, done, |waiter, _| {
             self.scheduler.submit(job::read_range(waiter, Check::Strict));
         });
     }
@@ -141,7 +157,7 @@ impl Fetcher {
         range: Range<u64>,
         access: Access,
         done: ReadDone,
-        each: impl Fn(Waiter),
+        each: impl Fn(Waiter, Thread),
     ) {
         let range = range.start..range.end.min(file.size);
         if range.is_empty() {
@@ -154,10 +170,10 @@ impl Fetcher {
                 Ok(part) => answer([part], done),
                 Err(error) => done(Err(error), Feedback::default()),
             };
-            return each(waiter(blocks.start, Box::new(done)));
+            return each(waiter(blocks.start, Box::new(done)), Thread::IsFree);
         }
         let gather = Arc::new(Mutex::new(Gather { parts: blocks.clone().map(|_| None).collect(), done: Some(done) }));
-        for (position, index) in blocks.enumerate() {
+        for (position, index) in blocks.clone().enumerate() {
             let gather = gather.clone();
             let arrive = move |part: Result<Part, FetchError>| {
                 let mut state = gather.lock();
@@ -171,11 +187,14 @@ impl Fetcher {
                     None => answer(parts, done),
                 }
             };
-            each(waiter(index, Box::new(arrive)));
+            each(
+                waiter(index, Box::new(arrive)),
+                if index + 1 == blocks.end { Thread::IsFree } else { Thread::IsNeeded },
+            );
         }
     }
 
-    fn load(self: &Arc<Self>, mut waiter: Waiter) {
+    fn load(self: &Arc<Self>, mut waiter: Waiter, thread: Thread) {
         let address = waiter.address();
         waiter.was_read_ahead |= self.unread.take(&address);
         if let Some((block, tier)) = self.tiers.memory.get(&address, waiter.bytes()) {
@@ -191,15 +210,15 @@ impl Fetcher {
             Joined::Waiting(ticket) => self.scheduler.promote(&ticket),
             Joined::Began(ticket) => {
                 let goal = Goal::Read { is_sequential };
-                self.start_here(Job::new(self.clone(), file, address, (goal, admission), ticket).first_step());
+                self.start(Job::new(self.clone(), file, address, (goal, admission), ticket).first_step(), thread);
             }
         }
     }
 
     /// Handing a disk hit to another thread would cost as much as the hit.
-    fn start_here(&self, step: Step) {
+    fn start(&self, step: Step, thread: Thread) {
         let is_spare = || SPARE_THREADS.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_ok();
-        let next = if step.lane() == Lane::Disk && is_spare() {
+        let next = if thread == Thread::IsFree && step.lane() == Lane::Disk && is_spare() {
             let next = step.run_here();
             SPARE_THREADS.fetch_add(1, Relaxed);
             next
@@ -210,17 +229,15 @@ impl Fetcher {
     }
 
     /// Begins to read a block ahead, and returns the step that the caller must have run. `None` if it is here or on
-    /// its way, or if memory is short.
+    /// its way.
     pub fn begin(
         self: &Arc<Self>,
         (file, index): (&Arc<CachedFile>, u64),
         (goal, admission): (Goal, Admission),
-        ticket: Ticket,
+        (ticket, reservation): (Ticket, Reservation),
         on_end: impl FnOnce(Outcome) + Send + 'static,
     ) -> Option<Step> {
         let (address, memory) = (file.address(index), &self.tiers.memory);
-        let purpose = if matches!(goal, Goal::Speculate) { Purpose::SpeculativeFill } else { Purpose::Fill };
-        let reservation = memory.reserve(purpose, address.length(), None)?;
         self.flights.begin(address, &ticket, memory).then(|| {
             let job = Job::new(self.clone(), file.clone(), address, (goal, admission), ticket);
             job.with_reservation(reservation).on_end(Box::new(on_end)).first_step()

@@ -41,11 +41,13 @@ pub enum Lane {
     FileLock,
     /// The kernel, to drop pages and names.
     Notify,
+    /// Goes on with work whose call to the disk has hung. Steps of any other lane may be waiting for that.
+    Rescue,
 }
 
-const LANES: [Lane; 10] = {
+const LANES: [Lane; 11] = {
     use Lane::*;
-    [Source, Disk, DiskWrite, Remote, Upload, Wait, Metadata, Write, FileLock, Notify]
+    [Source, Disk, DiskWrite, Remote, Upload, Wait, Metadata, Write, FileLock, Notify, Rescue]
 };
 
 impl Lane {
@@ -63,6 +65,7 @@ impl Lane {
             Self::Write => (64.max(cores), 16),
             Self::FileLock => (4096, 16),
             Self::Notify => (4, 4),
+            Self::Rescue => (256, 16),
         }
     }
 }

@@ -58,14 +58,15 @@ pub struct FakeStore {
     pub puts: Gate,
     pub is_full: AtomicBool,
     pub is_busy: AtomicBool,
+    pub is_hung: AtomicBool,
     /// Each lease is a reference to this.
     pub leases: Arc<()>,
 }
 
 impl FakeStore {
     pub fn new(tier: Tier) -> Arc<Self> {
-        let (blocks, gets, puts, is_full, is_busy, leases) = Default::default();
-        Arc::new(Self { tier, blocks, gets, puts, is_full, is_busy, leases })
+        let (blocks, gets, puts, is_full, is_busy, is_hung, leases) = Default::default();
+        Arc::new(Self { tier, blocks, gets, puts, is_full, is_busy, is_hung, leases })
     }
 
     pub fn count(&self) -> usize {
@@ -98,6 +99,10 @@ impl Store for FakeStore {
 
     fn would_keep(&self, _: &Item) -> bool {
         !self.is_full.load(SeqCst)
+    }
+
+    fn is_hung(&self) -> bool {
+        self.is_hung.load(SeqCst)
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::testing::*;
 use super::*;
+use crate::cache::memory::Purpose;
 use crate::source::Errno;
 
 const MIB: u64 = BLOCK_SIZE;
@@ -40,7 +41,8 @@ impl Rig {
 
     fn speculate(&self, file: &Arc<CachedFile>, ticket: Ticket) -> (Step, Pending<Outcome>) {
         let (done, outcome) = Pending::new();
-        (self.fetcher.begin((file, 0), (Goal::Speculate, ADMISSION), ticket, done).unwrap(), outcome)
+        let memory = self.fetcher.tiers.memory.reserve(Purpose::SpeculativeFill, file.size as usize, None).unwrap();
+        (self.fetcher.begin((file, 0), (Goal::Speculate, ADMISSION), (ticket, memory), done).unwrap(), outcome)
     }
 
     fn store(&self, file: &Arc<CachedFile>) -> Pending<Outcome> {
@@ -168,19 +170,48 @@ fn block_that_no_tier_would_keep_is_read_only_in_part() {
 #[test]
 fn reader_goes_on_to_the_next_tier_when_the_disk_hangs() {
     let rig = Arc::new(Rig::new());
-    let file = rig.source.file("a", 1000);
+    let file = rig.source.file("a", MIB + 1000);
     rig.disk.gets.set_shut(true);
     let (done, answer) = Pending::new();
     // The thread that asks may be the one that hangs.
     std::thread::spawn({
         let rig = rig.clone();
         let access = Access { admission: ADMISSION, is_sequential: true };
-        move || rig.fetcher.read(&file, 0..1000, access, Box::new(|served, _| done(served.map(|served| served.tier))))
+        move || {
+            rig.fetcher.read(
+                &file,
+                MIB - 9..MIB + 9,
+                access,
+                Box::new(|served, _| done(served.map(|served| served.tier))),
+            )
+        }
     });
-    rig.disk.gets.wait_for_calls(1);
+    rig.disk.gets.wait_for_calls(2);
     rig.fetcher.watchdog.give_up_now(&rig.fetcher.scheduler);
     assert_eq!(answer.wait(), Ok(Tier::Source));
     rig.disk.gets.set_shut(false);
+}
+
+#[test]
+fn disk_that_is_known_to_hang_is_not_called() {
+    let rig = Rig::new();
+    rig.disk.is_hung.store(true, SeqCst);
+    assert_eq!(rig.read(&rig.source.file("a", 1000), 0..1000), Ok(Tier::Source));
+    assert_eq!([&rig.disk.gets, &rig.disk.puts].map(|gate| gate.calls.load(SeqCst)), [0, 0]);
+}
+
+#[test]
+fn queued_call_is_given_up_with_all_that_it_holds_though_every_other_lane_is_full() {
+    let scheduler = Scheduler::with_limits(64, |lane| if lane == Lane::Rescue { (1, 1) } else { (0, 0) });
+    let (watchdog, block, (done, answer)) = (Watchdog::start(scheduler.clone()), Arc::new(()), Pending::new());
+    let (held, ticket) = (block.clone(), Ticket::new(Priority::Reader));
+    let then = |result| {
+        done(result);
+        None
+    };
+    scheduler.submit(watchdog.step(Lane::DiskWrite, &ticket, move || drop(held), then));
+    watchdog.give_up_now(&scheduler);
+    assert_eq!((answer.wait(), Arc::strong_count(&block)), (None, 1));
 }
 
 #[test]

@@ -51,20 +51,21 @@ impl Watchdog {
         then: impl FnOnce(Option<T>) -> Option<Step> + Send + 'static,
     ) -> Step {
         let Some(patience) = patience(lane) else { return Step::new(lane, ticket, || then(Some(call()))) };
-        let then = Arc::new(Mutex::new(Some(then)));
-        let unanswered = then.clone();
+        let halves = Arc::new(Mutex::new((Some(call), Some(then))));
+        let unanswered = halves.clone();
         let give_up: Arc<GiveUp> = Arc::new(move || {
-            let then = unanswered.lock().take()?;
-            then(None)
+            // A call that is still queued goes too, or its block would stay in memory for as long as the disk hangs.
+            let (_, then) = std::mem::take(&mut *unanswered.lock());
+            then?(None)
         });
         let mut watched = self.0.lock(&std::thread::current().id());
         watched.pop_if(|(_, earlier)| earlier.strong_count() == 0);
         watched.push((Instant::now() + patience, Arc::downgrade(&give_up)));
         Step::new(lane, ticket, move || {
             let _watched = give_up;
-            then.lock().as_ref()?;
+            let call = halves.lock().0.take()?;
             let result = call();
-            let then = then.lock().take()?;
+            let then = halves.lock().1.take()?;
             then(Some(result))
         })
     }
@@ -84,6 +85,6 @@ fn give_up_overdue(watched: &Watched, scheduler: &Scheduler, now: Instant) {
     for give_up in overdue {
         // Not on this thread, since ending the work may touch the disk too.
         let ticket = Ticket::new(super::scheduler::Priority::Reader);
-        scheduler.submit(Step::new(Lane::Metadata, &ticket, move || give_up()));
+        scheduler.submit(Step::new(Lane::Rescue, &ticket, move || give_up()));
     }
 }

@@ -12,6 +12,7 @@ use super::credit::Credit;
 use super::frontier::{Frontier, Guess, Siblings};
 use super::rate::Rate;
 use super::throttle::Throttle;
+use crate::cache::memory::{Purpose, Reservation};
 use crate::cache::store::Admission;
 use crate::fetch::scheduler::{Cancel, Lane, Priority, Step, Ticket};
 use crate::fetch::{CachedFile, Feedback, Fetcher, Goal, Outcome};
@@ -47,9 +48,16 @@ struct Job {
 struct Slot {
     earned: Arc<Earned>,
     user: User,
-    /// The block that it has been paid for, and whether against the rate too.
-    block: Option<(u64, bool)>,
+    block: Option<Paid>,
     outcome: Outcome,
+}
+
+/// What a block has cost before it is fetched.
+struct Paid {
+    bytes: u64,
+    /// Whether it counts against the rate too.
+    is_rated: bool,
+    memory: Option<Reservation>,
 }
 
 impl Earned {
@@ -68,8 +76,8 @@ impl Earned {
         self.siblings.get_or_init(|| siblings);
     }
 
-    pub fn stop(&self) {
-        self.is_stopped.store(true, Relaxed);
+    pub fn set_stopped(&self, is_stopped: bool) {
+        self.is_stopped.store(is_stopped, Relaxed);
     }
 
     /// For a read that got bytes which this machine did not have before the job.
@@ -129,7 +137,7 @@ impl Earned {
         Some((Slot { earned: self.clone(), user: user.clone(), block, outcome: Outcome::default() }, guess))
     }
 
-    fn next_guess(&self, state: &mut State, user: &User) -> Option<(Guess, Option<(u64, bool)>)> {
+    fn next_guess(&self, state: &mut State, user: &User) -> Option<(Guess, Option<Paid>)> {
         let (now, mut block) = (Instant::now(), None);
         let has_room =
             |size, bytes| self.fetcher.tiers.free_bytes_for(size) >= state.bytes_in_flight + bytes + ENTRY_SLACK;
@@ -137,12 +145,14 @@ impl Earned {
         let Job { credit, frontier } = state.jobs.peek_mut(user).filter(|_| may_go_on)?;
         credit.lapse(now);
         let admit = |file: &CachedFile, bytes, is_sibling: bool| {
-            block = (has_room(file.size, bytes) && (!is_sibling || self.rate.take(bytes).is_ok()))
-                .then_some((bytes, is_sibling));
+            let reserve = || self.fetcher.tiers.memory.reserve(Purpose::SpeculativeFill, bytes as usize, None);
+            let memory = has_room(file.size, bytes).then(reserve).flatten();
+            let is_paid = memory.is_some() && (!is_sibling || self.rate.take(bytes).is_ok());
+            block = is_paid.then_some(Paid { bytes, is_rated: is_sibling, memory });
             block.is_some()
         };
         let guess = frontier.next(credit, admit)?;
-        state.bytes_in_flight += block.map_or(0, |(bytes, _)| bytes + ENTRY_SLACK);
+        state.bytes_in_flight += block.as_ref().map_or(0, |paid| paid.bytes + ENTRY_SLACK);
         Some((guess, block))
     }
 }
@@ -157,11 +167,12 @@ impl Slot {
                 Guess::Block { file, index }
                     if !tiers.has(&file, index) && !earned.fetcher.is_fetching(&file.address(index)) =>
                 {
+                    let memory = self.block.as_mut()?.memory.take()?;
                     let on_end = move |outcome| self.end_with(outcome);
                     return earned.fetcher.begin(
                         (&file, index),
                         (Goal::Speculate, Admission::FREE_ROOM),
-                        earned.ticket(),
+                        (earned.ticket(), memory),
                         on_end,
                     );
                 }
@@ -197,7 +208,7 @@ impl Slot {
 
     /// Gives back what was paid for a block that did not have to be fetched after all.
     fn settle(&mut self, state: &mut State) {
-        let Some((bytes, is_rated)) = self.block.take() else { return };
+        let Some(Paid { bytes, is_rated, .. }) = self.block.take() else { return };
         state.bytes_in_flight -= bytes + ENTRY_SLACK;
         let was_tried = self.outcome.from != Outcome::default().from;
         if is_rated && (!was_tried || self.outcome.from.is_ok_and(|tier| tier != Tier::Source)) {
@@ -213,13 +224,9 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let earned = self.earned.clone();
         let mut state = earned.state.lock();
-        let is_short_of_memory = self.block.is_some() && self.outcome.from == Outcome::default().from;
         self.settle(&mut state);
         state.throttle.end(Instant::now(), self.outcome.sample);
         drop(state);
-        // Going on would run through the frontier and fetch none of it.
-        if !is_short_of_memory {
-            earned.start_guesses(&self.user);
-        }
+        earned.start_guesses(&self.user);
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each file and directory is begun at a random place, so that machines that share a remote cover different parts.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::sync::Arc;
@@ -69,8 +69,28 @@ impl Lap {
     }
 }
 
+/// What is left of a file.
+struct Blocks(Arc<CachedFile>, Lap);
+
+impl Blocks {
+    fn is_empty(&self) -> bool {
+        self.1.peek().is_none()
+    }
+
+    /// Pays for the next one.
+    fn take(&mut self, credit: &mut Credit, admit: impl FnOnce(&CachedFile, u64) -> bool) -> Option<Guess> {
+        let (file, index) = (&self.0, self.1.peek()?);
+        let bytes = file.address(index).length() as u64;
+        (credit.has(0, bytes) && admit(file, bytes)).then(|| {
+            credit.spend(0, bytes);
+            self.1.advance();
+            Guess::Block { file: file.clone(), index }
+        })
+    }
+}
+
 enum Place {
-    File { file: Arc<CachedFile>, blocks: Lap, is_sibling: bool },
+    File(Blocks),
     Unopened,
     Opening,
     Directory(Arc<dyn Folder>, Lap),
@@ -79,6 +99,8 @@ enum Place {
 pub struct Frontier {
     /// The nearest first.
     places: LruCache<Arc<Path>, Place>,
+    /// Files that were found in directories. No more are looked for until these are fetched.
+    siblings: VecDeque<Blocks>,
     finished: HashSet<Arc<Path>>,
     /// Without a disk, no tier may have kept these.
     read: FxHashSet<Key>,
@@ -91,8 +113,8 @@ pub struct Frontier {
 
 impl Default for Frontier {
     fn default() -> Self {
-        let (finished, read, top, extensions) = Default::default();
-        Self { places: LruCache::unbounded(), finished, read, top, extensions, largest: BLOCK_SIZE }
+        let (siblings, finished, read, top, extensions) = Default::default();
+        Self { places: LruCache::unbounded(), siblings, finished, read, top, extensions, largest: BLOCK_SIZE }
     }
 }
 
@@ -122,21 +144,13 @@ impl Frontier {
     }
 
     pub fn note_missed_block(&mut self, file: &Arc<CachedFile>) {
-        self.bring_forward(&file.path, || Place::File {
-            file: file.clone(),
-            blocks: Lap::anywhere(file.blocks()),
-            is_sibling: false,
-        });
+        self.bring_forward(&file.path, || Place::File(Blocks(file.clone(), Lap::anywhere(file.blocks()))));
     }
 
     fn bring_forward(&mut self, path: &Path, new: impl FnOnce() -> Place) {
         if self.places.get(path).is_none() && !self.finished.contains(path) {
-            self.add(path.into(), new());
+            self.places.put(path.into(), new());
         }
-    }
-
-    fn add(&mut self, path: Arc<Path>, place: Place) {
-        self.places.put(path, place);
         if self.places.len() > MAX_PLACES {
             self.places.pop_lru();
         }
@@ -156,50 +170,43 @@ impl Frontier {
     pub fn add_sibling(&mut self, file: Arc<CachedFile>) -> bool {
         let is_alike = (1..=self.largest.saturating_mul(4)).contains(&file.size) && !self.read.contains(&file.key);
         if is_alike {
-            self.add(file.path.clone(), Place::File { blocks: Lap::new(file.blocks(), 0), file, is_sibling: true });
+            self.siblings.push_back(Blocks(file.clone(), Lap::new(file.blocks(), 0)));
         }
         is_alike
     }
 
     fn finish(&mut self, path: Arc<Path>) {
-        if matches!(self.places.pop(&path), Some(Place::File { is_sibling: true, .. })) {
-            return;
-        }
+        self.places.pop(&path);
         if self.finished.len() == MAX_FINISHED {
             self.finished.clear();
         }
         self.finished.insert(path);
     }
 
-    /// The nearest guess, if there is credit for it and `admit` takes its block. Nothing further off goes first.
+    /// The nearest guess, if there is credit for it and `admit` takes its block.
     pub fn next(
         &mut self,
         credit: &mut Credit,
         mut admit: impl FnMut(&CachedFile, u64, bool) -> bool,
     ) -> Option<Guess> {
+        if let Some(guess) =
+            self.siblings.front_mut().and_then(|file| file.take(credit, |file, bytes| admit(file, bytes, true)))
+        {
+            self.siblings.pop_front_if(|file| file.is_empty());
+            return Some(guess);
+        }
         loop {
-            let may_go_on = credit.has(1, 1);
+            let may_go_on = credit.has(1, 1) && self.siblings.is_empty();
             let is_ready = |(_, place): &(&Arc<Path>, &mut Place)| match place {
-                Place::File { .. } => true,
+                Place::File(_) => true,
                 Place::Opening => false,
                 Place::Unopened | Place::Directory(..) => may_go_on,
             };
             let (path, place) = self.places.iter_mut().take(SEARCH_DEPTH).find(is_ready)?;
             let path = path.clone();
             match place {
-                Place::File { file, blocks, is_sibling } => {
-                    let Some(index) = blocks.peek() else {
-                        self.finish(path);
-                        continue;
-                    };
-                    let bytes = file.address(index).length() as u64;
-                    if !credit.has(0, bytes) || !admit(file, bytes, *is_sibling) {
-                        return None;
-                    }
-                    credit.spend(0, bytes);
-                    blocks.advance();
-                    return Some(Guess::Block { file: file.clone(), index });
-                }
+                Place::File(blocks) if blocks.is_empty() => self.finish(path),
+                Place::File(blocks) => return blocks.take(credit, |file, bytes| admit(file, bytes, false)),
                 Place::Unopened | Place::Opening => {
                     *place = Place::Opening;
                     credit.spend(1, 0);

@@ -25,6 +25,7 @@ pub use prefetch::{PrefetchHandle, Progress};
 use rate::Rate;
 use streams::Streams;
 
+use crate::cache::memory::Purpose;
 use crate::cache::store::Admission;
 use crate::fetch::scheduler::{Priority, Ticket};
 use crate::fetch::{Access, CachedFile, Feedback, FetchError, Fetcher, Goal, Served};
@@ -78,7 +79,9 @@ impl ReadAhead {
         }
         // Begun first: another thread could read one of these blocks whole meanwhile, and we would fetch it again.
         let begin = |index| {
-            self.fetcher.begin((&file, index), (Goal::Stream, access.admission), Ticket::new(Priority::ReadAhead), drop)
+            let memory = self.fetcher.tiers.memory.reserve(Purpose::Fill, file.address(index).length(), None)?;
+            let ticket = Ticket::new(Priority::ReadAhead);
+            self.fetcher.begin((&file, index), (Goal::Stream, access.admission), (ticket, memory), drop)
         };
         let ahead: Vec<_> = plan.read_ahead.filter_map(begin).collect();
         let (earned, user, read) = (self.earned.clone(), user.clone(), file.clone());
@@ -92,8 +95,12 @@ impl ReadAhead {
         ahead.into_iter().for_each(|step| self.fetcher.scheduler.submit(step));
     }
 
-    /// Drops what is queued, for a mount that is ending.
+    /// Drops what is queued, for a worker that is ending.
     pub fn stop(&self) {
-        self.earned.stop();
+        self.earned.set_stopped(true);
+    }
+
+    pub fn resume(&self) {
+        self.earned.set_stopped(false);
     }
 }

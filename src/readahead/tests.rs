@@ -92,6 +92,17 @@ fn directory_of_the_latest_miss_comes_first_and_then_the_tree_that_holds_them_al
 }
 
 #[test]
+fn no_more_files_are_looked_up_while_one_that_was_found_has_to_wait() {
+    let (images, mut frontier, mut credit) = (Images(Arc::default()), Frontier::default(), Credit::new(Instant::now()));
+    credit.refund(1 << 20, 1 << 30);
+    frontier.add_sibling(images.0.file("3/1.jpg", SIZE));
+    frontier.note_missed_file(&images.0.file("3/7.jpg", SIZE));
+    assert!(frontier.next(&mut credit, |_, _, _| false).is_none());
+    assert!(matches!(frontier.next(&mut credit, |_, _, _| true), Some(Guess::Block { .. })));
+    assert!(matches!(frontier.next(&mut credit, |_, _, _| true), Some(Guess::Open(_))));
+}
+
+#[test]
 fn machines_begin_at_different_places() {
     let first = guesses_after(&["3/7.jpg"]);
     assert!((0..20).any(|_| guesses_after(&["3/7.jpg"]) != first));
@@ -139,4 +150,25 @@ fn scattered_reads_earn_the_rest_of_their_file_unless_read_ahead_is_off() {
     let [sequential, off] =
         [ReadAheadMode::Sequential, ReadAheadMode::Off].map(|mode| bytes_for(mode, 1 << 30, &reads) / BLOCK_SIZE);
     assert!((35..=34 + 16).contains(&sequential) && off == 34, "{sequential} {off}");
+}
+
+#[test]
+fn file_that_memory_was_short_for_is_fetched_later() {
+    let source = Arc::new(FakeSource { delay: Duration::from_millis(5), ..FakeSource::default() });
+    let fetcher = fetcher(1 << 30, &[]);
+    let (read_ahead, memory) = (ReadAhead::new(ReadAheadMode::Auto, None, fetcher.clone()), &fetcher.tiers.memory);
+    read_ahead.attach(Box::new(Images(source.clone())));
+    let file = |number: usize| source.file(format!("3/{number}.jpg"), SIZE);
+    let read = |number| {
+        let (done, served) = Pending::new();
+        read_ahead.read(file(number), &User::default(), 0, SIZE, Box::new(done));
+        assert!(served.wait().is_ok() && fetcher.scheduler.drain(&[Lane::Source], Instant::now() + PATIENCE));
+    };
+    let fill = |bytes| std::iter::from_fn(move || memory.reserve(Purpose::SpeculativeFill, bytes, None));
+    let taken: Vec<_> = fill(1 << 20).chain(fill(1)).collect();
+    (0..50).for_each(read);
+    assert_eq!(source.bytes_read.load(SeqCst) as u64, 50 * SIZE);
+    drop(taken);
+    read(50);
+    wait_until("every file is here", || (51..FILES).all(|number| memory.contains(&file(number).address(0))));
 }

@@ -262,6 +262,7 @@ impl Disk {
 
     /// The directory, made anew if parts of it have been deleted.
     fn repaired_directory(&self) -> std::io::Result<Arc<Directory>> {
+        self.is_incomplete.store(false, Relaxed);
         let current = self.directory.load_full();
         if let Some(intact) = current.as_ref().filter(|current| current.is_intact(&self.cache_dir)) {
             return Ok(intact.clone());

@@ -101,6 +101,10 @@ impl Store for Disk {
         Err(PutError { kind: PutErrorKind::Refused, message: "the disk cache has no room for it".into() })
     }
 
+    fn is_hung(&self) -> bool {
+        self.watchdog.is_hung()
+    }
+
     fn read_back(&self, item: &Item) -> Option<Block> {
         if let Found::Sound(block) = self.find(&item.address)? { Some(block) } else { None }
     }

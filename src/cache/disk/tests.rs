@@ -239,3 +239,15 @@ fn every_call_is_bypassed_during_a_hang_and_what_was_put_off_is_done_after_it() 
     drop(call);
     wait_until(|| stored(&disk, 0..2) == [0]);
 }
+
+#[test]
+fn put_that_brings_back_a_deleted_directory_opens_it_to_the_next() {
+    let cache = scratch();
+    let disk = open(&cache, CAP);
+    let next = item(1, SIZE, 0, Admission::FREE_ROOM);
+    fs::read_dir(cache.path()).unwrap().for_each(|entry| fs::remove_dir_all(entry.unwrap().path()).unwrap());
+    wait_until(|| disk.is_incomplete.load(Relaxed));
+    put(&disk, 0, Admission::FREE_ROOM);
+    disk.space.scan(&disk.directory.load_full().unwrap()).unwrap();
+    assert!(disk.would_keep(&next));
+}

@@ -86,7 +86,8 @@ fn messages_about_the_top_directory_name_it() {
             run(verb, &mount.path).expect_error(1, &format!("{}: Input/output error", mount.path.display()));
         }
         slow.inject(Call::Stat, "", Fault::Errno(libc::EIO));
-        run("refresh", &mount.path).expect_error(1, &format!("cannot look at {} in the source:", slow.path().display()));
+        run("refresh", &mount.path)
+            .expect_error(1, &format!("cannot look at {} in the source:", slow.path().display()));
         slow.heal();
         assert!(mount.unmount().contains(log));
     }
