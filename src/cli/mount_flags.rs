@@ -163,6 +163,12 @@ impl Flags {
             let path = names.iter().filter_map(std::env::var_os).find(|path| !path.is_empty());
             given.extend(path.map(|path| with_path(flag, &path)).transpose()?);
         }
+        Ok([given, Self::typed(matches)?].concat())
+    }
+
+    /// Only those on the command line.
+    pub fn typed(matches: &ArgMatches) -> anyhow::Result<Vec<OsString>> {
+        let mut given = Vec::new();
         for argument in command().get_arguments() {
             let id = argument.get_id().as_str();
             if matches.value_source(id) != Some(ValueSource::CommandLine) {

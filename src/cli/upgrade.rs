@@ -24,7 +24,7 @@ pub struct Args {
     /// The running mount
     mountpoint: PathBuf,
     #[command(flatten)]
-    flags: Flags,
+    _flags: Flags,
 }
 
 impl Args {
@@ -35,7 +35,7 @@ impl Args {
             device_name(rustix::fs::fstat(&binary)?.st_dev) != connection.mount.device,
             "this binary is inside the mount, which cannot serve its own daemon; copy it elsewhere and run that"
         );
-        let warnings = connection.upgrade(binary.as_fd(), self.flags.given(matches)?)?;
+        let warnings = connection.upgrade(binary.as_fd(), Flags::typed(matches)?)?;
         let _ = io::stderr().write_all(warnings.as_bytes());
         Ok(ExitCode::SUCCESS)
     }

@@ -96,7 +96,7 @@ impl Handler {
                 disk.unpin_all().map(|()| Reply::Unpinned)?
             }
             Request::Upgrade { flags } => {
-                ensure!(!peer.is_tunnelled, "a mount cannot be upgraded from a container; do it where it was made");
+                ensure!(!peer.is_contained(), "a mount cannot be upgraded from a container; do it where it was made");
                 send(stream, &Reply::SendBinary)?;
                 let binary = descriptors::receive(stream.as_fd(), &mut [0])?.1.pop().context("no binary came")?;
                 self.supervisor.upgrade(stream, binary, flags)?;
@@ -110,7 +110,7 @@ impl Handler {
         let unusable = || format!("cannot trace to {}", file.display());
         let namespace =
             |process: &str| std::fs::metadata(format!("/proc/{process}/ns/mnt")).map(|link| link.ino()).ok();
-        if !peer.is_tunnelled || namespace(&peer.caller.tid.to_string()) == namespace("self") {
+        if !peer.is_contained() || namespace(&peer.caller.tid.to_string()) == namespace("self") {
             let file = mounts::resolve(file)?;
             ensure!(Mount::containing(&file)?.is_none_or(|mount| Some(mount.device) != self.device_number), inside());
             return trace::start(&file, max_size, self.trace_settings.clone()).with_context(unusable);

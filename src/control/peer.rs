@@ -1,10 +1,11 @@
 //! Who has connected, as the kernel tells it.
 
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use crate::fs::Caller;
-use crate::source::User;
+use crate::source::{User, process_status};
 
 /// The kernel's own limit.
 const MAX_GROUPS: usize = 65536;
@@ -12,13 +13,24 @@ const MAX_GROUPS: usize = 65536;
 #[derive(Clone, Copy)]
 pub struct Peer {
     pub caller: Caller,
-    /// It came through the mount, and may be in a container whose root is not ours.
+    /// It came through the mount, and not through the socket.
     pub is_tunnelled: bool,
 }
 
 impl Peer {
     pub fn is_owner(&self) -> bool {
         self.caller.uid == 0 || self.caller.uid == rustix::process::geteuid().as_raw()
+    }
+
+    /// Whether it may be in a container, and so have less reach than its uid has here. One that shares our network
+    /// finds the socket.
+    pub fn is_contained(&self) -> bool {
+        let (theirs, ours) = (self.caller.tid, std::process::id());
+        let pid_depth = |process| process_status(process, "NSpid").map(|pids| pids.split_whitespace().count());
+        let root = |process| std::fs::metadata(format!("/proc/{process}/root")).map(|root| (root.dev(), root.ino()));
+        // Only root may look at root's.
+        let has_other_root = root(theirs).is_ok_and(|theirs| Some(theirs) != root(ours).ok());
+        self.is_tunnelled || pid_depth(theirs) != pid_depth(ours) || has_other_root
     }
 
     /// Whom to act as. A socket keeps the groups of the moment of connecting, whatever has become of the process.

@@ -118,6 +118,12 @@ impl<'a> Launch<'a> {
         Ok(Self { command, passed, _state: (file, binary) })
     }
 
+    /// Keeps files open in the program that it has no use for. Closing one waits for its filesystem, and we would
+    /// wait with it until the `exec` is through.
+    pub fn leave_open(&mut self, files: impl Iterator<Item = &'a Fd>) {
+        self.passed.extend(files.map(|file| file.0.as_raw_fd()));
+    }
+
     /// Starts a child that dies with us. Call it on the main thread.
     pub fn spawn(mut self) -> io::Result<Pid> {
         let parent = getpid();

@@ -46,6 +46,7 @@ pub enum Report {
         call: u64,
         id: u64,
     },
+    /// Carries the file of a running one.
     Trace(Option<trace::Handover>),
     /// Carries the command's connection and the new binary.
     Upgrade {

@@ -51,7 +51,8 @@ pub struct MountState {
     pub users: Fd,
     /// What the filesystem has asked us to keep open.
     pub held: HashMap<u64, Fd>,
-    pub trace: Option<trace::Handover>,
+    /// Its path may have been moved, or be a container's.
+    pub trace: Option<(trace::Handover, Fd)>,
     pub restarts: u64,
 }
 

@@ -110,6 +110,7 @@ impl Upgrade {
             let trial = Trial { old, new, origin, source_root: source_root?, table: table? };
             let (output, mut launch) =
                 (memory_file("warmfs-trial")?, Launch::new(binary.as_fd(), Role::Trial, &trial)?);
+            launch.leave_open(state.held.values().chain(state.trace.as_ref().map(|(_, file)| file)));
             launch.command.arg0("warmfs").arg("trial of an upgrade").stderr(output.try_clone()?);
             Ok((launch.spawn()?, output))
         };

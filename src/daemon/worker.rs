@@ -80,7 +80,9 @@ impl Keeper for Parent {
 
 impl Supervisor for Parent {
     fn note_trace(&self) {
-        self.link.tell(&Report::Trace(trace::handover()));
+        let (handover, file) = trace::handover().unzip();
+        // A keeper that has died needs no note.
+        let _ = self.link.send_with(&Report::Trace(handover), file.as_ref().map(AsFd::as_fd).as_slice());
     }
 
     fn upgrade(&self, client: &UnixStream, binary: OwnedFd, flags: Vec<OsString>) -> io::Result<()> {
@@ -171,7 +173,7 @@ impl Worker {
         if let Some(path) = settings.trace.as_ref().filter(|_| is_new) {
             trace::start(path, settings.trace_max_size, settings.for_trace(&source))
                 .with_context(|| format!("cannot write the trace {}", path.display()))?;
-        } else if let Some(Err(error)) = state.trace.as_ref().map(trace::resume) {
+        } else if let Some(Err(error)) = state.trace.map(|(handover, file)| trace::resume(handover, file.0.into())) {
             log::warn!("cannot go on with the trace: {error}");
         }
         parent.note_trace();
@@ -209,7 +211,10 @@ impl Worker {
                     self.fs.drain(Instant::now() + DRAIN_BEFORE_UPGRADE);
                     match self.session.retire() {
                         Ok(()) => break,
-                        Err(error) => self.parent.link.tell(&Report::CannotRetire(format!("{error:#}"))),
+                        Err(error) => {
+                            self.fs.context().read_ahead.resume();
+                            self.parent.link.tell(&Report::CannotRetire(format!("{error:#}")));
+                        }
                     }
                 }
                 Ok(Event::Order(Order::Sync)) => {

@@ -169,6 +169,7 @@ impl Filesystem for Adapter {
     fn forget(&self, request: &Request, node: INodeNo, lookups: u64) {
         self.dispatcher.note_id(request);
         self.fs.forget(id(node), lookups);
+        self.dispatcher.context.passthrough.iter().for_each(|passthrough| passthrough.forget(id(node)));
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {

@@ -268,6 +268,10 @@ impl<R: Reply> Ticket<R> {
     /// False for a request that was abandoned in the queue.
     fn start(&self, effect: Effect) -> bool {
         loop {
+            if effect == Effect::Change {
+                // A worker that exits at the shut gate must leave no change marked as begun.
+                self.dispatcher.gate.wait_while(Position::Shut);
+            }
             let owed = self.waiting.owed.lock();
             let Some(Owed { entry, .. }) = owed.as_ref().filter(|_| effect == Effect::Change) else {
                 return owed.is_some();
@@ -278,8 +282,6 @@ impl<R: Reply> Ticket<R> {
                 return true;
             }
             entry.set_effect(Effect::Repeatable);
-            drop(owed);
-            self.dispatcher.gate.wait_while(Position::Shut);
         }
     }
 

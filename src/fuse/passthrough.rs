@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use fuser::BackingId;
 
 use crate::fs::NodeId;
-use crate::fs::table::{Kind, Table};
+use crate::fs::table::{Kind, Record, Table};
 
 const BACKING_CLOSE: rustix::ioctl::Opcode = rustix::ioctl::opcode::write::<u32>(229, 2);
 
@@ -48,6 +48,23 @@ impl Passthrough {
         if record.count() > 1 {
             return record.set_count(record.count() - 1);
         }
+        self.remove(record);
+    }
+
+    /// Lets go of a node that the kernel has forgotten. A crash can leave its opens counted too high.
+    pub fn forget(&self, node: NodeId) {
+        let opens = self.table.lock(Kind::PASSTHROUGH, node.0).count();
+        if opens == 0 || self.table.lock(Kind::NODE, node.0).exists() {
+            return;
+        }
+        let record = self.table.lock(Kind::PASSTHROUGH, node.0);
+        // It may have been looked up and opened again meanwhile.
+        if record.count() == opens {
+            self.remove(record);
+        }
+    }
+
+    fn remove(&self, mut record: Record) {
         let backing = record.get::<Option<u32>>().flatten();
         record.remove();
         drop(record);
@@ -63,5 +80,23 @@ impl Passthrough {
         if !self.is_unavailable.swap(true, Relaxed) {
             log::warn!("--passthrough needs Linux 6.9 and CAP_SYS_ADMIN ({reason}); going on without it");
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn open_that_was_never_released_goes_with_its_node() {
+        let table = Arc::new(Table::open(Table::create().unwrap()).unwrap());
+        let passthrough = Passthrough::new(table.clone(), Arc::new(File::open("/dev/null").unwrap().into()));
+        table.lock(Kind::NODE, 7).set(&()).unwrap();
+        passthrough.open(NodeId(7), None);
+        passthrough.forget(NodeId(7));
+        assert_eq!(table.lock(Kind::PASSTHROUGH, 7).count(), 1);
+        table.lock(Kind::NODE, 7).remove();
+        passthrough.forget(NodeId(7));
+        assert_eq!(table.len(), 0);
     }
 }

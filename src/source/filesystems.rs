@@ -55,7 +55,7 @@ impl Filesystem {
         })
     }
 
-    fn named(kind: &str) -> Self {
+    pub(super) fn named(kind: &str) -> Self {
         match kind.split_once('.').map_or(kind, |(kind, _)| kind) {
             "fuse" | "fuseblk" | "virtiofs" => Self::Fuse,
             kind if NETWORK.iter().any(|(known, _)| *known == kind) => Self::Network,

@@ -63,13 +63,15 @@ impl Root {
     pub fn new(descriptor: OwnedFd, path: PathBuf) -> anyhow::Result<Self> {
         let filesystems = Filesystems::new().context("cannot open /proc/self/mountinfo; warmfs needs /proc")?;
         let (mounts, device) = (filesystems.mounts()?, device_of(descriptor.as_fd())?);
-        let filesystem = match Filesystem::of(&descriptor) {
-            // A descriptor that was handed to us may have died already.
-            Err(Errno::NOTCONN | Errno::CONNABORTED) => Filesystem::Fuse,
-            Err(errno) if is_disconnection(errno) => Filesystem::Network,
-            filesystem => filesystem?,
-        };
         let mount = mount_of(&mounts, device, &path);
+        // statfs asks the source, and a worker must start while that hangs.
+        let filesystem =
+            match mount.map_or_else(|| Filesystem::of(&descriptor), |mount| Ok(Filesystem::named(&mount.kind))) {
+                // A descriptor that was handed to us may have died already.
+                Err(Errno::NOTCONN | Errno::CONNABORTED) => Filesystem::Fuse,
+                Err(errno) if is_disconnection(errno) => Filesystem::Network,
+                filesystem => filesystem?,
+            };
         filesystems.set_root(device, Description::new(filesystem, mount));
         Ok(Self {
             mountpoint: mount.map(|mount| mount.mountpoint.clone()).or_else(|| former_mountpoint(&descriptor, &path)),

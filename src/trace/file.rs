@@ -2,52 +2,63 @@
 
 use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
 const CLOSER: &[u8] = b"\n]\n";
 /// Given back on a full disk, for the lines that say why the trace ends.
 const LAST_WORDS: u64 = 2048;
 
 pub struct ArrayFile {
-    file: File,
+    file: Arc<File>,
     /// Where the closer begins.
     end: u64,
 }
 
 impl ArrayFile {
     pub fn create(path: &Path) -> io::Result<Self> {
-        let file = open_alone(path, OpenOptions::new().create(true).truncate(false).mode(0o600))?;
-        file.set_permissions(Permissions::from_mode(0o600))?;
-        file.set_len(0)?;
-        Ok(Self { file, end: 0 })
+        let mut options = OpenOptions::new();
+        // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
+        options.read(true).write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NONBLOCK);
+        let array = Self::lock(options.open(path)?)?;
+        array.file.set_permissions(Permissions::from_mode(0o600))?;
+        array.file.set_len(0)?;
+        Ok(array)
+    }
+
+    fn lock(file: File) -> io::Result<Self> {
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("not a regular file"));
+        }
+        // Where locks do not work, the trace still should.
+        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Err(io::Error::other("another process is tracing to it; choose another name"));
+        }
+        Ok(Self { file: Arc::new(file), end: 0 })
     }
 
     /// Opens an array whose last append may be torn. `find_end` is shown up to `window` bytes of its
     /// end, and says how many of them to keep.
     pub fn reopen<T>(
-        path: &Path,
-        inode: u64,
+        file: File,
         window: u64,
         find_end: impl FnOnce(&[u8]) -> Option<(T, usize)>,
     ) -> io::Result<(Self, T)> {
         let changed = || io::Error::other("it is no longer the trace that was being written");
-        let file = open_alone(path, OpenOptions::new().read(true))?;
-        let metadata = file.metadata()?;
-        if metadata.ino() != inode {
-            return Err(changed());
-        }
+        let mut array = Self::lock(file)?;
+        let metadata = array.file.metadata()?;
         let start = metadata.len().saturating_sub(window);
         let mut tail = vec![0; (metadata.len() - start) as usize];
-        file.read_exact_at(&mut tail, start)?;
+        array.file.read_exact_at(&mut tail, start)?;
         let (found, kept) = find_end(&tail).ok_or_else(changed)?;
-        let array = Self { file, end: start + kept as u64 };
+        array.end = start + kept as u64;
         array.close()?;
         Ok((array, found))
     }
 
-    pub fn inode(&self) -> io::Result<u64> {
-        Ok(self.file.metadata()?.ino())
+    pub fn file(&self) -> Arc<File> {
+        self.file.clone()
     }
 
     pub fn len(&self) -> u64 {
@@ -82,15 +93,9 @@ impl ArrayFile {
     }
 }
 
-fn open_alone(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
-    // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
-    let file = options.write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    if !file.metadata()?.is_file() {
-        return Err(io::Error::other("not a regular file"));
+impl Drop for ArrayFile {
+    fn drop(&mut self) {
+        // Closing would not do it, while the keeper has its copy.
+        let _ = self.file.unlock();
     }
-    // Where locks do not work, the trace still should.
-    if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-        return Err(io::Error::other("another process is tracing to it; choose another name"));
-    }
-    Ok(file)
 }

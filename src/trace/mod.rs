@@ -13,10 +13,11 @@ mod tracks;
 mod writer;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::Sender;
@@ -36,18 +37,17 @@ static RECORDING: Mutex<Option<Recording>> = Mutex::new(None);
 
 struct Recording {
     handover: Handover,
+    file: Arc<File>,
     /// Dropping it stops the writer.
     running: Sender<()>,
     writer: JoinHandle<Summary>,
 }
 
-/// What another process needs to [`resume`] a trace. It stays the same while the trace lasts.
+/// What another process needs to [`resume`] a trace, besides the open file. It stays the same while the trace lasts.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Handover {
     path: OsString,
     max_size: u64,
-    /// So that a file that has since taken the name is left alone.
-    inode: u64,
 }
 
 /// What a finished trace holds.
@@ -70,14 +70,14 @@ pub fn start(path: &Path, max_size: u64, settings: serde_json::Value) -> io::Res
 }
 
 /// The trace that has been started or resumed and not stopped, if there is one.
-pub fn handover() -> Option<Handover> {
-    RECORDING.lock().as_ref().map(|recording| recording.handover.clone())
+pub fn handover() -> Option<(Handover, Arc<File>)> {
+    RECORDING.lock().as_ref().map(|recording| (recording.handover.clone(), recording.file.clone()))
 }
 
 /// Goes on with the trace of a process that has died or has called [`stop`], from its last whole flush.
 /// One that had ended early stays ended, and `stop` says why.
-pub fn resume(handover: &Handover) -> io::Result<()> {
-    record(|| Writer::resume(handover))
+pub fn resume(handover: Handover, file: File) -> io::Result<()> {
+    record(|| Writer::resume(handover, file))
 }
 
 fn record(open: impl FnOnce() -> io::Result<Writer>) -> io::Result<()> {
@@ -87,7 +87,7 @@ fn record(open: impl FnOnce() -> io::Result<Writer>) -> io::Result<()> {
         return Err(io::Error::other(format!("already tracing to {path}; run `warmfs trace stop` first")));
     }
     let writer = open()?;
-    let handover = writer.handover().clone();
+    let (handover, file) = writer.handover();
     // What came too late for the last trace.
     QUEUE.take(u64::MAX);
     QUEUE.take_dropped();
@@ -99,7 +99,7 @@ fn record(open: impl FnOnce() -> io::Result<Writer>) -> io::Result<()> {
         summary
     });
     let writer = spawned.inspect_err(|_| ENABLED.store(false, Relaxed))?;
-    *recording = Some(Recording { handover, running, writer });
+    *recording = Some(Recording { handover, file, running, writer });
     Ok(())
 }
 

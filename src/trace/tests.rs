@@ -22,23 +22,19 @@ fn write(writer: Writer, events: impl IntoIterator<Item = Event>) -> Summary {
     writer.run(&queue, &stopped)
 }
 
-fn begin(max_size: u64) -> (tempfile::TempDir, PathBuf, Writer, Handover) {
+/// What the keeper has.
+type Kept = (Handover, Arc<File>);
+
+fn begin(max_size: u64) -> (tempfile::TempDir, PathBuf, Writer, Kept) {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("trace");
     let writer = Writer::create(&path, max_size, json!({})).unwrap();
-    let handover = serde_json::from_value(json!(writer.handover())).unwrap();
+    let handover = writer.handover();
     (directory, path, writer, handover)
 }
 
-/// Another test's child holds a copy of the locked descriptor between its fork and its exec.
-fn reopen(handover: &Handover) -> io::Result<Writer> {
-    let began = std::time::Instant::now();
-    loop {
-        match Writer::resume(handover) {
-            Err(error) if error.to_string().contains("another process") && began.elapsed().as_secs() < 30 => {}
-            result => return result,
-        }
-    }
+fn reopen((handover, file): &Kept) -> io::Result<Writer> {
+    Writer::resume(serde_json::from_value(json!(handover)).unwrap(), file.try_clone()?)
 }
 
 fn events_in(path: &Path) -> Vec<Value> {
@@ -98,17 +94,17 @@ fn size_cap_holds_over_any_number_of_successors() {
 #[test]
 fn file_that_is_in_use_or_no_longer_the_trace_is_left_alone() {
     let (directory, path, writer, handover) = begin(MIN_SIZE);
-    assert!(Writer::resume(&handover).err().unwrap().to_string().contains("another process"));
+    assert!(Writer::create(&path, MIN_SIZE, json!({})).err().unwrap().to_string().contains("another process"));
     write(writer, []);
-    let (moved, content) = (directory.path().join("moved"), fs::read(&path).unwrap());
+    let moved = directory.path().join("moved");
     fs::rename(&path, &moved).unwrap();
-    fs::write(&path, &content).unwrap();
-    assert!(reopen(&handover).err().unwrap().to_string().contains("no longer"));
-    fs::rename(&moved, &path).unwrap();
-    drop(reopen(&handover).unwrap());
     fs::write(&path, "notes\n").unwrap();
-    assert!(reopen(&handover).is_err());
-    assert_eq!(fs::read(&path).unwrap(), b"notes\n");
+    write(reopen(&handover).unwrap(), [event(Op::Read, 1, "later")]);
+    assert!(events_in(&moved).iter().any(|event| event["args"]["path"] == "later"));
+    drop(Writer::create(&moved, MIN_SIZE, json!({})).unwrap());
+    fs::copy(&path, &moved).unwrap();
+    assert!(reopen(&handover).err().unwrap().to_string().contains("no longer"));
+    assert_eq!([path, moved].map(|path| fs::read_to_string(path).unwrap()), ["notes\n"; 2]);
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! The writer thread: turns events into lines of JSON, samples the counters, and flushes.
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
@@ -45,7 +47,7 @@ impl Writer {
             return Err(io::Error::other("the size cap of a trace must be at least 64KiB"));
         }
         let (file, pid) = (ArrayFile::create(path)?, std::process::id());
-        let handover = Handover { path: path.into(), max_size, inode: file.inode()? };
+        let handover = Handover { path: path.into(), max_size };
         let mut writer =
             Self::new(file, handover, Checkpoint { pid, began_ns: clock::monotonic_ns(), ..Checkpoint::default() });
         let first = json!({"name": "process_name", "ph": "M", "pid": pid, "tid": 0, "args": {"name": "warmfs"}});
@@ -56,11 +58,11 @@ impl Writer {
         Ok(writer)
     }
 
-    pub fn resume(handover: &Handover) -> io::Result<Self> {
+    pub fn resume(handover: Handover, file: File) -> io::Result<Self> {
         // A flush passes its size by one event at most.
         let window = 2 * FLUSH_SIZE as u64;
-        let (file, state) = ArrayFile::reopen(Path::new(&handover.path), handover.inode, window, Checkpoint::last_in)?;
-        let mut writer = Self::new(file, handover.clone(), state);
+        let (file, state) = ArrayFile::reopen(file, window, Checkpoint::last_in)?;
+        let mut writer = Self::new(file, handover, state);
         writer.metadata("warmfs_resumed", 0, json!({"pid": std::process::id()}));
         Ok(writer)
     }
@@ -80,8 +82,8 @@ impl Writer {
         }
     }
 
-    pub fn handover(&self) -> &Handover {
-        &self.handover
+    pub fn handover(&self) -> (Handover, Arc<File>) {
+        (self.handover.clone(), self.file.file())
     }
 
     /// Writes what is queued until the sender of `stopped` is dropped, or the trace can take no more.

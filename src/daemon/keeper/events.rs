@@ -140,7 +140,10 @@ impl Events {
                     worker.link.tell(&Order::Done { call, is_ok: true });
                 }
             },
-            Some(Report::Trace(trace)) => state.trace = trace,
+            Some(Report::Trace(trace)) => {
+                let replaced = std::mem::replace(&mut state.trace, trace.zip(descriptors.pop().map(Fd)));
+                self.close(replaced.map(|(_, file)| file), None);
+            }
             Some(Report::Failed(reason)) => worker.last_words = Some(reason),
             Some(report) => self.queue.push_back(Event::Report(report, descriptors)),
             None => {}

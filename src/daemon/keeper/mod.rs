@@ -34,6 +34,8 @@ const MAX_QUICK_DEATHS: u32 = 5;
 const QUICK: Duration = Duration::from_secs(1);
 /// A successor that is not ready by then is taken to hang on a cache.
 const START_PATIENCE: Duration = Duration::from_secs(30);
+/// How much longer a mount that was told to end waits for one worker to give way to the next.
+const CHANGEOVER_PATIENCE: Duration = Duration::from_secs(15);
 /// How long the dirty pages of shared mappings may take to reach the source after a signal.
 const SYNC_PATIENCE: Duration = Duration::from_secs(3);
 /// What a worker may need to exit, beyond its drain.
@@ -170,12 +172,24 @@ impl Keeper {
                 Event::Lifeline => self.hear_run(),
                 Event::Tick => self.watch_starts(),
             }
-            if self.ends_by.is_some_and(|deadline| Instant::now() >= deadline || !self.is_needed()) {
+            if self.is_time_to_end() {
                 return Ok(Ending::Told);
             }
             if self.stage() == Some(Stage::Serving) && self.events.is_idle() && self.worker.status().is_none() {
                 self.become_new_binary();
             }
+        }
+    }
+
+    fn is_time_to_end(&self) -> bool {
+        let Some(deadline) = self.ends_by else { return false };
+        // Ending saves what mappings hold, and that takes a worker which serves.
+        let is_changing_over =
+            self.stage() == Some(Stage::Retiring) || !self.worker.is_ready && self.state.terms.is_some();
+        if is_changing_over {
+            Instant::now() >= deadline + CHANGEOVER_PATIENCE
+        } else {
+            Instant::now() >= deadline || !self.is_needed()
         }
     }
 

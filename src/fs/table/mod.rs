@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 pub use cells::MAX_VALUE;
 use cells::{Arena, Cell, Pages};
 
-use crate::sharded::Sharded;
+use crate::sharded::{SHARDS, Sharded};
 
 /// Each kind has keys of its own. The numbers are part of the layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,6 +58,12 @@ fn hash(name: (Kind, u64)) -> u64 {
     FxBuildHasher.hash_one(name)
 }
 
+/// Part of the layout, so it must not follow a library's hash.
+fn shard_of((kind, key): (Kind, u64)) -> usize {
+    const { assert!(SHARDS == 1 << 6) };
+    (key.wrapping_add(kind.0.into()).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58) as usize
+}
+
 impl Table {
     /// The memfd of an empty table.
     pub fn create() -> io::Result<OwnedFd> {
@@ -94,7 +100,7 @@ impl Table {
 
     pub fn lock(&self, kind: Kind, key: u64) -> Record<'_> {
         let (name, pages) = ((kind, key), &self.pages);
-        let shard = self.shards.lock(&name);
+        let shard = self.shards.lock_shard(shard_of(name));
         let cell = shard.index.find(hash(name), |cell| pages.name(*cell) == name).copied();
         Record { pages, shard, name, cell }
     }
@@ -220,6 +226,12 @@ mod tests {
         let full = memfd.metadata().unwrap().blocks();
         (0..50_000).for_each(|key| table.lock(Kind::NODE, key).remove());
         assert!(memfd.metadata().unwrap().blocks() < full / 8);
+    }
+
+    #[test]
+    fn records_belong_to_the_shards_that_the_layout_states() {
+        let names = [(Kind::NODE, 0), (Kind::NODE, 1), (Kind::MOVE, 1 << 40), (Kind::FILE_HANDLE, u64::MAX)];
+        assert_eq!(names.map(shard_of), [39, 15, 39, 39]);
     }
 
     #[test]

@@ -132,8 +132,7 @@ fn old_binary_goes_on_if_the_new_one_fails_after_its_trial_and_a_slow_write_is_a
     let mut command = program(sandbox.path("new"));
     command.args(["upgrade", "mount", "--token-file=token", "--cache-dir=other", "--remote", &server.url()]);
     let upgrading = command.current_dir(sandbox.path("")).start();
-    let children = || fs::read_to_string(format!("/proc/{0}/task/{0}/children", mount.pid())).unwrap();
-    wait_until("the trial is over", || sandbox.path("other").exists() && children().split_whitespace().count() == 1);
+    wait_until("the trial is over", || sandbox.path("other").exists() && children_of_keeper(&mount) == 1);
     fs::remove_file(sandbox.path("token")).unwrap();
     slow.heal();
 
@@ -142,4 +141,90 @@ fn old_binary_goes_on_if_the_new_one_fails_after_its_trial_and_a_slow_write_is_a
     assert_eq!((mount.read("log"), fs::read(log).unwrap()), (b"once\n".into(), b"once\n".into()));
     let old = fs::canonicalize(WARMFS).unwrap();
     assert_eq!([mount.pid(), worker_of(&mount).unwrap()].map(binary_of), [old.clone(), old]);
+}
+
+fn children_of_keeper(mount: &Mount) -> usize {
+    fs::read_to_string(format!("/proc/{0}/task/{0}/children", mount.pid())).unwrap().split_whitespace().count()
+}
+
+/// Returns once the old worker has been told to retire.
+fn upgrade_past_its_trial(sandbox: &Sandbox, mount: &Mount) -> Process {
+    let upgrading = warmfs().arg("upgrade").arg(&mount.path).arg("--cache-dir").arg(sandbox.path("other")).start();
+    wait_until("the trial is over", || sandbox.path("other").exists() && children_of_keeper(mount) == 1);
+    upgrading
+}
+
+#[test]
+fn signal_during_an_upgrade_still_saves_what_mappings_hold() {
+    let sandbox = Sandbox::new();
+    let (mapped, _) = (sandbox.write("mapped", "old"), sandbox.write("log", ""));
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    let text = "view = mmap.mmap(os.open('mount/mapped', os.O_RDWR), 3); view[:] = b'new'; meet('dirty')";
+    let mut holder = script(&sandbox, text).start();
+    meet(&sandbox, &mut holder, "dirty", || {
+        slow.inject(Call::Write, "log", Fault::Hang);
+        let _writer = shell("echo once >>log").current_dir(&mount.path).start();
+        wait_until("the write hangs", || slow.hung_calls() == 1);
+        let _upgrading = upgrade_past_its_trial(&sandbox, &mount);
+        mount.signal(Signal::INT);
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        slow.heal();
+        wait_until("the daemon exits", || !mount.is_running());
+        assert_eq!(fs::read(&mapped).unwrap(), b"new");
+    });
+}
+
+#[test]
+fn keeper_answers_while_the_source_hangs_on_closing_a_file_that_it_holds() {
+    let sandbox = Sandbox::new();
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    let mut holder = script(&sandbox, "file = open('mount/log', 'w'); meet('open')").start();
+    meet(&sandbox, &mut holder, "open", || {
+        slow.inject(Call::Flush, "log", Fault::Hang);
+        let first = warmfs().arg("upgrade").arg(&mount.path).start();
+        wait_until("the trial hangs", || slow.hung_calls() == 1);
+        upgrade(&mount, &[]).expect_error(1, "another upgrade");
+        slow.heal();
+        first.finish().expect_code(0);
+    });
+}
+
+#[test]
+fn mount_goes_on_reading_ahead_after_its_worker_could_not_retire() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 90, KIB..=KIB);
+    sandbox.write("log", "");
+    settle(&sandbox.source);
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::Write, "log", Fault::Hang);
+    let _writer = shell("echo once >>log").current_dir(&mount.path).start();
+    wait_until("the write hangs", || slow.hung_calls() == 1);
+    upgrade(&mount, &[]).expect_error(1, "waiting for the source");
+    slow.heal();
+    shell("ls d00/* | head -30 | xargs cat >/dev/null").current_dir(&mount.path).succeed();
+    wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") > dataset.bytes() / 3);
+}
+
+#[test]
+fn environment_of_the_command_changes_no_setting() {
+    let sandbox = Sandbox::new();
+    let mount = sandbox.mount(&[]);
+    warmfs().arg("upgrade").arg(&mount.path).env("WARMFS_SECRET_FILE", sandbox.path("missing")).succeed();
+}
+
+#[test]
+fn worker_starts_while_the_source_answers_nothing() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "x");
+    let inner =
+        sandbox.mount_with(&sandbox.source, &sandbox.directory("inner"), &sandbox.path("other"), &["--read-only"]);
+    let mount = sandbox.mount_source(&inner.path, &["--immutable"]);
+    let stopped = worker_of(&inner).unwrap();
+    kill_process(stopped, Signal::STOP).unwrap();
+    kill_worker(&mount);
+    kill_process(stopped, Signal::CONT).unwrap();
+    assert_eq!(mount.read("file"), b"x");
 }

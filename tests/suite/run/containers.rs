@@ -97,3 +97,27 @@ fn other_users_in_a_container_may_query_but_not_control() {
     assert_eq!(stats.tier("source", "bytes_read"), 4);
     in_container(&node, ALICE, "warmfs trace start data cache/trace").run().expect_error(1, "permission denied");
 }
+
+#[test]
+fn container_that_shares_our_network_traces_to_its_own_files_through_a_crash_and_cannot_upgrade() {
+    let node = Node::new();
+    node.sandbox.write("file", "text");
+    let mount = node.sandbox.mount(&[]);
+    let inside = |script: &str| {
+        let script = format!("mount -t tmpfs tmpfs cache; {script}");
+        node.shell(ROOT, &format!("exec unshare --pid --kill-child --mount-proc bash -ec '{script}'"))
+    };
+    let tracing = inside(
+        "warmfs trace start mount cache/trace; touch started; until [ -e killed ]; do sleep 0.05; done
+        cat mount/file; warmfs trace stop mount; grep -q fs:read cache/trace",
+    )
+    .start();
+    wait_until("the trace starts", || node.sandbox.path("started").exists());
+    crate::keeper::kill_worker(&mount);
+    std::fs::write(node.sandbox.path("killed"), "").unwrap();
+    tracing.finish().expect_code(0);
+    assert!(!node.sandbox.cache.join("trace").exists());
+    let worker = mount.worker_pid();
+    inside("warmfs upgrade mount").run().expect_error(1, "from a container");
+    assert_eq!(mount.worker_pid(), worker);
+}

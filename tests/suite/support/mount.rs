@@ -104,7 +104,8 @@ impl Mount {
         self.signal(Signal::KILL);
         wait_until("the daemon dies", || !self.is_running());
         // The worker follows its keeper, and holds the connection until then.
-        wait_until("the mount is dead", || rustix::fs::statfs(&self.path).err() == Some(rustix::io::Errno::NOTCONN));
+        let is_dead = || rustix::fs::statfs(&self.path).err() == Some(rustix::io::Errno::NOTCONN);
+        wait_until("the mount is dead or gone", || is_dead() || !is_mounted(&self.path));
         self.owns_mountpoint = false;
     }
 }
