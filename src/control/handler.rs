@@ -96,7 +96,10 @@ impl Handler {
                 disk.unpin_all().map(|()| Reply::Unpinned)?
             }
             Request::Upgrade { flags } => {
-                ensure!(!peer.is_contained(), "a mount cannot be upgraded from a container; do it where it was made");
+                ensure!(
+                    !peer.is_contained(),
+                    "a mount cannot be upgraded from a container or another PID namespace; do it where it was made"
+                );
                 send(stream, &Reply::SendBinary)?;
                 let binary = descriptors::receive(stream.as_fd(), &mut [0])?.1.pop().context("no binary came")?;
                 self.supervisor.upgrade(stream, binary, flags)?;

@@ -186,7 +186,7 @@ impl Keeper {
         // Ending saves what mappings hold, and that takes a worker which serves.
         let is_changing_over =
             self.stage() == Some(Stage::Retiring) || !self.worker.is_ready && self.state.terms.is_some();
-        if is_changing_over {
+        if is_changing_over && self.state.origin == Origin::Own && !self.settings.refuses_writes() {
             Instant::now() >= deadline + CHANGEOVER_PATIENCE
         } else {
             Instant::now() >= deadline || !self.is_needed()
@@ -346,7 +346,7 @@ impl Keeper {
         // A grace of centuries would overflow the clock.
         let grace =
             if has_grace { self.settings.grace.min(Duration::from_secs(u32::MAX.into())) } else { Duration::ZERO };
-        self.ends_by = Some(Instant::now() + grace);
+        self.ends_by = self.ends_by.into_iter().chain([Instant::now() + grace]).min();
         if !grace.is_zero() && self.is_needed() {
             log::info!("serving for up to {grace:?} more, while the mount's users live; another signal ends it now");
         }

@@ -14,7 +14,7 @@ use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
 use super::Kind;
-use crate::sharded::shard_of;
+use super::shard_of;
 
 const MAGIC: [u8; 8] = *b"warmtab\x01";
 const PAGE: usize = 8 << 10;
@@ -96,7 +96,7 @@ impl Pages {
             }
             let first = (next_data == page).then(|| self.cells(page).find(|cell| self.is_used(*cell))).flatten();
             match first {
-                Some(cell) => each(shard_of(&self.name(cell)), page),
+                Some(cell) => each(shard_of(self.name(cell)), page),
                 None => free.push(page),
             }
         }
@@ -200,7 +200,7 @@ pub struct Arena(HashMap<usize, BTreeMap<usize, Vec<Cell>>>);
 impl Arena {
     /// Takes over a page, and returns its records. One of another shard can only be damage, and is dropped.
     pub fn adopt(&mut self, pages: &Pages, shard: usize, page: usize) -> Vec<Cell> {
-        let is_record = |cell: &Cell| pages.is_used(*cell) && shard_of(&pages.name(*cell)) == shard;
+        let is_record = |cell: &Cell| pages.is_used(*cell) && shard_of(pages.name(*cell)) == shard;
         let (records, free): (Vec<_>, Vec<_>) = pages.cells(page).partition(is_record);
         free.iter().for_each(|cell| pages.word(cell.offset()).store(0, Release));
         if !free.is_empty() {

@@ -153,7 +153,6 @@ fn holder_that_is_killed_or_stopped_delays_the_others_once() {
         assert_eq!(metric(&server, "lease_takeovers") - before[1], 8, "{signal:?}");
         assert_eq!(cluster.mounts[1].stats().tier("http", "errors"), 0);
         cluster.sources[0].heal();
-        cluster.mounts[0].signal(Signal::KILL);
     }
 }
 

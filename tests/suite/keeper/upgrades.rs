@@ -1,6 +1,7 @@
 //! `warmfs upgrade`.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use super::*;
 
@@ -194,7 +195,7 @@ fn keeper_answers_while_the_source_hangs_on_closing_a_file_that_it_holds() {
 #[test]
 fn mount_goes_on_reading_ahead_after_its_worker_could_not_retire() {
     let sandbox = Sandbox::new();
-    let dataset = Dataset::create(&sandbox.source, 1, 90, KIB..=KIB);
+    sandbox.write("big", vec![1; 64 * MIB]);
     sandbox.write("log", "");
     settle(&sandbox.source);
     let slow = sandbox.slow_source(SlowOptions::default());
@@ -204,8 +205,9 @@ fn mount_goes_on_reading_ahead_after_its_worker_could_not_retire() {
     wait_until("the write hangs", || slow.hung_calls() == 1);
     upgrade(&mount, &[]).expect_error(1, "waiting for the source");
     slow.heal();
-    shell("ls d00/* | head -30 | xargs cat >/dev/null").current_dir(&mount.path).succeed();
-    wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") > dataset.bytes() / 3);
+    let big = File::open(mount.join("big")).unwrap();
+    (0..40).for_each(|read| big.read_exact_at(&mut [0; 4 * KIB], read * 29 % 64 * MIB as u64).unwrap());
+    wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") >= 50 * MIB as u64);
 }
 
 #[test]
@@ -221,7 +223,7 @@ fn worker_starts_while_the_source_answers_nothing() {
     sandbox.write("file", "x");
     let inner =
         sandbox.mount_with(&sandbox.source, &sandbox.directory("inner"), &sandbox.path("other"), &["--read-only"]);
-    let mount = sandbox.mount_source(&inner.path, &["--immutable"]);
+    let mount = sandbox.mount_with(&inner.path, &sandbox.directory("outer"), &sandbox.cache, &["--immutable"]);
     let stopped = worker_of(&inner).unwrap();
     kill_process(stopped, Signal::STOP).unwrap();
     kill_worker(&mount);

@@ -71,8 +71,7 @@ impl Mount {
     }
 
     pub fn is_running(&self) -> bool {
-        let mut exit = [PollFd::new(&self.daemon, PollFlags::IN)];
-        rustix::event::poll(&mut exit, Some(&Timespec::default())) != Ok(1)
+        !has_exited(&self.daemon)
     }
 
     #[track_caller]
@@ -101,11 +100,15 @@ impl Mount {
 
     /// Kills the daemon, and leaves its dead mount point behind.
     pub fn crash(mut self) {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid)).unwrap();
+        let is_worker =
+            |pid: &&str| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"warmfs\0worker"));
+        let workers = children.split_whitespace().filter(is_worker).filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
+        let workers: Vec<_> = workers.filter_map(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()).collect();
         self.signal(Signal::KILL);
         wait_until("the daemon dies", || !self.is_running());
         // The worker follows its keeper, and holds the connection until then.
-        let is_dead = || rustix::fs::statfs(&self.path).err() == Some(rustix::io::Errno::NOTCONN);
-        wait_until("the mount is dead or gone", || is_dead() || !is_mounted(&self.path));
+        wait_until("its worker dies", || workers.iter().all(has_exited));
         self.owns_mountpoint = false;
     }
 }
@@ -121,6 +124,10 @@ impl Drop for Mount {
         }
         poll(Duration::from_secs(2), || (!self.is_running()).then_some(()));
     }
+}
+
+fn has_exited(process: &OwnedFd) -> bool {
+    rustix::event::poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
 /// The one process of this test's namespace that has FUSE open and was given `mountpoint`.
