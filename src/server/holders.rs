@@ -35,6 +35,8 @@ struct Record {
     samples: VecDeque<Duration>,
     /// The last two of those, or twice the age of a lease that lapsed since.
     latest: Option<[Duration; 2]>,
+    /// The size of the largest body that it has delivered.
+    largest: u64,
 }
 
 /// What one mount should grant another.
@@ -69,7 +71,8 @@ impl Holders {
         if self.fetches >= MAX_FETCHES || (self.records.len() >= MAX_HOLDERS && !self.records.contains_key(&holder)) {
             return false;
         }
-        let new = || Record { last_seen: now, fetches: HashMap::new(), samples: VecDeque::new(), latest: None };
+        let new =
+            || Record { last_seen: now, fetches: HashMap::new(), samples: VecDeque::new(), latest: None, largest: 0 };
         let record = self.records.entry(holder).or_insert_with(new);
         record.last_seen = now;
         self.fetches += usize::from(record.fetches.insert(key, now).is_none());
@@ -81,9 +84,10 @@ impl Holders {
         self.records.get_mut(&holder)?.fetches.remove(&key).inspect(|_| self.fetches -= 1)
     }
 
-    pub fn delivered(&mut self, holder: Holder, key: Key, now: Instant) {
+    pub fn delivered(&mut self, holder: Holder, key: Key, size: u64, now: Instant) {
         let (Some(began), Some(record)) = (self.end_fetch(holder, key), self.records.get_mut(&holder)) else { return };
         let took = now.saturating_duration_since(began);
+        record.largest = record.largest.max(size);
         record.samples.truncate(SAMPLES - 1);
         record.samples.push_front(took);
         record.latest = Some([took, record.latest.map_or(took, |[last, _]| last)]);
@@ -111,10 +115,16 @@ impl Holders {
             others().any(|other| other.slowest().is_some()).then(|| paces[paces.len() / 2])
         };
         let measured = own.and_then(Record::slowest).or_else(usual);
-        let (expected, min_lag) = match measured {
-            Some(took) => (took.max(own.map_or(Duration::ZERO, |own| own.oldest_fetch(now))), MIN_LAG),
-            None => (others().map(|other| other.oldest_fetch(now)).max().unwrap_or_default(), MIN_TERM),
+        let expected = match measured {
+            Some(took) => took.max(own.map_or(Duration::ZERO, |own| own.oldest_fetch(now))),
+            None => others().map(|other| other.oldest_fetch(now)).max().unwrap_or_default(),
         };
+        // The time of a listing says little about that of a block.
+        let has_fetched_alike = |other: &Record| other.slowest().is_some() && other.largest >= record.largest / 4;
+        let is_comparable = own
+            .filter(|own| own.slowest().is_some())
+            .map_or_else(|| others().any(has_fetched_alike), has_fetched_alike);
+        let min_lag = if is_comparable { MIN_LAG } else { MIN_TERM };
         let allowed = expected * PATIENCE;
         // The better of two, since any machine is late once in a while.
         let lag = record.latest.map(|[last, before]| last.min(before)).filter(|lag| *lag >= allowed.max(min_lag));

@@ -126,9 +126,9 @@ impl Leases {
     }
 
     /// `filler` is who sent the PUT, if it had asked for the lease.
-    pub fn arrive(&self, key: Key, filler: Option<Holder>, now: Instant) -> Arrival<'_> {
+    pub fn arrive(&self, key: Key, filler: Option<Holder>, size: u64, now: Instant) -> Arrival<'_> {
         if let Some(holder) = filler {
-            self.table.lock().holders.delivered(holder, key, now);
+            self.table.lock().holders.delivered(holder, key, size, now);
         }
         Arrival { leases: self, key }
     }
@@ -204,7 +204,7 @@ mod tests {
         }
 
         fn put(&self, time: u64, holder: Holder, block: u32) {
-            self.leases.arrive(key(block), Some(holder), self.at(time));
+            self.leases.arrive(key(block), Some(holder), 100, self.at(time));
         }
 
         fn fetch(&self, from: u64, to: u64, holder: Holder, block: u32) {
@@ -218,7 +218,7 @@ mod tests {
         let cluster = Cluster::new();
         assert!(cluster.is_granted(0, A, 0));
         let Decision::Wait { body, .. } = cluster.ask(1, B, 0) else { panic!("not held") };
-        cluster.leases.arrive(key(0), Some(A), cluster.at(2)).share(|| "body".into());
+        cluster.leases.arrive(key(0), Some(A), 100, cluster.at(2)).share(|| "body".into());
         assert_eq!(body.borrow().as_deref(), Some(&b"body"[..]));
         assert!(cluster.is_granted(3, C, 0));
     }
@@ -293,6 +293,15 @@ mod tests {
         assert!(cluster.is_granted(10, A, 0) && cluster.is_granted(1010, B, 0));
         cluster.put(3000, A, 0);
         assert!(cluster.is_granted(3000, A, 1) && !cluster.is_granted(5000, C, 1));
+    }
+
+    #[test]
+    fn holder_of_blocks_is_not_measured_against_a_listing() {
+        let cluster = Cluster::new();
+        cluster.fetch(0, 2, B, 9);
+        assert!(cluster.is_granted(10, A, 0) && cluster.is_granted(10, A, 1));
+        cluster.leases.arrive(key(0), Some(A), 1 << 20, cluster.at(500));
+        assert!(!cluster.is_granted(510, B, 1) && !cluster.is_granted(510, C, 1));
     }
 
     #[test]

@@ -138,7 +138,7 @@ impl Service {
             share = account.take(Direction::Receiving, body.chunk_size()).await;
             chunk = body.next(account).await?;
         }
-        let (arrival, share) = (self.leases.arrive(key, filler, Instant::now()), Arc::new(share));
+        let (arrival, share) = (self.leases.arrive(key, filler, body.received(), Instant::now()), Arc::new(share));
         if chunk.len() as u64 == body.received() {
             arrival.share(|| keeping(Bytes::copy_from_slice(&chunk), share.clone()));
         }

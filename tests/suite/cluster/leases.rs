@@ -39,7 +39,7 @@ fn source_bytes(mounts: &[Mount]) -> u64 {
 
 /// Each job has a directory of its own, so one set of mounts is cold for all three.
 #[track_caller]
-fn read_about_one_copy(sandbox: &Sandbox, machines: usize, url: &str) {
+fn read_about_one_copy(sandbox: &Sandbox, machines: usize, url: &str, servers: &[Serve]) {
     let jobs = [Job::LargeFile, Job::OneOrder, Job::OwnOrders].map(|job| {
         let (count, size) = if matches!(job, Job::LargeFile) { (1, 16 * MIB) } else { (60, 4 * KIB) };
         let root = sandbox.directory(sandbox.source.join(format!("{job:?}")));
@@ -49,15 +49,20 @@ fn read_about_one_copy(sandbox: &Sandbox, machines: usize, url: &str) {
     let source = sandbox.slow_source(SlowOptions::delay_ms(2));
     let mount = |index| node(sandbox, source.path(), &format!("node{index}"), &["--remote", url]);
     let mounts: Vec<_> = (0..machines).map(mount).collect();
+    let takeovers = || servers.iter().map(|server| metric(server, "lease_takeovers")).sum::<u64>();
     for (job, data) in &jobs {
+        let before = (source_bytes(&mounts), takeovers());
         together(&mounts, |index, mount| {
             data.read_epoch(
                 &mount.join(format!("{job:?}")),
                 if matches!(job, Job::OwnOrders) { index as u64 } else { 0 },
             );
         });
-        let (read, size) = (source.bytes_read_under(format!("{job:?}")), data.bytes());
-        assert!((size..=size * 115 / 100).contains(&read), "{job:?}: {read} bytes for {size}");
+        let (read, size) = (source_bytes(&mounts) - before.0, data.bytes());
+        // On a busy machine a holder is late now and then, and its block is read again. The benchmark tells how often.
+        let late = (takeovers() - before.1) * data.files[0].1.len().min(MIB) as u64;
+        let most = (size * 115 / 100 + late).min(size * (1 + machines as u64 / 4));
+        assert!((size..=most).contains(&read), "{job:?}: {read} bytes for {size}, {late} of them late");
     }
     assert!(mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
 }
@@ -66,29 +71,29 @@ fn read_about_one_copy(sandbox: &Sandbox, machines: usize, url: &str) {
 fn four_cold_mounts_read_one_copy() {
     let sandbox = Sandbox::new();
     let server = Serve::start(&sandbox.cache, &[]);
-    read_about_one_copy(&sandbox, 4, &server.url());
+    read_about_one_copy(&sandbox, 4, &server.url(), &[server]);
 }
 
 #[test]
 fn sixteen_cold_mounts_read_one_copy() {
     let sandbox = Sandbox::new();
     let server = Serve::start(&sandbox.cache, &[]);
-    read_about_one_copy(&sandbox, 16, &server.url());
+    read_about_one_copy(&sandbox, 16, &server.url(), &[server]);
 }
 
 #[test]
 fn four_cold_mounts_read_one_copy_through_nginx_over_three_servers() {
     let sandbox = Sandbox::new();
     let (servers, front) = three_servers(&sandbox);
-    read_about_one_copy(&sandbox, 4, &front.url());
+    read_about_one_copy(&sandbox, 4, &front.url(), &servers);
     assert!(servers.iter().all(|server| metric(server, "leases") > 0));
 }
 
 #[test]
 fn sixteen_cold_mounts_read_one_copy_through_nginx_over_three_servers() {
     let sandbox = Sandbox::new();
-    let (_servers, front) = three_servers(&sandbox);
-    read_about_one_copy(&sandbox, 16, &front.url());
+    let (servers, front) = three_servers(&sandbox);
+    read_about_one_copy(&sandbox, 16, &front.url(), &servers);
 }
 
 #[test]

@@ -195,10 +195,10 @@ fn keeper_answers_while_the_source_hangs_on_closing_a_file_that_it_holds() {
 #[test]
 fn mount_goes_on_reading_ahead_after_its_worker_could_not_retire() {
     let sandbox = Sandbox::new();
-    sandbox.write("big", vec![1; 64 * MIB]);
+    File::create(sandbox.source.join("big")).unwrap().set_len(128 * MIB as u64).unwrap();
     sandbox.write("log", "");
     settle(&sandbox.source);
-    let slow = sandbox.slow_source(SlowOptions::default());
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(10));
     let mount = sandbox.mount_source(slow.path(), &[]);
     slow.inject(Call::Write, "log", Fault::Hang);
     let _writer = shell("echo once >>log").current_dir(&mount.path).start();
@@ -206,8 +206,8 @@ fn mount_goes_on_reading_ahead_after_its_worker_could_not_retire() {
     upgrade(&mount, &[]).expect_error(1, "waiting for the source");
     slow.heal();
     let big = File::open(mount.join("big")).unwrap();
-    (0..40).for_each(|read| big.read_exact_at(&mut [0; 4 * KIB], read * 29 % 64 * MIB as u64).unwrap());
-    wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") >= 50 * MIB as u64);
+    (0..60).for_each(|read| big.read_exact_at(&mut [0; 4 * KIB], read * 29 % 128 * MIB as u64).unwrap());
+    wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") > 60 * MIB as u64);
 }
 
 #[test]

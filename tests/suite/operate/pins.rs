@@ -18,7 +18,8 @@ fn pins_hold_across_remounts_and_for_other_mounts_until_evicted() {
         on(&flooding.join("flood"), "prefetch").run().expect_code(1);
         assert_eq!(status(&flooding.join("kept")), [4, 4 * MIB, 4, 4 * MIB, 4 * MIB]);
     }
-    assert!(allocated_bytes(&sandbox.cache) <= 8 * MIB as u64);
+    // A walk that meets an eviction counts both the old entry and the new.
+    wait_until("the cache is within its cap", || allocated_bytes(&sandbox.cache) <= 8 * MIB as u64);
     on(&beside.join("kept"), "evict").succeed();
     assert_eq!(status(&mount.join("kept")), [4, 4 * MIB, 0, 0, 0]);
 }
