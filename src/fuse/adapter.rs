@@ -125,7 +125,7 @@ impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
         // The kernel has these, and the values are within fuser's ranges.
         let _ = kernel.add_capabilities(self.terms.capabilities());
-        let _ = (kernel.set_max_background(1024), kernel.set_max_write(1 << 20));
+        let _ = (kernel.set_max_background(1024), kernel.set_max_write(super::buffers::MAX_WRITE));
         if let Some(passthrough) = &self.dispatcher.context.passthrough {
             // 2, so that the cache may be on overlayfs.
             let _ = kernel.set_max_stack_depth(2);

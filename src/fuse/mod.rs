@@ -2,6 +2,7 @@
 
 mod adapter;
 mod answer;
+mod buffers;
 mod context;
 pub mod device;
 mod dispatch;

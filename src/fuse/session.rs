@@ -91,6 +91,7 @@ impl Session {
         let (ours, theirs) = UnixDatagram::pair()?;
         let channel = theirs.as_raw_fd();
         ours.send(&init.0)?;
+        super::buffers::prepare(read_only);
         let mut config = fuser::Config::default();
         config.n_threads = Some(request_threads()).inspect(|threads| crate::fetch::set_request_threads(*threads));
         // The kernel keeps other users out, unless the mount lets them in.

@@ -238,3 +238,27 @@ fn worker_dies_with_its_keeper() {
     mount.crash();
     wait_until("it ends", || fs::read(format!("/proc/{worker}/cmdline")).unwrap_or_default().is_empty());
 }
+
+#[test]
+fn kernel_needs_no_page_fault_to_hand_a_write_to_a_worker_that_is_being_killed() {
+    let sandbox = Sandbox::new();
+    let mount = sandbox.mount(&[]);
+    kill_worker(&mount);
+    let worker = worker_of(&mount).unwrap();
+    let buffer_of = |thread: fs::DirEntry| {
+        let call = fs::read_to_string(thread.path().join("syscall")).ok()?;
+        let arguments = call.split(' ').skip(1).take(3).map(|word| u64::from_str_radix(word.get(2..)?, 16).ok());
+        let [_, address, length] = arguments.collect::<Option<Vec<_>>>()?[..] else { return None };
+        (call.starts_with(&format!("{} ", libc::SYS_read)) && length >= 16 * MIB as u64).then_some(address)
+    };
+    let buffers = wait_for("the threads wait for requests", || {
+        let threads = fs::read_dir(format!("/proc/{worker}/task")).unwrap().flatten();
+        Some(Vec::from_iter(threads.filter_map(buffer_of))).filter(|buffers| buffers.len() >= 8)
+    });
+    let (pagemap, page) = (File::open(format!("/proc/{worker}/pagemap")).unwrap(), 4096);
+    for address in buffers.into_iter().flat_map(|start| (start..start + MIB as u64 + 80).step_by(page)) {
+        let mut entry = [0; 8];
+        std::os::unix::fs::FileExt::read_exact_at(&pagemap, &mut entry, address / page as u64 * 8).unwrap();
+        assert!(u64::from_ne_bytes(entry) >> 63 == 1, "{address:#x} is not in memory");
+    }
+}

@@ -206,7 +206,9 @@ fn mount_goes_on_reading_ahead_after_its_worker_could_not_retire() {
     upgrade(&mount, &[]).expect_error(1, "waiting for the source");
     slow.heal();
     let big = File::open(mount.join("big")).unwrap();
-    (0..60).for_each(|read| big.read_exact_at(&mut [0; 4 * KIB], read * 29 % 128 * MIB as u64).unwrap());
+    // So that all reading ahead is ours, and none the kernel's.
+    rustix::fs::fadvise(&big, 0, None, rustix::fs::Advice::Random).unwrap();
+    (0..60).for_each(|read| big.read_exact_at(&mut [0; 128 * KIB], read * 29 % 128 * MIB as u64).unwrap());
     wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") > 60 * MIB as u64);
 }
 

@@ -1,0 +1,54 @@
+//! Gives fuser's request buffers their memory before the kernel copies into them.
+//!
+//! The kernel faults in no page for a process that is being killed. It fails the request with EIO instead, and does
+//! not send it again. If that was a page of a shared mapping, the page is lost. fuser offers no way to its buffers,
+//! so they are caught as they are allocated.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+pub const MAX_WRITE: u32 = 1 << 20;
+const PAGE: usize = 4096;
+const FUSER_BUFFER: Range<usize> = 16 << 20..(16 << 20) + 4 * PAGE;
+
+/// How much of each buffer a request can fill.
+static USED: AtomicUsize = AtomicUsize::new(0);
+
+/// Call it before fuser starts its threads.
+pub fn prepare(is_read_only: bool) {
+    USED.store(if is_read_only { 2 * PAGE } else { MAX_WRITE as usize + 2 * PAGE }, Relaxed);
+}
+
+struct Allocator;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
+// SAFETY: `System` does all the allocating.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are passed on.
+        let start = unsafe { System.alloc_zeroed(layout) };
+        if FUSER_BUFFER.contains(&layout.size()) && !start.is_null() {
+            // SAFETY: these bytes are within the allocation, and zero already.
+            (0..=USED.load(Relaxed)).step_by(PAGE).for_each(|offset| unsafe { start.add(offset).write_volatile(0) });
+        }
+        start
+    }
+
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn realloc(&self, start: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: as above.
+        unsafe { System.realloc(start, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
