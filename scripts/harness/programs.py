@@ -71,10 +71,10 @@ class Program:
                 select.select([process], [], [], seconds)
         return self.process.wait(0)
 
-    def stop(self) -> int:
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
         """Gives the exit status."""
         self.process.send_signal(signal.SIGCONT)
-        self.process.terminate()
+        self.process.send_signal(how)
         try:
             self.wait(PATIENCE_S / 2)
         except subprocess.TimeoutExpired:
@@ -176,7 +176,8 @@ def resident_bytes(process: int, kind: str = "VmRSS") -> int:
 def warmfs(binary: Path, source: Path, mountpoint: Path, cache: Path, *flags: Argument) -> Iterator[Warmfs]:
     with mounted(mountpoint, binary, "mount", "-f", source, mountpoint, "--cache-dir", cache, *flags) as daemon:
         yield Warmfs(binary, mountpoint, daemon)
-        if daemon.stop() != 0:
+        # After SIGTERM a writable mount would wait for its users, of whom we are one.
+        if daemon.stop(signal.SIGINT) != 0:
             raise daemon.failure(f"ended with status {daemon.process.returncode}")
 
 

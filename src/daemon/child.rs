@@ -41,12 +41,19 @@ pub struct Child {
     status: Option<ExitStatus>,
 }
 
+/// A direct read into a huge page reaches the disk as one piece, and not as one for each 4 KiB. Only the environment
+/// can ask that of glibc. The user's settings come last, and so count.
+fn with_huge_pages(theirs: Option<OsString>) -> OsString {
+    ["glibc.malloc.hugetlb=1".into()].into_iter().chain(theirs).collect::<Vec<_>>().join(OsStr::new(":"))
+}
+
 impl Child {
     pub fn spawn(binary: BorrowedFd, state: &MountState, briefing: Briefing) -> anyhow::Result<Self> {
         let (link, theirs) = Link::pair()?;
         let given = (state, briefing, theirs);
         let mut launch = Launch::new(binary, Role::Worker, &given)?;
         launch.command.arg0("warmfs").arg([OsStr::new("worker for"), &state.plan.mountpoint].join(OsStr::new(" ")));
+        launch.command.env("GLIBC_TUNABLES", with_huge_pages(std::env::var_os("GLIBC_TUNABLES")));
         if state.origin == Origin::Own {
             keep_out_of(Path::new(&state.plan.mountpoint), &mut launch);
         }

@@ -123,14 +123,14 @@ pub struct Scheduler(Arc<Shared>);
 struct Shared {
     max_threads: usize,
     state: Mutex<State>,
-    work_arrived: Condvar,
     step_ended: Condvar,
 }
 
 struct State {
     lanes: [Queue; LANES.len()],
     threads: usize,
-    sleeping: usize,
+    /// The last to sleep is woken first: its stack is in the processor's cache, and the others get to end.
+    sleeping: Vec<Arc<Condvar>>,
     /// Threads that have been woken or started, and have not looked at the queues yet.
     on_their_way: usize,
 }
@@ -194,8 +194,8 @@ impl Scheduler {
             let limits = (all.min(max_threads / 4), background.min(max_threads / 8));
             Queue { limits, waiting: Default::default(), running: 0, running_in_background: 0 }
         };
-        let state = Mutex::new(State { lanes: LANES.map(queue), threads: 0, sleeping: 0, on_their_way: 0 });
-        Self(Arc::new(Shared { max_threads, state, work_arrived: Condvar::new(), step_ended: Condvar::new() }))
+        let state = Mutex::new(State { lanes: LANES.map(queue), threads: 0, sleeping: Vec::new(), on_their_way: 0 });
+        Self(Arc::new(Shared { max_threads, state, step_ended: Condvar::new() }))
     }
 
     /// Runs work that a request waits for. Those who submit bound the queue.
@@ -242,8 +242,8 @@ impl Scheduler {
         if state.lanes.iter().map(Queue::runnable).sum::<usize>() <= state.on_their_way {
             return;
         }
-        if state.sleeping > 0 && self.0.work_arrived.notify_one() {
-            state.sleeping -= 1;
+        if let Some(sleeper) = state.sleeping.pop() {
+            sleeper.notify_one();
             state.on_their_way += 1;
         } else if state.threads < self.0.max_threads {
             state.threads += 1;
@@ -263,16 +263,20 @@ impl Scheduler {
     }
 
     fn work(&self) {
-        let mut state = self.0.state.lock();
+        let (work_arrived, mut state) = (Arc::new(Condvar::new()), self.0.state.lock());
         state.on_their_way -= 1;
         loop {
             self.run_queued(&mut state);
-            state.sleeping += 1;
-            if !self.0.work_arrived.wait_for(&mut state, IDLE_LIFETIME).timed_out() {
+            state.sleeping.push(work_arrived.clone());
+            let has_timed_out = work_arrived.wait_for(&mut state, IDLE_LIFETIME).timed_out();
+            // It may have been called between its timeout and getting the lock.
+            let place =
+                has_timed_out.then(|| state.sleeping.iter().position(|other| Arc::ptr_eq(other, &work_arrived)));
+            let Some(place) = place.flatten() else {
                 state.on_their_way -= 1;
                 continue;
-            }
-            state.sleeping -= 1;
+            };
+            state.sleeping.remove(place);
             if state.lanes.iter().all(|lane| lane.runnable() == 0) {
                 return state.threads -= 1;
             }

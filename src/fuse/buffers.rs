@@ -20,6 +20,19 @@ pub fn prepare(is_read_only: bool) {
     USED.store(if is_read_only { 2 * PAGE } else { MAX_WRITE as usize + 2 * PAGE }, Relaxed);
 }
 
+/// Leaves the first `used` bytes of a zeroed buffer in memory, and not the rest of a huge page around them.
+unsafe fn keep_in_memory(start: *mut u8, size: usize, used: usize) {
+    // SAFETY: the pages are within the buffer, and read as zeros before and after.
+    unsafe {
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let skipped = start.align_offset(page);
+        for advice in [libc::MADV_NOHUGEPAGE, libc::MADV_DONTNEED] {
+            libc::madvise(start.add(skipped).cast(), (size - skipped) / page * page, advice);
+        }
+        (0..=used).step_by(PAGE).for_each(|offset| start.add(offset).write_volatile(0));
+    }
+}
+
 struct Allocator;
 
 #[global_allocator]
@@ -31,8 +44,8 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: the caller's promises are passed on.
         let start = unsafe { System.alloc_zeroed(layout) };
         if FUSER_BUFFER.contains(&layout.size()) && !start.is_null() {
-            // SAFETY: these bytes are within the allocation, and zero already.
-            (0..=USED.load(Relaxed)).step_by(PAGE).for_each(|offset| unsafe { start.add(offset).write_volatile(0) });
+            // SAFETY: it is ours, all zeros, and far longer than what is used.
+            unsafe { keep_in_memory(start, layout.size(), USED.load(Relaxed)) };
         }
         start
     }

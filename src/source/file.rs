@@ -19,6 +19,8 @@ use crate::trace::Span;
 
 /// The kernel's limit for a value, and for a list of names.
 pub(super) const XATTR_MAX: usize = 64 << 10;
+/// Whoever reads this much at once does their own reading ahead.
+const LARGE_READ: usize = 1 << 20;
 
 pub struct SourceFile {
     pub(super) descriptor: OwnedFd,
@@ -117,6 +119,10 @@ impl SourceFile {
     /// Reads `length` bytes, or fewer at the end of the file. Finding the end costs one more system call.
     pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         self.timed_with_span(Op::SourceRead, |span| {
+            if length >= LARGE_READ {
+                // Its client would read on into the next block, which another machine may be fetching. Only advice.
+                let _ = fs::fadvise(&self.descriptor, 0, None, fs::Advice::Random);
+            }
             let mut data = Vec::with_capacity(length);
             while data.len() < length {
                 let position = offset + data.len() as u64;
