@@ -56,6 +56,8 @@ class Keeper(Case):
                 try:
                     wait_for(lambda role=role, before=before: steps(role) > before + 1, PATIENCE)
                 except AssertionError:
+                    if loads[role].poll() is not None:
+                        raise
                     self.fail(f"{role} is stuck after {turn}:\n" + Path(f"/proc/{loads[role].pid}/stack").read_text())
             if turn < BLOWS:
                 time.sleep(1)

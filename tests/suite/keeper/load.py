@@ -128,9 +128,11 @@ def write_mapping() -> None:
 
 
 def lock() -> None:
-    def is_free(call: Callable[[int, int], object], name: str) -> bool:
+    def is_free(name: str) -> bool:
+        # Both kinds, since an NFS server holds its client's flock as an fcntl lock.
         with open(source / name, "r+b") as file, contextlib.suppress(BlockingIOError):
-            call(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for call in calls:
+                call(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         return False
 
@@ -140,7 +142,7 @@ def lock() -> None:
     held: dict[str, bool | None] = {name: False for _, name in files}
     for _ in steps():
         (call, name), descriptor = seeded.choice(list(files.items()))
-        assert held[name] != is_free(call, name), f"{name} should be {'held' if held[name] else 'free'}"
+        assert held[name] != is_free(name), f"{name} should be {'held' if held[name] else 'free'}"
         wanted, held[name] = not held[name], None
         with tolerating(IN_ANY_CALL):
             call(descriptor, fcntl.LOCK_EX if wanted else fcntl.LOCK_UN)
