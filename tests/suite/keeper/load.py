@@ -82,6 +82,8 @@ def append() -> None:
         with tolerating(IN_A_CHANGE):
             assert os.write(descriptor, b"%15d\n" % step) == 16
             acknowledged.add(step)
+    # Until then, an NFS client may keep the writes from its server.
+    os.close(descriptor)
     found = [int(line) for line in (source / "log").read_bytes().splitlines()]
     assert found == sorted(set(found)), "a write was made twice"
     assert acknowledged <= set(found), "a write was lost"
