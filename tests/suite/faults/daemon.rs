@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::{Signal, kill_process};
 
-use crate::keeper::{kill_worker, worker_of};
+use crate::keeper::kill_worker;
 use crate::support::*;
 
 const GRACE_BEGINS: &str = "while the mount's users live";
@@ -34,7 +34,7 @@ fn checkpoint_that_is_saved_after_sigterm_reaches_the_source() {
     let mount = sandbox.mount(&["--grace=1h"]);
     let job = job(&mount);
     kill_worker(&mount);
-    kill_process(worker_of(&mount).unwrap(), Signal::TERM).unwrap();
+    kill_process(mount.find_worker().unwrap(), Signal::TERM).unwrap();
     mount.signal(Signal::TERM);
     wait_until("the grace begins", || mount.log().contains(GRACE_BEGINS));
     kill_worker(&mount);

@@ -80,8 +80,8 @@ fn locks_are_held_throughout_and_waiters_get_their_turn() {
             wait_until("it waits for the lock", || is_locking(call()));
             // With the keeper stopped, no worker exists.
             mount.signal(Signal::STOP);
-            kill_process(worker_of(&mount).unwrap(), Signal::KILL).unwrap();
-            wait_until("the worker has died", || worker_of(&mount).is_none());
+            kill_process(mount.find_worker().unwrap(), Signal::KILL).unwrap();
+            wait_until("the worker has died", || mount.find_worker().is_none());
             assert!(is_locked(&path));
             mount.signal(Signal::CONT);
             upgrade(&mount, &[]).expect_code(0);
@@ -234,7 +234,7 @@ fn worker_dies_with_its_keeper() {
     let sandbox = Sandbox::new();
     let mount = sandbox.mount(&["--allow-other"]);
     User::NOBODY.program("ls").arg(&mount.path).succeed();
-    let worker = worker_of(&mount).unwrap();
+    let worker = mount.find_worker().unwrap();
     mount.crash();
     wait_until("it ends", || fs::read(format!("/proc/{worker}/cmdline")).unwrap_or_default().is_empty());
 }
@@ -244,7 +244,7 @@ fn kernel_needs_no_page_fault_to_hand_a_write_to_a_worker_that_is_being_killed()
     let sandbox = Sandbox::new();
     let mount = sandbox.mount(&[]);
     kill_worker(&mount);
-    let worker = worker_of(&mount).unwrap();
+    let worker = mount.find_worker().unwrap();
     let buffer_of = |thread: fs::DirEntry| {
         let call = fs::read_to_string(thread.path().join("syscall")).ok()?;
         let arguments = call.split(' ').skip(1).take(3).map(|word| u64::from_str_radix(word.get(2..)?, 16).ok());

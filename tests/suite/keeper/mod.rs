@@ -4,7 +4,7 @@ mod crashes;
 mod storms;
 mod upgrades;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 
@@ -12,27 +12,19 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
-/// Found without a request, so that it works while the mount is stalled.
-pub fn worker_of(mount: &Mount) -> Option<Pid> {
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", mount.pid())).ok()?;
-    let is_worker =
-        |pid: &&str| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"warmfs\0worker for"));
-    Pid::from_raw(children.split_whitespace().rfind(is_worker)?.parse().ok()?)
-}
-
 /// Returns once a successor has been started, or the mount has ended.
 #[track_caller]
 pub fn end_worker(mount: &Mount, signal: Signal) {
-    let worker = wait_for("there is a worker", || worker_of(mount));
+    let worker = wait_for("there is a worker", || mount.find_worker());
     kill_process(worker, signal).unwrap();
-    wait_until("it has a successor", || !mount.is_running() || worker_of(mount).is_some_and(|new| new != worker));
+    wait_until("it has a successor", || !mount.is_running() || mount.find_worker().is_some_and(|new| new != worker));
 }
 
 /// Returns once a successor answers.
 #[track_caller]
 pub fn kill_worker(mount: &Mount) {
     end_worker(mount, Signal::KILL);
-    assert_eq!(mount.stats().0["pid"], worker_of(mount).unwrap().as_raw_pid());
+    assert_eq!(mount.stats().0["pid"], mount.find_worker().unwrap().as_raw_pid());
 }
 
 fn upgrade(mount: &Mount, flags: &[&str]) -> Finished {

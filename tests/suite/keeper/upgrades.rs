@@ -19,7 +19,7 @@ fn both_processes_become_the_binary_that_was_called_and_the_keeper_keeps_its_pid
     fs::copy(WARMFS, &new).unwrap();
     program(&new).arg("upgrade").arg(&mount.path).succeed();
     kill_worker(&mount);
-    assert_eq!([daemon.pid(), worker_of(&mount).unwrap()].map(binary_of), [new.clone(), new]);
+    assert_eq!([daemon.pid(), mount.find_worker().unwrap()].map(binary_of), [new.clone(), new]);
     assert_eq!(mount.read("file"), b"x");
     daemon.signal(Signal::TERM);
     assert!(daemon.finish().expect_code(0).stderr.contains("upgraded") && !is_mounted(&mount.path));
@@ -73,7 +73,7 @@ fn upgrade_survives_kills_and_rivals_and_yields_to_sigterm() {
         let commands = start();
         if is_killed {
             // It may have retired this very moment.
-            let _ = kill_process(wait_for("there is a worker", || worker_of(&mount)), Signal::KILL);
+            let _ = kill_process(wait_for("there is a worker", || mount.find_worker()), Signal::KILL);
         }
         let codes = commands.map(|command| command.finish().status.code());
         assert!(codes.iter().all(|code| matches!(code, Some(0 | 1))) && (is_killed || codes.contains(&Some(0))));
@@ -91,7 +91,7 @@ fn upgrade_survives_kills_and_rivals_and_yields_to_sigterm() {
 fn refused_upgrade_says_why_and_leaves_the_worker_alone() {
     let sandbox = Sandbox::new();
     let (mount, server) = (sandbox.mount(&[]), ScriptedServer::start(|_| Answer::Store));
-    let (worker, inside) = (worker_of(&mount), format!("--cache-dir={}", mount.join("cache").display()));
+    let (worker, inside) = (mount.find_worker(), format!("--cache-dir={}", mount.join("cache").display()));
     let (remote, missing) = (format!("--remote={}", server.url()), sandbox.path("missing").display().to_string());
     for (flags, code, cause) in [
         (&["--immutable"][..], 1, "--immutable cannot change"),
@@ -102,7 +102,7 @@ fn refused_upgrade_says_why_and_leaves_the_worker_alone() {
         (&["--disk-size=lots"], 2, "lots"),
     ] {
         upgrade(&mount, flags).expect_error(code, cause);
-        assert_eq!(worker_of(&mount), worker);
+        assert_eq!(mount.find_worker(), worker);
     }
     warmfs().arg("upgrade").arg(&sandbox.source).run().expect_error(1, "not in a warmfs mount");
     upgrade(&mount, &[]).expect_code(0);
@@ -115,7 +115,7 @@ fn another_user_cannot_upgrade_a_mount_that_lets_them_in() {
     let (mount, copy) = (sandbox.mount(&["--allow-other"]), sandbox.path("copy"));
     fs::copy(WARMFS, &copy).unwrap();
     User::NOBODY.program(copy).arg("upgrade").arg(&mount.path).run().expect_error(1, "permission denied");
-    assert_eq!(binary_of(worker_of(&mount).unwrap()), fs::canonicalize(WARMFS).unwrap());
+    assert_eq!(binary_of(mount.find_worker().unwrap()), fs::canonicalize(WARMFS).unwrap());
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn old_binary_goes_on_if_the_new_one_fails_after_its_trial_and_a_slow_write_is_a
     let mut command = program(sandbox.path("new"));
     command.args(["upgrade", "mount", "--token-file=token", "--cache-dir=other", "--remote", &server.url()]);
     let upgrading = command.current_dir(sandbox.path("")).start();
-    wait_until("the trial is over", || sandbox.path("other").exists() && children_of_keeper(&mount) == 1);
+    wait_until("the trial is over", || sandbox.path("other").exists() && mount.children().len() == 1);
     fs::remove_file(sandbox.path("token")).unwrap();
     slow.heal();
 
@@ -141,17 +141,13 @@ fn old_binary_goes_on_if_the_new_one_fails_after_its_trial_and_a_slow_write_is_a
     writer.finish().expect_code(0);
     assert_eq!((mount.read("log"), fs::read(log).unwrap()), (b"once\n".into(), b"once\n".into()));
     let old = fs::canonicalize(WARMFS).unwrap();
-    assert_eq!([mount.pid(), worker_of(&mount).unwrap()].map(binary_of), [old.clone(), old]);
-}
-
-fn children_of_keeper(mount: &Mount) -> usize {
-    fs::read_to_string(format!("/proc/{0}/task/{0}/children", mount.pid())).unwrap().split_whitespace().count()
+    assert_eq!([mount.pid(), mount.find_worker().unwrap()].map(binary_of), [old.clone(), old]);
 }
 
 /// Returns once the old worker has been told to retire.
 fn upgrade_past_its_trial(sandbox: &Sandbox, mount: &Mount) -> Process {
     let upgrading = warmfs().arg("upgrade").arg(&mount.path).arg("--cache-dir").arg(sandbox.path("other")).start();
-    wait_until("the trial is over", || sandbox.path("other").exists() && children_of_keeper(mount) == 1);
+    wait_until("the trial is over", || sandbox.path("other").exists() && mount.children().len() == 1);
     upgrading
 }
 
@@ -226,7 +222,7 @@ fn worker_starts_while_the_source_answers_nothing() {
     let inner =
         sandbox.mount_with(&sandbox.source, &sandbox.directory("inner"), &sandbox.path("other"), &["--read-only"]);
     let mount = sandbox.mount_with(&inner.path, &sandbox.directory("outer"), &sandbox.cache, &["--immutable"]);
-    let stopped = worker_of(&inner).unwrap();
+    let stopped = inner.find_worker().unwrap();
     kill_process(stopped, Signal::STOP).unwrap();
     kill_worker(&mount);
     kill_process(stopped, Signal::CONT).unwrap();

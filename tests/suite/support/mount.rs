@@ -66,6 +66,20 @@ impl Mount {
         self.stats().0["pid"].as_u64().unwrap()
     }
 
+    /// The keeper's children, oldest first.
+    pub fn children(&self) -> Vec<Pid> {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid)).unwrap_or_default();
+        children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+    }
+
+    /// Found without a request, so that it works while the mount is stalled.
+    pub fn find_worker(&self) -> Option<Pid> {
+        let is_worker = |pid: &Pid| {
+            fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"warmfs\0worker for"))
+        };
+        self.children().into_iter().rfind(is_worker)
+    }
+
     pub fn signal(&self, signal: Signal) {
         pidfd_send_signal(&self.daemon, signal).unwrap();
     }
@@ -100,15 +114,11 @@ impl Mount {
 
     /// Kills the daemon, and leaves its dead mount point behind.
     pub fn crash(mut self) {
-        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid)).unwrap();
-        let is_worker =
-            |pid: &&str| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.starts_with(b"warmfs\0worker"));
-        let workers = children.split_whitespace().filter(is_worker).filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
-        let workers: Vec<_> = workers.filter_map(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()).collect();
+        let worker = self.find_worker().and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         self.signal(Signal::KILL);
         wait_until("the daemon dies", || !self.is_running());
         // The worker follows its keeper, and holds the connection until then.
-        wait_until("its worker dies", || workers.iter().all(has_exited));
+        wait_until("its worker dies", || worker.iter().all(has_exited));
         self.owns_mountpoint = false;
     }
 }
