@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+// Rustix's take an id to be positive, but a session or group that began outside our PID namespace has the id 0.
+use nix::unistd::{getpgid, getpgrp, getpid, getsid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, WaitOptions, getpgid, getpid, getsid, waitpid};
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 /// How long a scheduler may take from one process to the next.
 const SWEEP: Duration = Duration::from_millis(100);
@@ -34,7 +36,7 @@ pub fn pass_signals_on(command: Pid, signals: &SigSet) -> anyhow::Result<ExitSta
         if number == libc::SIGCHLD {
             continue;
         }
-        let is_for_all = witness.confirms(number) && getpgid(Some(command)) == getpgid(None);
+        let is_for_all = witness.confirms(number) && is_in_our_group(command);
         // A terminal signals the whole group, the command included, except that it hangs up on the leader alone.
         let is_from_terminal = [libc::SIGINT, libc::SIGQUIT, libc::SIGWINCH, libc::SIGHUP].contains(&number)
             && signal.ssi_code == libc::SI_KERNEL
@@ -44,6 +46,10 @@ pub fn pass_signals_on(command: Pid, signals: &SigSet) -> anyhow::Result<ExitSta
             unsafe { libc::kill(command.as_raw_pid(), number) };
         }
     }
+}
+
+fn is_in_our_group(process: Pid) -> bool {
+    getpgid(Some(nix::unistd::Pid::from_raw(process.as_raw_pid()))) == Ok(getpgrp())
 }
 
 /// Passes on our SIGKILL. A parent-death signal is lost when the command changes its user, and this is not.

@@ -75,6 +75,24 @@ fn signals_to_the_group_or_to_every_process_arrive_once() {
     assert_eq!(job.finish().expect_code(0).stdout, "ready\nSIGHUP\nSIGTERM\nSIGHUP\n");
 }
 
+/// As in a container that is entered without a terminal: the ids of both read as 0.
+#[test]
+fn signals_arrive_once_where_the_session_and_group_began_outside_the_pid_namespace() {
+    let node = Node::new();
+    let script = r#"trap '' HUP; exec unshare --pid --fork --mount-proc warmfs run source -- python3 -c "$1""#;
+    let job = node.shell(ROOT, script).arg(LISTENER).start();
+    await_line(&job, "ready");
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.pid())).unwrap();
+    let run = Pid::from_raw(children.trim().parse().unwrap()).unwrap();
+    kill_process_group(job.pid(), Signal::HUP).unwrap();
+    await_line(&job, "SIGHUP");
+    kill_process(run, Signal::USR1).unwrap();
+    await_line(&job, "SIGUSR1");
+    kill_process(run, Signal::USR2).unwrap();
+    assert_eq!(job.finish().expect_code(0).stdout, "ready\nSIGHUP\nSIGUSR1\n");
+    node.expect_nothing_left();
+}
+
 #[test]
 fn terminal_stays_the_commands_and_its_signals_arrive_once() {
     const TYPIST: &str = r"
