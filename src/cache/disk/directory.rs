@@ -24,6 +24,7 @@ use super::open_files::OpenFiles;
 use super::volume::{self, Usage};
 use super::watchdog::Watchdog;
 use crate::cache::Key;
+use crate::clock::wall_ns;
 
 /// Not a bare "v1", which a user may well have in the directory that they give us.
 const VERSION: &str = "mount-v1";
@@ -31,6 +32,8 @@ const SHARDS: [&str; 16] = ["0", "1", "2", "3", "4", "5", "6", "7", "8", "9", "a
 const LEDGER: &str = "ledger";
 const LOCKS: &str = "locks";
 pub const PINS: &str = "pins";
+/// A temporary file is created first and locked next. Until then it is empty.
+const LOCKED_WITHIN_NS: u64 = 60_000_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
@@ -190,7 +193,9 @@ impl Directory {
         let (root, temporary, name) = (&self.root, temporary.as_str(), Name::new(key, part.suffix()));
         let file = open_at(root, temporary, flags | OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)?;
         let publish = || {
-            fs::flock(&file, FlockOperation::NonBlockingLockExclusive)?;
+            // An earlier release's scan may be removing it, which is no fault of the disk: the caller tries again.
+            fs::flock(&file, FlockOperation::NonBlockingLockExclusive)
+                .map_err(|errno| if errno == Errno::WOULDBLOCK { Errno::NOENT } else { errno })?;
             fill(&file)?;
             self.watchdog.note_progress();
             // It fails if there is a file to replace, which is rare, or if the filesystem lacks the flag.
@@ -236,7 +241,10 @@ impl Directory {
     }
 
     fn remove_if_abandoned(&self, temporary: &str) {
+        let awaits_lock =
+            |stat: Stat| stat.st_size == 0 && wall_ns().abs_diff(Usage::of(&stat).last_used) < LOCKED_WITHIN_NS;
         if let Ok(file) = open_at(&self.root, temporary, OFlags::RDWR)
+            && !fs::fstat(&file).is_ok_and(awaits_lock)
             && fs::flock(&file, FlockOperation::NonBlockingLockExclusive).is_ok()
         {
             // The next scan tries again.

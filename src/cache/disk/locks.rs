@@ -21,6 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// How long a holder that outlasted our patience is not waited for again.
 const STUCK_PERIOD: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(4);
+const MAX_HELD: usize = 512;
 /// Odd, so that it is no key's.
 const PINS: u64 = 1;
 
@@ -147,6 +148,13 @@ impl Locks {
             stuck.push((holder, Instant::now()));
         }
         is_stopped || is_known || is_late
+    }
+}
+
+impl FileLock {
+    /// The kernel walks all of a file's locks for each call, so a long backlog of writes must not hold one each.
+    pub fn is_worth_holding(&self) -> bool {
+        Arc::strong_count(&self.locks) <= MAX_HELD
     }
 }
 

@@ -13,7 +13,7 @@ use crate::stats::{Op, Tier};
 use crate::trace::Span;
 
 fn miss(lease: Option<FileLock>) -> Lookup {
-    Lookup::Miss(lease.map(|lease| Box::new(lease) as Lease))
+    Lookup::Miss(lease.filter(FileLock::is_worth_holding).map(|lease| Box::new(lease) as Lease))
 }
 
 impl Disk {

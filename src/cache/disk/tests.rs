@@ -251,3 +251,27 @@ fn put_that_brings_back_a_deleted_directory_opens_it_to_the_next() {
     disk.space.scan(&disk.directory.load_full().unwrap()).unwrap();
     assert!(disk.would_keep(&next));
 }
+
+#[test]
+fn scan_leaves_a_temporary_file_that_its_writer_is_about_to_lock() {
+    let cache = scratch();
+    let disk = open(&cache, CAP);
+    let paths = [0, 1, 2].map(|count| cache.path().join(format!("mount-v1/0/{:032x}.1-{count}.tmp", 0)));
+    paths.iter().zip(["", "", "begun"]).for_each(|(path, content)| fs::write(path, content).unwrap());
+    File::open(&paths[1]).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    disk.space.scan(&disk.repaired_directory().unwrap()).unwrap();
+    wait_until(|| !paths[1].exists() && !paths[2].exists());
+    assert!(paths[0].exists());
+}
+
+#[test]
+fn long_backlog_of_writes_holds_few_locks() {
+    let cache = scratch();
+    let disk = open(&cache, CAP);
+    let miss = |number| disk.get(&item(number, SIZE, 0, Admission::ALWAYS), Leasing::Try);
+    let is_leased = |lookup: &Lookup| matches!(lookup, Lookup::Miss(Some(_)));
+    let backlog: Vec<_> = (0..2000).map(miss).collect();
+    assert!((400..600).contains(&backlog.iter().filter(|lookup| is_leased(lookup)).count()));
+    drop(backlog);
+    assert!(is_leased(&miss(0)));
+}
