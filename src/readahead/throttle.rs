@@ -21,6 +21,13 @@ const LEAST_GAIN: f64 = 1.3;
 /// Once read-ahead has shown a gain, one slow round may be chance, such as a busy processor.
 const BAD_ROUNDS_TO_PAUSE: u32 = 3;
 
+/// In seconds, beyond its bytes at 1 GB/s: what a fetch from the cache's own disk might take.
+const QUICK: f64 = 300e-6;
+/// A guess at the remote costs our processors about what a shorter wait costs the job. And one stall is not the rule.
+const REMOTE_WAITS: (f64, f64) = (1.5e-3, 10e-3);
+/// How many of the readers' misses must go to a slow source, if the remote is quick.
+const LEAST_SOURCE_SHARE: f64 = 0.15;
+
 pub struct Throttle {
     window: f64,
     in_flight: usize,
@@ -33,8 +40,10 @@ pub struct Throttle {
     next_pause: Duration,
     /// Seconds, for the remote and the source, by the base-4 logarithm of the size above 16 KiB.
     baselines: [[Average; 4]; 2],
-    /// The share of fetches that took no longer than the cache's own disk might.
+    /// The share of the readers' misses that the source served, and the share of those that were quick.
+    source_share: Average,
     quick_share: Average,
+    remote_wait: Average,
     /// How many fetches the readers keep going by themselves.
     own_parallelism: Average,
     used_share: Average,
@@ -69,7 +78,7 @@ struct Round {
 impl Default for Throttle {
     fn default() -> Self {
         let (in_flight, last_guess_ended, has_slowed_source, paused_until, round) = Default::default();
-        let (baselines, quick_share, own_parallelism, used_share) = Default::default();
+        let (baselines, source_share, quick_share, remote_wait, own_parallelism, used_share) = Default::default();
         Self {
             window: WINDOWS.0,
             has_gained: false,
@@ -80,7 +89,9 @@ impl Default for Throttle {
             has_slowed_source,
             paused_until,
             baselines,
+            source_share,
             quick_share,
+            remote_wait,
             own_parallelism,
             used_share,
             round,
@@ -90,7 +101,9 @@ impl Default for Throttle {
 
 impl Throttle {
     pub fn is_open(&self, now: Instant) -> bool {
-        self.quick_share.value < 0.25 && self.paused_until.is_none_or(|until| now >= until)
+        let waits_for_source = self.source_share.value > LEAST_SOURCE_SHARE && self.quick_share.value < 0.25;
+        let waits_for_remote = (1.0 - self.source_share.value) * self.remote_wait.value > REMOTE_WAITS.0;
+        (waits_for_source || waits_for_remote) && self.paused_until.is_none_or(|until| now >= until)
     }
 
     /// Takes a place in the window, if there is one.
@@ -118,7 +131,20 @@ impl Throttle {
         self.used_share.add(f64::from(miss.is_none()), 64);
         if let Some(miss) = miss {
             let met_guess = self.in_flight > 0 || self.last_guess_ended.is_some_and(|ended| ended + miss.took > now);
+            self.note_wait(miss, met_guess);
             self.add(now, miss, met_guess);
+        }
+    }
+
+    fn note_wait(&mut self, miss: Sample, met_guess: bool) {
+        let wait = (miss.took.as_secs_f64() - miss.bytes as f64 / 1e9).max(0.0);
+        self.source_share.add(f64::from(miss.tier == Tier::Source), 32);
+        match miss.tier {
+            Tier::Source if met_guess => {}
+            Tier::Source => self.quick_share.add(f64::from(wait < QUICK), 32),
+            // Guesses can only have made it slower, so a quick answer tells even among them.
+            _ if met_guess && wait > REMOTE_WAITS.0 => {}
+            _ => self.remote_wait.add(wait.min(REMOTE_WAITS.1), 32),
         }
     }
 
@@ -128,9 +154,6 @@ impl Throttle {
         let baseline = &mut self.baselines[usize::from(sample.tier == Tier::Source)][size_class.min(3) as usize];
         if !met_guess || baseline.count < 4 {
             baseline.add(took, 32);
-        }
-        if !met_guess {
-            self.quick_share.add(f64::from(took < 300e-6 + sample.bytes as f64 / 1e9), 32);
         }
         let round = &mut self.round;
         (round.samples, round.took, round.expected) =
@@ -214,6 +237,30 @@ mod tests {
         let (reads, guesses) =
             simulate(|_| Duration::from_millis(if step.replace(step.get() + 1) % 50 == 49 { 200 } else { 10 }));
         assert!(guesses > 15 * reads, "{reads} {guesses}");
+    }
+
+    #[test]
+    fn quick_remote_gets_guesses_only_if_it_leaves_many_misses_to_a_slow_source() {
+        let is_open = |remote_micros, source_every: u32| {
+            let (mut throttle, now) = (Throttle::default(), Instant::now());
+            for miss in 1..=200 {
+                let (tier, micros) =
+                    if miss % source_every == 0 { (Tier::Source, 10_000) } else { (Tier::Http, remote_micros) };
+                throttle.note_read(now, Some(Sample { tier, bytes: 10_000, took: Duration::from_micros(micros) }));
+            }
+            throttle.is_open(now)
+        };
+        assert_eq!([is_open(600, 50), is_open(600, 2), is_open(5000, 50)], [false, true, true]);
+    }
+
+    #[test]
+    fn remote_that_was_slow_at_first_is_found_quick_while_guesses_run() {
+        let (mut throttle, now) = (Throttle::default(), Instant::now());
+        let miss = |micros| Some(Sample { tier: Tier::Http, bytes: 10_000, took: Duration::from_micros(micros) });
+        (0..40).for_each(|_| throttle.note_read(now, miss(5000)));
+        assert!(throttle.begin(now));
+        (0..200).for_each(|count| throttle.note_read(now, miss([600, 4000][count % 2])));
+        assert!(!throttle.is_open(now));
     }
 
     #[test]
