@@ -70,13 +70,15 @@ struct Shard {
 struct Held {
     block: Block,
     origin: Tier,
+    /// Whether another tier holds it, or is about to.
+    is_spare: bool,
     delivered: usize,
     used: u64,
 }
 
 impl Held {
-    fn new(block: Block, origin: Tier) -> Self {
-        Self { block, origin, delivered: 0, used: monotonic_ns() }
+    fn new(block: Block, origin: Tier, is_spare: bool) -> Self {
+        Self { block, origin, is_spare, delivered: 0, used: monotonic_ns() }
     }
 
     fn cost(&self) -> usize {
@@ -163,13 +165,13 @@ impl Memory {
     }
 
     /// Takes a fetched block, `delivered` bytes of which its readers are getting already.
-    pub fn put(&self, address: Address, block: Block, origin: Tier, delivered: usize) {
-        self.put_as(Class::Staged, address, Held::new(block, origin), delivered);
+    pub fn put(&self, address: Address, block: Block, origin: Tier, is_spare: bool, delivered: usize) {
+        self.put_as(Class::Staged, address, Held::new(block, origin, is_spare), delivered);
     }
 
     /// Takes a block that nobody has asked for, if there is free room.
     pub fn put_speculative(&self, address: Address, block: Block, origin: Tier) {
-        let held = Held::new(block, origin);
+        let held = Held::new(block, origin, true);
         if self.free_bytes_for(0) >= held.cost() as u64 {
             self.put_as(Class::Speculative, address, held, 0);
         }
@@ -214,9 +216,8 @@ impl Memory {
         if held.delivered < held.block.data().len() {
             return self.insert(shard, class, address, held);
         }
-        let is_spare = held.origin != Tier::Source || class == Class::Speculative;
         let is_passed_over =
-            is_spare && self.bytes(Class::Kept) >= KEEP_ALL_BELOW && shard.passed_over.put(address, ()).is_none();
+            held.is_spare && self.bytes(Class::Kept) >= KEEP_ALL_BELOW && shard.passed_over.put(address, ()).is_none();
         if !is_passed_over {
             self.keep(shard, address, held);
         }
@@ -308,7 +309,7 @@ mod tests {
 
     fn put(memory: &Memory, index: u64, delivered: usize) -> Address {
         let (address, block) = block(index);
-        memory.put(address, block, Tier::Source, delivered);
+        memory.put(address, block, Tier::Source, false, delivered);
         address
     }
 
@@ -325,7 +326,7 @@ mod tests {
         let memory = Memory::new(1 << 30);
         let read_from_disk = |index| {
             let (address, block) = block(index);
-            memory.put(address, block, Tier::Disk, BLOCK);
+            memory.put(address, block, Tier::Disk, true, BLOCK);
             memory.contains(&address)
         };
         assert!((0..32).all(read_from_disk));

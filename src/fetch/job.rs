@@ -247,6 +247,7 @@ impl Job {
     fn land(&mut self, block: &Block, tier: Tier, took: Duration) {
         let (Fetcher { flights, tiers, unread, .. }, address) = (&*self.fetcher, self.item.address);
         let sample = (tier > Tier::Disk).then_some(Sample { tier, bytes: block.data().len() as u64, took });
+        let is_spare = tier != Tier::Source || self.store(Tier::Disk).is_some_and(|disk| disk.would_keep(&self.item));
         let keep = |waiters: &mut [Waiter]| {
             if sample.is_some() && matches!(self.goal, Goal::Stream | Goal::Speculate) {
                 unread.add(&address);
@@ -255,7 +256,7 @@ impl Job {
             match self.goal {
                 Goal::Store { .. } if waiters.is_empty() => {}
                 Goal::Speculate if waiters.is_empty() => tiers.memory.put_speculative(address, block.clone(), tier),
-                _ => tiers.memory.put(address, block.clone(), tier, waiters.iter().map(Waiter::bytes).sum()),
+                _ => tiers.memory.put(address, block.clone(), tier, is_spare, waiters.iter().map(Waiter::bytes).sum()),
             }
         };
         flights.land(&address, block, tier, keep).into_iter().for_each(|waiter| waiter.serve(block, tier, sample));

@@ -268,3 +268,17 @@ fn prefetch_tells_what_each_tier_refused() {
     let Outcome { from, is_on_disk, remote, .. } = rig.store(&rig.source.file("a", 1000)).wait();
     assert_eq!((from, is_on_disk, remote), (Ok(Tier::Source), false, Err("full".into())));
 }
+
+#[test]
+fn large_memory_tier_keeps_a_block_from_the_source_only_if_the_disk_does_not() {
+    let rig = Rig::new();
+    let rig = Rig { fetcher: fetcher(1 << 30, &[&rig.disk]), ..rig };
+    let file = rig.source.file("file", 40 * MIB);
+    let is_kept = |index: u64| {
+        rig.read(&file, index * MIB..(index + 1) * MIB).unwrap();
+        rig.fetcher.tiers.memory.contains(&file.address(index))
+    };
+    assert!((0..32).all(is_kept) && !is_kept(32));
+    rig.disk.is_full.store(true, SeqCst);
+    assert!(is_kept(33));
+}
