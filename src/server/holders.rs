@@ -31,12 +31,10 @@ struct Record {
     last_seen: Instant,
     /// When each fetch under way began, whether or not it still has its lease.
     fetches: HashMap<Key, Instant>,
-    /// How long its latest fetches took, from the grant to the PUT.
-    samples: VecDeque<Duration>,
+    /// How long its latest fetches took, from the grant to the PUT, and the sizes of their bodies.
+    samples: VecDeque<(Duration, u64)>,
     /// The last two of those, or twice the age of a lease that lapsed since.
     latest: Option<[Duration; 2]>,
-    /// The size of the largest body that it has delivered.
-    largest: u64,
 }
 
 /// What one mount should grant another.
@@ -51,7 +49,11 @@ pub struct Terms {
 
 impl Record {
     fn slowest(&self) -> Option<Duration> {
-        self.samples.iter().copied().max()
+        self.samples.iter().map(|(took, _)| *took).max()
+    }
+
+    fn largest(&self) -> Option<u64> {
+        self.samples.iter().map(|(_, size)| *size).max()
     }
 
     fn oldest_fetch(&self, now: Instant) -> Duration {
@@ -71,8 +73,7 @@ impl Holders {
         if self.fetches >= MAX_FETCHES || (self.records.len() >= MAX_HOLDERS && !self.records.contains_key(&holder)) {
             return false;
         }
-        let new =
-            || Record { last_seen: now, fetches: HashMap::new(), samples: VecDeque::new(), latest: None, largest: 0 };
+        let new = || Record { last_seen: now, fetches: HashMap::new(), samples: VecDeque::new(), latest: None };
         let record = self.records.entry(holder).or_insert_with(new);
         record.last_seen = now;
         self.fetches += usize::from(record.fetches.insert(key, now).is_none());
@@ -87,9 +88,8 @@ impl Holders {
     pub fn delivered(&mut self, holder: Holder, key: Key, size: u64, now: Instant) {
         let (Some(began), Some(record)) = (self.end_fetch(holder, key), self.records.get_mut(&holder)) else { return };
         let took = now.saturating_duration_since(began);
-        record.largest = record.largest.max(size);
         record.samples.truncate(SAMPLES - 1);
-        record.samples.push_front(took);
+        record.samples.push_front((took, size));
         record.latest = Some([took, record.latest.map_or(took, |[last, _]| last)]);
     }
 
@@ -120,7 +120,8 @@ impl Holders {
             None => others().map(|other| other.oldest_fetch(now)).max().unwrap_or_default(),
         };
         // The time of a listing says little about that of a block.
-        let has_fetched_alike = |other: &Record| other.slowest().is_some() && other.largest >= record.largest / 4;
+        let has_fetched_alike =
+            |other: &Record| other.largest().is_some_and(|size| size >= record.largest().unwrap_or(0) / 4);
         let is_comparable = own
             .filter(|own| own.slowest().is_some())
             .map_or_else(|| others().any(has_fetched_alike), has_fetched_alike);

@@ -298,7 +298,10 @@ mod tests {
     #[test]
     fn holder_of_blocks_is_not_measured_against_a_listing() {
         let cluster = Cluster::new();
-        cluster.fetch(0, 2, B, 9);
+        // Its one block is too long ago to be among its times.
+        assert!(cluster.is_granted(0, B, 8));
+        cluster.leases.arrive(key(8), Some(B), 1 << 20, cluster.at(0));
+        (9..20).for_each(|listing| cluster.fetch(0, 2, B, listing));
         assert!(cluster.is_granted(10, A, 0) && cluster.is_granted(10, A, 1));
         cluster.leases.arrive(key(0), Some(A), 1 << 20, cluster.at(500));
         assert!(!cluster.is_granted(510, B, 1) && !cluster.is_granted(510, C, 1));
