@@ -1,6 +1,7 @@
 """`import torch, torchvision` from an environment on a slow source, which is cached at its own path."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ TITLE = f"`{STATEMENT}`"
 
 
 def import_time() -> float:
+    os.sync()
     start = time.monotonic()
     programs.run(TORCH_PYTHON, "-I", "-B", "-c", STATEMENT)
     return time.monotonic() - start

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -118,6 +119,8 @@ def warm_nginx(rig: Rig, dataset: Dataset, source_delay: str, nginx_delay_ms: in
 
         def load(name: str) -> None:
             rig.bench(home / "store" / name)
+            # Or the server's disk would be writing out what was stored in the middle of a measurement.
+            os.sync()
             touch_free_memory(2 * dataset.size)
 
         def warmfs(build: Build) -> float:

@@ -17,10 +17,10 @@ from .case import Case
 
 TABLE = "Training"
 DELAY = "10ms"
-WORKERS = 4
+WORKERS = 3
 BATCH_SIZE = 32
 # The local disk keeps up with this, and the source gives about a seventh of it.
-STEP_S = 0.04
+STEP_S = 0.06
 
 WHOLE = 0
 # Enough of an epoch whose pace is steady. The workers deliver together, so these are multiples of their number.
