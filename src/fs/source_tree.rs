@@ -21,7 +21,7 @@ pub struct SourceTree<'a> {
 }
 
 /// Opens a file that has no node. One of several blocks stays open for as long as its blocks are wanted.
-pub struct ByPath {
+struct ByPath {
     source: Arc<Source>,
     user: User,
     path: Arc<Path>,
@@ -29,11 +29,7 @@ pub struct ByPath {
 }
 
 impl ByPath {
-    pub fn cached_file(
-        context: &Context,
-        user: &User,
-        Located { path, attrs, is_reachable }: &Located,
-    ) -> Arc<CachedFile> {
+    fn cached_file(context: &Context, user: &User, Located { path, attrs, is_reachable }: &Located) -> Arc<CachedFile> {
         let kept = (attrs.size > BLOCK_SIZE).then(Mutex::default);
         let opener = Self { source: context.source.clone(), user: user.clone(), path: path.clone(), kept };
         context.cached_file(path.clone(), attrs, *is_reachable, opener)

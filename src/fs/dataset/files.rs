@@ -1,5 +1,6 @@
 //! Reading a dataset's files, and what happens when one turns out to differ from its listing.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use crate::cache::{BLOCK_SIZE, Key};
 use crate::fetch::scheduler::Lane;
 use crate::fetch::{CachedFile, FetchError, Served};
 use crate::fs::{Caller, Context, Kernel, NodeId, Opener, ReadDone, Result};
+use crate::readahead::prefetch::walk::Located;
 use crate::source::{Attrs, Descriptors, Errno, SourceFile, User};
 
 /// How often one read follows a file to a new version.
@@ -31,6 +33,12 @@ struct Reader {
     node: Node,
     caller: Caller,
     user: User,
+}
+
+struct Guessed {
+    files: Arc<Files>,
+    user: User,
+    located: Located,
 }
 
 struct Read {
@@ -68,6 +76,35 @@ impl Files {
 
     pub fn open(self: &Arc<Self>, caller: Caller, node: Node) -> Result<Arc<SourceFile>> {
         self.reader(caller, node).open()
+    }
+
+    fn pool_key(&self, path: &Path, attrs: &Attrs) -> Option<Key> {
+        (attrs.size > BLOCK_SIZE).then(|| self.context.config.keys.of_file(&self.context.source, path, attrs))
+    }
+
+    fn open_version(
+        &self,
+        path: &Path,
+        attrs: &Attrs,
+        open: impl FnOnce() -> Result<SourceFile>,
+    ) -> Result<Arc<SourceFile>> {
+        // A small file is read once and checked afterwards, so it needs neither the pool nor a stat beforehand.
+        let Some(key) = self.pool_key(path, attrs) else { return open().map(Arc::new) };
+        self.descriptors.get_or_open(key, || {
+            let (source, file) = (&self.context.source, open()?);
+            if source.version(&file.stat()?) == source.version(attrs) { Ok(file) } else { Err(Errno::STALE) }
+        })
+    }
+
+    /// A file that nobody has asked for yet. Its later readers share its descriptor.
+    pub fn guess(self: &Arc<Self>, user: &User, located: Located) -> Arc<CachedFile> {
+        let Located { path, attrs, is_reachable } = located.clone();
+        self.context.cached_file(
+            path,
+            &attrs,
+            is_reachable,
+            Guessed { files: self.clone(), user: user.clone(), located },
+        )
     }
 
     pub fn read(self: &Arc<Self>, caller: Caller, id: NodeId, range: (u64, u32), done: ReadDone) {
@@ -129,11 +166,6 @@ impl Reader {
         }
     }
 
-    fn pool_key(&self, attrs: &Attrs) -> Option<Key> {
-        let Context { config, source, .. } = &self.files.context;
-        (attrs.size > BLOCK_SIZE).then(|| config.keys.of_file(source, &self.node.path, attrs))
-    }
-
     /// Opens the file under any of its names, and says whether that took the daemon's rights.
     fn open_by_name(&self) -> Result<(SourceFile, bool)> {
         let (source, mut result) = (&self.files.context.source, self.open_at(&self.node));
@@ -176,7 +208,7 @@ impl Reader {
     fn recheck(&self) -> Result<()> {
         let (Files { context, nodes, listings, descriptors, .. }, node) = (&*self.files, &self.node);
         let (source, known) = (&context.source, &node.attrs);
-        let held = self.pool_key(known).and_then(|key| descriptors.take(key));
+        let held = self.files.pool_key(&node.path, known).and_then(|key| descriptors.take(key));
         let held = held.and_then(|file| Some((file.stat_uncached().ok()?, file, true, false)));
         let by_name = || {
             let (file, is_borrowed) = self.open_by_name()?;
@@ -192,7 +224,7 @@ impl Reader {
             Ok((found, file, is_proven, is_borrowed))
                 if (!is_borrowed || has_same_access(&found)) && nodes.adopt(node, &found, is_proven) =>
             {
-                self.pool_key(&found).into_iter().for_each(|key| descriptors.put(key, file.clone()));
+                self.files.pool_key(&node.path, &found).into_iter().for_each(|key| descriptors.put(key, file.clone()));
                 self.files.context.kernel.expire_attrs(node.id);
                 listings.correct(&node.parent.path, node.name(), known);
                 if found.links == 0 {
@@ -210,20 +242,7 @@ impl Reader {
 
 impl Opener for Reader {
     fn open(&self) -> Result<Arc<SourceFile>> {
-        let (source, pool, key) =
-            (&self.files.context.source, &self.files.descriptors, self.pool_key(&self.node.attrs));
-        if let Some(file) = key.and_then(|key| pool.get(key)) {
-            return Ok(file);
-        }
-        let file = Arc::new(self.open_by_name()?.0);
-        // A small file is read once and checked afterwards, so it needs neither the pool nor a stat beforehand.
-        if let Some(key) = key {
-            if source.version(&file.stat()?) != source.version(&self.node.attrs) {
-                return Err(Errno::STALE);
-            }
-            pool.put(key, file.clone());
-        }
-        Ok(file)
+        self.files.open_version(&self.node.path, &self.node.attrs, || Ok(self.open_by_name()?.0))
     }
 
     fn changed(&self) {
@@ -232,5 +251,12 @@ impl Opener for Reader {
             self.files.retire(id);
             self.files.context.kernel.soon(move |kernel| kernel.drop_pages(id));
         }
+    }
+}
+
+impl Opener for Guessed {
+    fn open(&self) -> Result<Arc<SourceFile>> {
+        let Self { files, user, located: Located { path, attrs, .. } } = self;
+        files.open_version(path, attrs, || files.context.source.open_file(user, path, OFlags::RDONLY))
     }
 }

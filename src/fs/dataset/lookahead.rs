@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::build::Build;
 use super::directory::Directory;
+use super::files::Files;
 use super::listings::Listings;
 use crate::fetch::CachedFile;
 use crate::fetch::scheduler::Priority;
-use crate::fs::source_tree::ByPath;
 use crate::readahead::directories::{Checks, Walks};
 use crate::readahead::prefetch::walk::Located;
 use crate::readahead::{Folder, ReadAheadMode, Siblings};
@@ -31,9 +31,9 @@ fn is_snapshots(name: &OsStr) -> bool {
 }
 
 impl Lookahead {
-    pub fn new(listings: Arc<Listings>) -> Arc<Self> {
-        listings.context.read_ahead.attach(Box::new(Arc::downgrade(&listings)));
-        Arc::new(Self { listings, checks: Checks::default(), walks: Walks::default() })
+    pub fn new(files: &Arc<Files>) -> Arc<Self> {
+        files.context.read_ahead.attach(Box::new(Arc::downgrade(files)));
+        Arc::new(Self { listings: files.listings.clone(), checks: Checks::default(), walks: Walks::default() })
     }
 
     fn is_on(&self) -> bool {
@@ -100,22 +100,22 @@ impl Lookahead {
     }
 }
 
-impl Siblings for Weak<Listings> {
+impl Siblings for Weak<Files> {
     fn open(&self, user: &User, path: &Arc<Path>) -> Option<Arc<dyn Folder>> {
-        let listings = self.upgrade().filter(|_| !path.file_name().is_some_and(is_snapshots))?;
+        let listings = self.upgrade().filter(|_| !path.file_name().is_some_and(is_snapshots))?.listings.clone();
         let directory = listings.directory(user, path).ok().filter(|directory| user.may_read(&directory.attrs))?;
         listings.load_if_quick(user, &directory);
         if directory.loaded().is_none() && directory.is_stored() {
             listings.load(user, &directory, Priority::ReadAhead).ok()?;
         }
         let build = directory.loaded().is_none().then(|| listings.names(user, &directory)).transpose().ok()?;
-        Some(Arc::new(OpenFolder { listings: self.clone(), directory, build }))
+        Some(Arc::new(OpenFolder { files: self.clone(), directory, build }))
     }
 }
 
 /// The names are those of when it was opened. What they stand for is looked up anew, in case it has been corrected.
 struct OpenFolder {
-    listings: Weak<Listings>,
+    files: Weak<Files>,
     directory: Arc<Directory>,
     build: Option<Arc<Build>>,
 }
@@ -144,14 +144,14 @@ impl Folder for OpenFolder {
     }
 
     fn file(&self, user: &User, index: usize) -> Option<Arc<CachedFile>> {
-        let (listings, (name, _)) = (self.listings.upgrade()?, self.name(index)?);
+        let (files, (name, _)) = (self.files.upgrade()?, self.name(index)?);
+        let listings = &files.listings;
         let (context, directory) = (&listings.context, listings.directory(user, &self.directory.path).ok()?);
         let child = listings.child(user, &directory, name).ok()??;
         let (attrs, is_reachable) = (child.attrs, directory.is_searchable());
         let is_settled = context.config.keys.has_version(&attrs)
             && (child.is_settled || context.source.is_settled(&attrs, Duration::ZERO));
         let located = || Located { path: directory.path.join(name).into(), attrs, is_reachable };
-        (attrs.kind() == Kind::RegularFile && is_settled && user.may_read(&attrs))
-            .then(|| ByPath::cached_file(context, user, &located()))
+        (attrs.kind() == Kind::RegularFile && is_settled && user.may_read(&attrs)).then(|| files.guess(user, located()))
     }
 }

@@ -66,7 +66,7 @@ impl Dataset {
                 std::thread::sleep(HOUSEKEEPING_INTERVAL);
             }
         })?;
-        Ok(Arc::new(Self { lookahead: Lookahead::new(files.listings.clone()), files }))
+        Ok(Arc::new(Self { lookahead: Lookahead::new(&files), files }))
     }
 
     fn user(&self, caller: Caller) -> User {

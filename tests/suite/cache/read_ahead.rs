@@ -62,6 +62,29 @@ fn sequential_read_fetches_in_parallel_and_each_block_once() {
     }
 }
 
+#[test]
+fn block_is_asked_of_the_sources_client_all_at_once_and_no_further() {
+    let sandbox = Sandbox::new();
+    huge_file(&sandbox);
+    let slow = sandbox.slow_source(SlowOptions { has_small_requests: true, ..SlowOptions::delay_ms(200) });
+    let mount = sandbox.mount_source(slow.path(), &["--immutable", "--read-ahead=off"]);
+    File::open(mount.join("huge")).unwrap().read_exact_at(&mut [0; 4096], 0).unwrap();
+    assert!(slow.peak_concurrency() >= 6, "{} calls at once", slow.peak_concurrency());
+    assert_eq!(slow.bytes_read(), MIB as u64);
+}
+
+#[test]
+fn readers_and_read_ahead_open_a_file_of_several_blocks_once_between_them() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[2 * MIB + 1; 64]);
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(20));
+    let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
+    read_together(&mount, &data.files);
+    // On a busy machine, a descriptor may be closed as idle before its last block is wanted.
+    assert!((64..=70).contains(&slow.count(Call::Open)), "{} opens", slow.count(Call::Open));
+    assert_eq!(slow.bytes_read(), data.bytes());
+}
+
 /// Reads the files in shuffled order, with eight readers.
 fn read_together(mount: &Mount, files: &[(PathBuf, Vec<u8>)]) {
     let mut files = files.to_vec();

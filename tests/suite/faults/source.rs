@@ -16,7 +16,8 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::support::*;
 
-const MINUTE: SlowOptions = SlowOptions { delay: Duration::ZERO, attr_timeout: Duration::from_secs(60) };
+const MINUTE: SlowOptions =
+    SlowOptions { delay: Duration::ZERO, attr_timeout: Duration::from_secs(60), has_small_requests: false };
 
 fn appender(path: &Path) -> File {
     File::options().append(true).open(path).unwrap()
