@@ -111,15 +111,15 @@ impl Handler {
     fn start_trace(&self, file: &Path, max_size: u64, peer: Peer) -> anyhow::Result<()> {
         let inside = || format!("the trace {} would be inside the mount; put it elsewhere", file.display());
         let unusable = || format!("cannot trace to {}", file.display());
-        let namespace =
-            |process: &str| std::fs::metadata(format!("/proc/{process}/ns/mnt")).map(|link| link.ino()).ok();
-        if !peer.is_contained() || namespace(&peer.caller.tid.to_string()) == namespace("self") {
+        let theirs = crate::source::process_directory(peer.caller.tid);
+        let namespace = |process: &Path| process.join("ns/mnt").metadata().map(|link| link.ino()).ok();
+        if !peer.is_contained() || theirs.as_deref().and_then(namespace) == namespace("/proc/self".as_ref()) {
             let file = mounts::resolve(file)?;
             ensure!(Mount::containing(&file)?.is_none_or(|mount| Some(mount.device) != self.device_number), inside());
             return trace::start(&file, max_size, self.trace_settings.clone()).with_context(unusable);
         }
         // The path is the container's, and must not lead to any file that the container cannot write itself.
-        let root = std::fs::File::open(format!("/proc/{}/root", peer.caller.tid)).with_context(unusable)?;
+        let root = std::fs::File::open(theirs.with_context(unusable)?.join("root")).with_context(unusable)?;
         let open = |path: &Path, flags: OFlags, mode: u32| {
             let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
             rustix::fs::openat2(&root, path, flags | OFlags::CLOEXEC, Mode::from_raw_mode(mode), confined)

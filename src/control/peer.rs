@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use crate::fs::Caller;
-use crate::source::{User, process_status};
+use crate::source::{User, process_directory, process_status};
 
 /// The kernel's own limit.
 const MAX_GROUPS: usize = 65536;
@@ -27,10 +27,12 @@ impl Peer {
     pub fn is_contained(&self) -> bool {
         let (theirs, ours) = (self.caller.tid, std::process::id());
         let pid_depth = |process| process_status(process, "NSpid").map(|pids| pids.split_whitespace().count());
-        let root = |process| std::fs::metadata(format!("/proc/{process}/root")).map(|root| (root.dev(), root.ino()));
+        let root = |process| {
+            Some(process_directory(process)?.join("root").metadata().ok()?).map(|root| (root.dev(), root.ino()))
+        };
         // Only root may look at root's.
-        let has_other_root = root(theirs).is_ok_and(|theirs| Some(theirs) != root(ours).ok());
-        self.is_tunnelled || pid_depth(theirs) != pid_depth(ours) || has_other_root
+        let has_other_root = root(theirs).is_some_and(|theirs| Some(theirs) != root(ours));
+        self.is_tunnelled || theirs == 0 || pid_depth(theirs) != pid_depth(ours) || has_other_root
     }
 
     /// Whom to act as. A socket keeps the groups of the moment of connecting, whatever has become of the process.

@@ -90,8 +90,8 @@ impl Child {
     /// A killed process cannot be reaped while a thread of it waits for a stalled source, or for the mount itself.
     pub fn look_for_stuck_exit(&mut self) {
         const EXITING: u32 = 0x4;
-        let stat = procfs::process::Process::new(self.pid.as_raw_pid()).and_then(|process| process.stat());
-        if let Some(stat) = stat.ok().filter(|stat| self.status.is_none() && stat.flags & EXITING != 0)
+        let stat = crate::source::process(self.pid.as_raw_pid() as u32).and_then(|process| process.stat().ok());
+        if let Some(stat) = stat.filter(|stat| self.status.is_none() && stat.flags & EXITING != 0)
             && self.exiting_since.get_or_insert_with(Instant::now).elapsed() >= EXIT_PATIENCE
         {
             self.status = Some(ExitStatus::from_raw(stat.exit_code.unwrap_or(libc::SIGKILL)));

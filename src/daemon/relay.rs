@@ -11,7 +11,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 // Rustix's take an id to be positive, but a session or group that began outside our PID namespace has the id 0.
 use nix::unistd::{getpgid, getpgrp, getpid, getsid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, WaitOptions, wait, waitpid};
 
 /// How long a scheduler may take from one process to the next.
 const SWEEP: Duration = Duration::from_millis(100);
@@ -24,8 +24,15 @@ pub fn pass_signals_on(command: Pid, signals: &SigSet) -> anyhow::Result<ExitSta
     let (_tie, mut witness) = (kill_when_closed(command)?, Witness::start());
     let leads_session = getsid(None) == Ok(getpid());
     loop {
-        if let Some((_, status)) = waitpid(Some(command), WaitOptions::NOHANG)? {
-            return Ok(ExitStatus::from_raw(status.as_raw()));
+        // The first process of a container inherits every orphan.
+        let reap = || {
+            if getpid().as_raw() == 1 { wait(WaitOptions::NOHANG) } else { waitpid(Some(command), WaitOptions::NOHANG) }
+        };
+        while let Some((child, status)) = reap()? {
+            if child == command {
+                return Ok(ExitStatus::from_raw(status.as_raw()));
+            }
+            witness.process.take_if(|process| Pid::from_child(process) == child);
         }
         let had_any = witness.signals() != 0;
         if poll(&mut [PollFd::new(&signals, PollFlags::IN)], Some(&STALE)) == Ok(0) && had_any {

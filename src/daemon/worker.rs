@@ -210,7 +210,7 @@ impl Worker {
                 Ok(Event::Order(Order::Retire)) => {
                     self.fs.drain(Instant::now() + DRAIN_BEFORE_UPGRADE);
                     match self.session.retire() {
-                        Ok(()) => break,
+                        Ok(()) => break patience = trace::HANDOVER_PATIENCE,
                         Err(error) => {
                             self.fs.context().read_ahead.resume();
                             self.parent.link.tell(&Report::CannotRetire(format!("{error:#}")));
@@ -232,7 +232,9 @@ impl Worker {
                 Err(_) => {}
             }
         }
-        trace::stop();
+        if let Err(error) = crate::service::within(patience, trace::stop) {
+            log::warn!("cannot finish the trace: {error}");
+        }
         // At once: dropping the filesystem could wait for the source, or undo what a successor needs.
         std::process::exit(0)
     }

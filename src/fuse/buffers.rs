@@ -30,6 +30,11 @@ unsafe fn keep_in_memory(start: *mut u8, size: usize, used: usize) {
             libc::madvise(start.add(skipped).cast(), (size - skipped) / page * page, advice);
         }
         (0..=used).step_by(PAGE).for_each(|offset| start.add(offset).write_volatile(0));
+        // Swapping and NUMA balancing would bring the faults back. Either call may be refused, and we go on.
+        const MPOL_LOCAL: usize = 4;
+        let first = start.map_addr(|address| address / page * page);
+        libc::syscall(libc::SYS_mbind, first, used + page, MPOL_LOCAL, 0usize, 0usize, 0usize);
+        libc::mlock(start.cast(), used);
     }
 }
 

@@ -207,8 +207,10 @@ fn wake_request_threads() {
     HANDLER.call_once(|| drop(signal_hook::flag::register(libc::SIGURG, Arc::default())));
     let threads = procfs::process::Process::myself().and_then(|process| process.tasks()).into_iter().flatten();
     for thread in threads.flatten().filter(|thread| thread.stat().is_ok_and(|stat| stat.comm.starts_with("fuser-"))) {
+        // /proc may number it as an outer PID namespace does.
+        let tid = thread.status().ok().and_then(|status| status.nspid?.pop()).unwrap_or(thread.tid);
         // SAFETY: the signal's handler sets a flag.
-        unsafe { libc::syscall(libc::SYS_tgkill, thread.pid, thread.tid, libc::SIGURG) };
+        unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), tid, libc::SIGURG) };
     }
 }
 

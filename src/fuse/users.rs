@@ -12,7 +12,7 @@ use rustix::process::{Pid, test_kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::words::Words;
-use crate::source::{Errno, process_status};
+use crate::source::{Errno, process, process_status};
 
 const PID_BITS: u32 = 22;
 const RECENT_THREADS: usize = 4096;
@@ -76,10 +76,10 @@ impl Users {
     pub fn any_lives(&self) -> bool {
         let lives = |word: u64| {
             let Some(pid) = pid_in(word) else { return false };
-            match procfs::process::Process::new(pid.as_raw_pid()).and_then(|process| process.stat()) {
-                Ok(stat) => stat.starttime <= word >> PID_BITS && (stat.state != 'Z' || stat.num_threads > 1),
-                // /proc may hide other users' processes.
-                Err(_) => test_kill_process(pid) == Err(Errno::PERM),
+            match process(pid.as_raw_pid() as u32).and_then(|process| process.stat().ok()) {
+                Some(stat) => stat.starttime <= word >> PID_BITS && (stat.state != 'Z' || stat.num_threads > 1),
+                // /proc may hide it.
+                None => test_kill_process(pid) != Err(Errno::SRCH),
             }
         };
         self.words[0].load(Relaxed) != 0 || self.words[1..].iter().any(|word| lives(word.load(Relaxed)))

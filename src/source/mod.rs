@@ -12,6 +12,7 @@ mod filesystems;
 mod lock;
 mod mountinfo;
 mod open;
+mod process;
 mod root;
 #[cfg(test)]
 pub mod testing;
@@ -34,9 +35,10 @@ pub use dir::{NewEntry, SourceDir, Xattrs};
 pub use file::{AttrChanges, SourceFile};
 pub use filesystems::{Description, Filesystem};
 pub use lock::{LockKind, RangeLock};
+pub use process::{process, process_directory, process_status};
 use root::Root;
 pub use root::never_enter;
-pub use user::{User, process_status};
+pub use user::User;
 
 use crate::stats::Op;
 

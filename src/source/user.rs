@@ -9,7 +9,7 @@ use rustix::fs::Mode;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe};
 
-use super::{Attrs, Result};
+use super::{Attrs, Result, process_status};
 
 /// Whose credentials a call uses. The default is the daemon's own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -133,11 +133,4 @@ pub(super) fn with_umask<T>(umask: u32, create: impl FnOnce() -> Result<T>) -> R
     let created = create();
     rustix::process::umask(before);
     created
-}
-
-/// One field of `/proc/TID/status`. Unlike `stat`, it is readable while the thread waits for us in exec.
-pub fn process_status(tid: u32, field: &str) -> Option<String> {
-    let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
 }

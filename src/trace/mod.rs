@@ -60,6 +60,9 @@ pub struct Summary {
     pub ended_early: Option<String>,
 }
 
+/// How long a handover waits for the trace's file. Every request to the mount waits meanwhile.
+pub const HANDOVER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+
 pub fn enabled() -> bool {
     ENABLED.load(Relaxed)
 }
@@ -77,7 +80,8 @@ pub fn handover() -> Option<(Handover, Arc<File>)> {
 /// Goes on with the trace of a process that has died or has called [`stop`], from its last whole flush.
 /// One that had ended early stays ended, and `stop` says why.
 pub fn resume(handover: Handover, file: File) -> io::Result<()> {
-    record(|| Writer::resume(handover, file))
+    let writer = crate::service::within(HANDOVER_PATIENCE, || Writer::resume(handover, file))??;
+    record(|| Ok(writer))
 }
 
 fn record(open: impl FnOnce() -> io::Result<Writer>) -> io::Result<()> {

@@ -210,3 +210,25 @@ fn auto_unmount_clears_the_mount_of_a_killed_keeper() {
         wait_until("it is cleared away", || !is_mounted(&sandbox.mountpoint));
     }
 }
+
+#[test]
+fn stranger_in_the_proc_of_another_pid_namespace_is_not_taken_for_the_caller() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "text");
+    let slow = sandbox.slow_source(SlowOptions::default());
+    slow.inject(Call::Read, "file", Fault::Hang);
+    // The reader gets the number that this process has outside.
+    let script = r#""$1" mount slow mount --immutable --cache-dir=cache
+        echo $(($2 - 1)) >/proc/sys/kernel/ns_last_pid; cat mount/file &
+        until [[ -e kill ]]; do sleep 0.05; done; kill -KILL $!; wait $! || echo released
+        until [[ -e healed ]]; do sleep 0.05; done; "$1" upgrade mount >&2; cat mount/file; "$1" unmount mount"#;
+    let mut command = program("unshare");
+    command.args(["--pid", "--kill-child", "bash", "-ec", script, "bash", WARMFS, &std::process::id().to_string()]);
+    let job = command.current_dir(sandbox.path("")).start();
+    wait_until("the read hangs", || slow.hung_calls() > 0);
+    fs::write(sandbox.path("kill"), "").unwrap();
+    wait_until("the reader is released", || job.stdout() == "released\n");
+    slow.heal();
+    fs::write(sandbox.path("healed"), "").unwrap();
+    assert_eq!(job.finish().expect_code(0).stdout, "released\ntext");
+}

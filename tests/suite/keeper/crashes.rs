@@ -217,6 +217,27 @@ fn trace_goes_on_through_a_kill_and_an_upgrade() {
 }
 
 #[test]
+fn trace_whose_file_hangs_holds_up_neither_an_upgrade_nor_a_restart() {
+    for is_upgrade in [true, false] {
+        let sandbox = Sandbox::new();
+        sandbox.write("data/file", "text");
+        let slow = sandbox.slow_source(SlowOptions::default());
+        let mount = sandbox.mount_source(&sandbox.source.join("data"), &["--immutable", "--trace=slow/trace"]);
+        slow.inject(Call::Write, "trace", Fault::Hang);
+        mount.read("file");
+        wait_until("the writer hangs", || slow.hung_calls() > 0);
+        if is_upgrade {
+            upgrade(&mount, &[]).expect_code(0);
+        } else {
+            end_worker(&mount, Signal::KILL);
+        }
+        assert_eq!(shell(r#"ls "$1""#).arg(&mount.path).succeed(), "file\n");
+        slow.heal();
+        mount.unmount();
+    }
+}
+
+#[test]
 fn mount_goes_on_when_its_binary_and_its_token_have_gone() {
     let sandbox = Sandbox::new();
     let (_, remote) = (sandbox.write("file", "x"), ScriptedServer::start(|_| Answer::Store));

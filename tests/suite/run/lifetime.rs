@@ -94,6 +94,14 @@ fn signals_arrive_once_where_the_session_and_group_began_outside_the_pid_namespa
 }
 
 #[test]
+fn first_process_of_a_container_reaps_orphans() {
+    let node = Node::new();
+    let script = "orphan=$(sleep 0.1 >/dev/null & echo $!); while [[ -e /proc/$orphan ]]; do sleep 0.05; done; exit 7";
+    let mut job = node.shell(ROOT, r#"unshare --pid --kill-child --mount-proc warmfs run source -- bash -c "$1""#);
+    job.arg(script).run().expect_code(7);
+}
+
+#[test]
 fn terminal_stays_the_commands_and_its_signals_arrive_once() {
     const TYPIST: &str = r"
 import os, pty, signal, sys
