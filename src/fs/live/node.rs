@@ -45,6 +45,8 @@ pub struct Node {
     pub is_expired: bool,
     /// A tier may hold the version in `attrs`, under the newest name.
     pub may_be_cached: bool,
+    /// It is the node of the inode whose number is its id, on the source's own filesystem.
+    pub owns_inode: bool,
     pub pages: Pages,
     /// Only if it has one, or is the root.
     pub acl: Option<Box<Acl>>,

@@ -28,7 +28,7 @@ const CELL_HEADER: usize = 24;
 pub const MAX_VALUE: usize = 2040 / UNIT * UNIT - CELL_HEADER;
 
 /// An offset in units.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cell(u32);
 
 impl Cell {

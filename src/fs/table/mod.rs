@@ -33,6 +33,10 @@ impl Kind {
     pub const PASSTHROUGH: Self = Self(5);
     pub const READER_BACKUP: Self = Self(6);
     pub const MOVE: Self = Self(7);
+
+    fn bit(self) -> u64 {
+        1 << (self.0 % 64)
+    }
 }
 
 pub struct Table {
@@ -44,6 +48,8 @@ pub struct Table {
 struct Shard {
     index: HashTable<Cell>,
     arena: Arena,
+    /// One bit for each kind that it has had, since most kinds are rare.
+    kinds: u64,
 }
 
 /// One key, with its shard locked. Whoever holds one must not ask for another.
@@ -80,10 +86,15 @@ impl Table {
         let table = Self { pages: Pages::open(memfd)?, shards: Sharded::default() };
         let mut shards: Vec<_> = table.shards.each().collect();
         let (pages, mut superseded) = (&table.pages, Vec::new());
-        pages.recover(|shard, page| {
-            let Shard { index, arena } = &mut *shards[shard];
-            for cell in arena.adopt(pages, shard, page) {
+        let mut records = vec![Vec::new(); SHARDS];
+        pages.recover(|shard, page| records[shard].extend(shards[shard].arena.adopt(pages, shard, page)));
+        for (shard, cells) in records.into_iter().enumerate() {
+            // An index that grows reads every cell again, in no order.
+            let Shard { index, kinds, .. } = &mut *shards[shard];
+            *index = HashTable::with_capacity(cells.len());
+            for cell in cells {
                 let name = pages.name(cell);
+                *kinds |= name.0.bit();
                 match index.find_mut(hash(name), |other| pages.name(*other) == name) {
                     Some(other) if pages.is_later(cell, *other) => {
                         superseded.push((shard, std::mem::replace(other, cell)))
@@ -92,7 +103,7 @@ impl Table {
                     None => _ = index.insert_unique(hash(name), cell, |cell| hash(pages.name(*cell))),
                 }
             }
-        });
+        }
         superseded.into_iter().for_each(|(shard, cell)| shards[shard].arena.free(pages, cell));
         drop(shards);
         Ok(table)
@@ -113,8 +124,14 @@ impl Table {
     /// Calls `each` with the key, the count and the encoded value of every record of a kind, under its lock.
     pub fn for_each(&self, kind: Kind, mut each: impl FnMut(u64, u64, &[u8])) {
         for shard in self.shards.each() {
-            for cell in shard.index.iter().filter(|cell| self.pages.name(**cell).0 == kind) {
-                each(self.pages.name(*cell).1, self.pages.count(*cell), self.pages.value(*cell));
+            if shard.kinds & kind.bit() == 0 {
+                continue;
+            }
+            // In the order of memory, which is several times as fast.
+            let mut cells: Vec<_> = shard.index.iter().copied().collect();
+            cells.sort_unstable();
+            for cell in cells.into_iter().filter(|cell| self.pages.name(*cell).0 == kind) {
+                each(self.pages.name(cell).1, self.pages.count(cell), self.pages.value(cell));
             }
         }
     }
@@ -140,8 +157,9 @@ impl Record<'_> {
             return Err(io::ErrorKind::InvalidInput.into());
         }
         let (pages, name) = (self.pages, self.name);
-        let Shard { index, arena } = &mut *self.shard;
+        let Shard { index, arena, kinds } = &mut *self.shard;
         let cell = arena.allocate(pages, bytes.len())?;
+        *kinds |= name.0.bit();
         pages.publish(cell, name, bytes, self.cell);
         match self.cell.replace(cell) {
             Some(old) => {
@@ -164,7 +182,7 @@ impl Record<'_> {
 
     pub fn remove(&mut self) {
         let (Some(cell), pages) = (self.cell.take(), self.pages) else { return };
-        let Shard { index, arena } = &mut *self.shard;
+        let Shard { index, arena, .. } = &mut *self.shard;
         if let Ok(entry) = index.find_entry(hash(self.name), |other| *other == cell) {
             entry.remove();
         }

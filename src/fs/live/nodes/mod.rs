@@ -34,6 +34,7 @@ pub struct Nodes {
     nodes: FxHashMap<NodeId, Box<Node>>,
     /// These two are keyed by a hash, to keep them small. A collision only costs a file its old id.
     children: FxHashMap<NodeId, FxHashMap<u64, NodeId>>,
+    /// Lacks those that are marked `owns_inode` instead, as most are.
     by_inode: FxHashMap<u64, NodeId>,
     hasher: RandomState,
     /// The names of hard-linked nodes besides `Node::link`, oldest first.
@@ -130,9 +131,8 @@ impl Nodes {
     }
 
     /// A node without a name or a reference yet.
-    fn insert(&mut self, id: NodeId, attrs: &Attrs, checked: u64) -> &mut Node {
+    fn insert(&mut self, id: NodeId, attrs: &Attrs, checked: u64) {
         self.last_serial = self.last_serial.wrapping_add(1);
-        self.index_inode(id, attrs);
         let node = Node {
             attrs: *attrs,
             link: None,
@@ -143,10 +143,12 @@ impl Nodes {
             serial: self.last_serial,
             is_expired: false,
             may_be_cached: false,
+            owns_inode: false,
             pages: Pages::default(),
             acl: None,
         };
-        self.nodes.entry(id).insert_entry(Box::new(node)).into_mut()
+        self.nodes.insert(id, Box::new(node));
+        self.index_inode(id, attrs);
     }
 
     fn inode_key(&self, attrs: &Attrs) -> u64 {
@@ -154,17 +156,26 @@ impl Nodes {
     }
 
     fn with_inode_of(&self, attrs: &Attrs) -> Option<NodeId> {
-        self.by_inode.get(&self.inode_key(attrs)).copied()
+        let owner =
+            Some(NodeId(attrs.inode)).filter(|id| attrs.device == 0 && self.get(*id).is_ok_and(|node| node.owns_inode));
+        owner.or_else(|| self.by_inode.get(&self.inode_key(attrs)).copied())
     }
 
     fn index_inode(&mut self, id: NodeId, attrs: &Attrs) {
-        self.by_inode.extend((id != NodeId::ROOT).then(|| (self.inode_key(attrs), id)));
+        if id == NodeId::ROOT {
+            return;
+        }
+        self.with_inode_of(attrs).into_iter().for_each(|earlier| self.unindex_inode(earlier, attrs));
+        match self.nodes.get_mut(&id).filter(|_| (attrs.device, attrs.inode) == (0, id.0)) {
+            Some(node) => node.owns_inode = true,
+            None => _ = self.by_inode.insert(self.inode_key(attrs), id),
+        }
     }
 
     /// Makes sure that no later file is taken for this node because it has its inode number.
     fn unindex_inode(&mut self, id: NodeId, attrs: &Attrs) {
-        if self.with_inode_of(attrs) == Some(id) {
-            self.by_inode.remove(&self.inode_key(attrs));
+        if self.with_inode_of(attrs) == Some(id) && self.by_inode.remove(&self.inode_key(attrs)).is_none() {
+            self.get_mut(id).into_iter().for_each(|node| node.owns_inode = false);
         }
     }
 

@@ -33,11 +33,11 @@ impl Nodes {
             Self { source, table, demote, nodes, children, by_inode, hasher, more_links, open, moving, last_serial };
         let count = stored.len();
         this.nodes.reserve(count);
-        this.by_inode.reserve(count);
         stored.for_each(Kind::NODE, |id, lookups, bytes| {
             let Ok(Record { attrs, names }) = postcard::from_bytes(bytes) else { return };
             let (id, attrs) = (NodeId(id), Attrs::from(attrs));
-            let node = this.insert(id, &attrs, 0);
+            this.insert(id, &attrs, 0);
+            let Ok(node) = this.get_mut(id) else { return };
             (node.lookups, node.is_expired) = (lookups, true);
             // It was not us who changed the file.
             node.checked = node.changed + 1;
