@@ -32,7 +32,10 @@ impl Peer {
         };
         // Only root may look at root's.
         let has_other_root = root(theirs).is_some_and(|theirs| Some(theirs) != root(ours));
-        self.is_tunnelled || theirs == 0 || pid_depth(theirs) != pid_depth(ours) || has_other_root
+        self.is_tunnelled
+            || process_directory(theirs).is_none()
+            || pid_depth(theirs) != pid_depth(ours)
+            || has_other_root
     }
 
     /// Whom to act as. A socket keeps the groups of the moment of connecting, whatever has become of the process.

@@ -28,6 +28,7 @@ use crate::logging;
 use crate::source::Source;
 
 const TRIAL_PATIENCE: Duration = Duration::from_secs(30);
+const KEEPER_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize, Serialize)]
 pub struct Trial {
@@ -127,6 +128,15 @@ impl Upgrade {
                 None
             }
         }
+    }
+
+    pub fn note_serving(&mut self) {
+        (self.stage, self.began) = (Stage::Serving, Instant::now());
+    }
+
+    /// Whether the keeper has waited long enough for its own turn.
+    pub fn is_keeper_late(&self) -> bool {
+        self.stage == Stage::Serving && self.began.elapsed() > KEEPER_PATIENCE
     }
 
     /// Ends a trial that hangs. False if it did.

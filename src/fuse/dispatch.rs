@@ -24,7 +24,7 @@ use super::users::{Users, process_of};
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::{Caller, Fs, NodeId, Result};
 use crate::sharded::Sharded;
-use crate::source::{Errno, process_status};
+use crate::source::{Errno, is_proc_foreign, process_status};
 use crate::stats::Op;
 use crate::trace::{Args, Task};
 
@@ -108,7 +108,8 @@ trait Interruptible: Send + Sync {
 pub fn caller_of(request: &Request) -> Caller {
     // Only an idmapped mount leaves these out, and we do not offer one.
     let (uid, gid) = (request.uid().unwrap_or(u32::MAX - 1), request.gid().unwrap_or(u32::MAX - 1));
-    Caller { uid, gid, tid: request.pid() }
+    // 0 is the kernel's number for a caller whom we cannot see.
+    Caller { uid, gid, tid: if is_proc_foreign() { 0 } else { request.pid() } }
 }
 
 impl Dispatcher {

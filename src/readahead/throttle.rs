@@ -23,10 +23,12 @@ const BAD_ROUNDS_TO_PAUSE: u32 = 3;
 
 /// In seconds, beyond its bytes at 1 GB/s: what a fetch from the cache's own disk might take.
 const QUICK: f64 = 300e-6;
-/// A guess at the remote costs our processors about what a shorter wait costs the job. And one stall is not the rule.
-const REMOTE_WAITS: (f64, f64) = (1.5e-3, 10e-3);
-/// How many of the readers' misses must go to a slow source, if the remote is quick.
-const LEAST_SOURCE_SHARE: f64 = 0.15;
+/// For the mean miss. A guess at the remote costs our processors about what a shorter wait costs the job.
+const LEAST_WAIT: f64 = 1.5e-3;
+/// A longer one counts as this, so that one stall does not pass for the rule.
+const LONGEST_REMOTE_WAIT: f64 = 10e-3;
+/// With this many of the readers' misses at a source that is not quick, the mean does not matter.
+const ENOUGH_SOURCE_SHARE: f64 = 0.15;
 
 pub struct Throttle {
     window: f64,
@@ -43,6 +45,7 @@ pub struct Throttle {
     /// The share of the readers' misses that the source served, and the share of those that were quick.
     source_share: Average,
     quick_share: Average,
+    source_wait: Average,
     remote_wait: Average,
     /// How many fetches the readers keep going by themselves.
     own_parallelism: Average,
@@ -78,7 +81,8 @@ struct Round {
 impl Default for Throttle {
     fn default() -> Self {
         let (in_flight, last_guess_ended, has_slowed_source, paused_until, round) = Default::default();
-        let (baselines, source_share, quick_share, remote_wait, own_parallelism, used_share) = Default::default();
+        let (baselines, source_share, quick_share, source_wait, remote_wait, own_parallelism, used_share) =
+            Default::default();
         Self {
             window: WINDOWS.0,
             has_gained: false,
@@ -91,6 +95,7 @@ impl Default for Throttle {
             baselines,
             source_share,
             quick_share,
+            source_wait,
             remote_wait,
             own_parallelism,
             used_share,
@@ -101,9 +106,11 @@ impl Default for Throttle {
 
 impl Throttle {
     pub fn is_open(&self, now: Instant) -> bool {
-        let waits_for_source = self.source_share.value > LEAST_SOURCE_SHARE && self.quick_share.value < 0.25;
-        let waits_for_remote = (1.0 - self.source_share.value) * self.remote_wait.value > REMOTE_WAITS.0;
-        (waits_for_source || waits_for_remote) && self.paused_until.is_none_or(|until| now >= until)
+        let slow_source_share = if self.quick_share.value < 0.25 { self.source_share.value } else { 0.0 };
+        let wait =
+            slow_source_share * self.source_wait.value + (1.0 - self.source_share.value) * self.remote_wait.value;
+        (slow_source_share > ENOUGH_SOURCE_SHARE || wait > LEAST_WAIT)
+            && self.paused_until.is_none_or(|until| now >= until)
     }
 
     /// Takes a place in the window, if there is one.
@@ -141,10 +148,13 @@ impl Throttle {
         self.source_share.add(f64::from(miss.tier == Tier::Source), 32);
         match miss.tier {
             Tier::Source if met_guess => {}
-            Tier::Source => self.quick_share.add(f64::from(wait < QUICK), 32),
+            Tier::Source => {
+                self.quick_share.add(f64::from(wait < QUICK), 32);
+                self.source_wait.add(wait, 32);
+            }
             // Guesses can only have made it slower, so a quick answer tells even among them.
-            _ if met_guess && wait > REMOTE_WAITS.0 => {}
-            _ => self.remote_wait.add(wait.min(REMOTE_WAITS.1), 32),
+            _ if met_guess && wait > LEAST_WAIT => {}
+            _ => self.remote_wait.add(wait.min(LONGEST_REMOTE_WAIT), 32),
         }
     }
 
@@ -240,17 +250,18 @@ mod tests {
     }
 
     #[test]
-    fn quick_remote_gets_guesses_only_if_it_leaves_many_misses_to_a_slow_source() {
-        let is_open = |remote_micros, source_every: u32| {
+    fn quick_remote_gets_guesses_only_if_it_leaves_much_waiting_for_the_source() {
+        let is_open = |remote_micros, source_micros, source_every: u32| {
             let (mut throttle, now) = (Throttle::default(), Instant::now());
             for miss in 1..=200 {
                 let (tier, micros) =
-                    if miss % source_every == 0 { (Tier::Source, 10_000) } else { (Tier::Http, remote_micros) };
+                    if miss % source_every == 0 { (Tier::Source, source_micros) } else { (Tier::Http, remote_micros) };
                 throttle.note_read(now, Some(Sample { tier, bytes: 10_000, took: Duration::from_micros(micros) }));
             }
             throttle.is_open(now)
         };
-        assert_eq!([is_open(600, 50), is_open(600, 2), is_open(5000, 50)], [false, true, true]);
+        assert!(!is_open(600, 10_000, 50));
+        assert!(is_open(600, 1000, 2) && is_open(600, 100_000, 20) && is_open(5000, 10_000, 50));
     }
 
     #[test]

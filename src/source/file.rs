@@ -1,8 +1,6 @@
 //! An open file of the source: its data, attributes and extended attributes.
 
 use std::ffi::{OsStr, OsString};
-use std::num::NonZeroU64;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
@@ -23,8 +21,6 @@ use crate::trace::Span;
 pub(super) const XATTR_MAX: usize = 64 << 10;
 /// Whoever reads this much at once does their own reading ahead.
 const LARGE_READ: usize = 1 << 20;
-/// Unless a mount has raised it.
-const KERNEL_READ_AHEAD: usize = 128 << 10;
 
 pub struct SourceFile {
     pub(super) descriptor: OwnedFd,
@@ -124,7 +120,9 @@ impl SourceFile {
     pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         self.timed_with_span(Op::SourceRead, |span| {
             if length >= LARGE_READ {
-                self.ask_for(offset..offset + length as u64);
+                // Its client would read on into the next block, which another machine may be fetching. Only advice.
+                // Not WILLNEED, with which a client that bypasses the page cache would fetch the block twice.
+                let _ = fs::fadvise(&self.descriptor, 0, None, fs::Advice::Random);
             }
             let mut data = Vec::with_capacity(length);
             while data.len() < length {
@@ -138,15 +136,6 @@ impl SourceFile {
             Tier::Source.count_hit(data.len());
             Ok(data)
         })
-    }
-
-    /// Has the source's client fetch all of the range at once, and no more: left to itself it would read on into the
-    /// next block, which another machine may be fetching. Each call starts only as much as one read-ahead may.
-    fn ask_for(&self, range: Range<u64>) {
-        for start in range.clone().step_by(KERNEL_READ_AHEAD) {
-            // Only advice.
-            let _ = fs::fadvise(&self.descriptor, start, NonZeroU64::new(range.end - start), fs::Advice::WillNeed);
-        }
     }
 
     /// With `append`, writes at the source's own end of the file, wherever the kernel thinks it is.

@@ -1,17 +1,28 @@
 //! What /proc tells of another process.
 
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use procfs::process::Process;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-/// `None` if /proc is that of another PID namespace, where the number would name a stranger.
-pub fn process_directory(id: u32) -> Option<PathBuf> {
-    static IS_OURS: LazyLock<bool> = LazyLock::new(|| {
+/// Whether /proc is that of an outer PID namespace, where each of our numbers names a stranger.
+pub fn is_proc_foreign() -> bool {
+    static IS_FOREIGN: LazyLock<bool> = LazyLock::new(|| {
         // It lists our number in each namespace, from that of /proc down to ours.
-        status_field("/proc/self".into(), "NSpid").is_none_or(|ids| ids.split_whitespace().count() == 1)
+        field_of("/proc/self/status".into(), "NSpid").is_some_and(|ids| ids.split_whitespace().count() > 1)
     });
-    IS_OURS.then(|| format!("/proc/{id}").into())
+    *IS_FOREIGN
+}
+
+/// In a foreign /proc only a process can be found, not its other threads, and only from Linux 5.3.
+pub fn process_directory(id: u32) -> Option<PathBuf> {
+    if !is_proc_foreign() {
+        return Some(format!("/proc/{id}").into());
+    }
+    let process = pidfd_open(Pid::from_raw(id.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+    Some(format!("/proc/{}", field_of(format!("/proc/self/fdinfo/{}", process.as_raw_fd()).into(), "Pid")?).into())
 }
 
 pub fn process(id: u32) -> Option<Process> {
@@ -20,11 +31,11 @@ pub fn process(id: u32) -> Option<Process> {
 
 /// One field of `/proc/TID/status`. Unlike `stat`, it is readable while the thread waits for us in exec.
 pub fn process_status(tid: u32, field: &str) -> Option<String> {
-    status_field(process_directory(tid)?, field)
+    field_of(process_directory(tid)?.join("status"), field)
 }
 
-fn status_field(directory: PathBuf, field: &str) -> Option<String> {
-    let status = std::fs::read(directory.join("status")).ok()?;
+fn field_of(path: PathBuf, field: &str) -> Option<String> {
+    let status = std::fs::read(path).ok()?;
     let status = String::from_utf8_lossy(&status);
     status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
 }

@@ -31,8 +31,7 @@ struct Arguments {
 fn main() -> std::io::Result<()> {
     let Arguments { backing, mountpoint, delay, attr_timeout, bandwidth } = Arguments::parse();
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1])?;
-    let source =
-        SlowSource::mount(&backing, &mountpoint, SlowOptions { delay, attr_timeout, ..SlowOptions::default() })?;
+    let source = SlowSource::mount(&backing, &mountpoint, SlowOptions { delay, attr_timeout })?;
     source.set_bandwidth(bandwidth.0);
     println!("ready");
     for _ in signals.forever().take_while(|signal| *signal == SIGUSR1) {

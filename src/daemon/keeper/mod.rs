@@ -177,6 +177,9 @@ impl Keeper {
             }
             if self.stage() == Some(Stage::Serving) && self.events.is_idle() && self.worker.status().is_none() {
                 self.become_new_binary();
+            } else if let Some(upgrade) = self.upgrade.take_if(|upgrade| upgrade.is_keeper_late()) {
+                log::warn!("the worker is upgraded, but its keeper stays the old binary: closing a file hangs");
+                upgrade.client.confirm();
             }
         }
     }
@@ -201,7 +204,7 @@ impl Keeper {
                     self.announce();
                 }
                 if let Some(upgrade) = self.upgrade.as_mut().filter(|upgrade| upgrade.stage == Stage::Starting) {
-                    upgrade.stage = Stage::Serving;
+                    upgrade.note_serving();
                 }
             }
             Report::Upgrade { flags } => {

@@ -19,8 +19,8 @@ use fuser::{
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 
+use super::Call;
 use super::gate::Gate;
-use super::{Call, SlowOptions};
 
 pub struct SlowFilesystem(Arc<Backing>);
 
@@ -30,7 +30,6 @@ struct Backing {
     root: PathBuf,
     root_inode: u64,
     timeout: Duration,
-    max_request: u32,
     gate: Arc<Gate>,
     /// Node ids are the backing inode numbers. Each maps to the path by which it was last found.
     paths: Mutex<HashMap<INodeNo, PathBuf>>,
@@ -52,12 +51,11 @@ macro_rules! serve {
 }
 
 impl SlowFilesystem {
-    pub fn new(root: PathBuf, options: SlowOptions, gate: Arc<Gate>) -> io::Result<Self> {
+    pub fn new(root: PathBuf, timeout: Duration, gate: Arc<Gate>) -> io::Result<Self> {
         Ok(Self(Arc::new(Backing {
             root_inode: root.metadata()?.ino(),
             root,
-            timeout: options.attr_timeout,
-            max_request: if options.has_small_requests { 128 << 10 } else { 1 << 20 },
+            timeout,
             gate,
             paths: Mutex::new(HashMap::from([(INodeNo::ROOT, PathBuf::new())])),
             files: Mutex::default(),
@@ -164,7 +162,7 @@ impl Filesystem for SlowFilesystem {
         let wanted = InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_AUTO_INVAL_DATA;
         config.add_capabilities(wanted).map_err(|missing| io::Error::other(format!("the kernel lacks {missing:?}")))?;
         let _ = config.set_max_background(1024);
-        let _ = config.set_max_write(self.0.max_request);
+        let _ = config.set_max_write(1 << 20);
         Ok(())
     }
 

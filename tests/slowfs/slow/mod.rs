@@ -59,8 +59,6 @@ pub struct SlowOptions {
     pub delay: Duration,
     /// How long the kernel may keep names and attributes.
     pub attr_timeout: Duration,
-    /// Requests of at most 128 KiB, as most FUSE filesystems take, and not of 1 MiB.
-    pub has_small_requests: bool,
 }
 
 impl SlowOptions {
@@ -82,7 +80,7 @@ impl SlowSource {
         config.mount_options = vec![MountOption::FSName("slowfs".into()), MountOption::NoAtime];
         config.acl = SessionACL::All;
         config.n_threads = Some(2);
-        let filesystem = SlowFilesystem::new(backing.canonicalize()?, options, gate.clone())?;
+        let filesystem = SlowFilesystem::new(backing.canonicalize()?, options.attr_timeout, gate.clone())?;
         let session = Session::new(filesystem, mountpoint, &config)?;
         std::thread::spawn(move || session.run());
         Ok(Self { mountpoint: mountpoint.to_owned(), gate })

@@ -91,11 +91,7 @@ fn listing_keeps_odd_names_link_targets_and_hard_links() {
 fn listing_is_built_in_parallel_and_once_however_many_ask() {
     let sandbox = Sandbox::new();
     Dataset::create(&sandbox.source, 1, 100, 1..=1);
-    let slow = sandbox.slow_source(SlowOptions {
-        delay: Duration::from_millis(30),
-        attr_timeout: PATIENCE,
-        ..SlowOptions::default()
-    });
+    let slow = sandbox.slow_source(SlowOptions { delay: Duration::from_millis(30), attr_timeout: PATIENCE });
     settle(&sandbox.source);
     let mount = node(&sandbox, slow.path(), "first", &[]);
     thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| assert_eq!(describe(&mount.path).len(), 101)))));

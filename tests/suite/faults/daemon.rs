@@ -216,10 +216,11 @@ fn stranger_in_the_proc_of_another_pid_namespace_is_not_taken_for_the_caller() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "text");
     let slow = sandbox.slow_source(SlowOptions::default());
-    slow.inject(Call::Read, "file", Fault::Hang);
+    sandbox.write("stalled/file", "");
+    slow.inject(Call::List, "stalled", Fault::Hang);
     // The reader gets the number that this process has outside.
     let script = r#""$1" mount slow mount --immutable --cache-dir=cache
-        echo $(($2 - 1)) >/proc/sys/kernel/ns_last_pid; cat mount/file &
+        echo $(($2 - 1)) >/proc/sys/kernel/ns_last_pid; ls mount/stalled &
         until [[ -e kill ]]; do sleep 0.05; done; kill -KILL $!; wait $! || echo released
         until [[ -e healed ]]; do sleep 0.05; done; "$1" upgrade mount >&2; cat mount/file; "$1" unmount mount"#;
     let mut command = program("unshare");

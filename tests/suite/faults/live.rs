@@ -15,8 +15,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use crate::support::*;
 
 const KINDS: [&[&str]; 2] = [&["--ttl", "1h"], &["--immutable"]];
-const MINUTE: SlowOptions =
-    SlowOptions { delay: Duration::ZERO, attr_timeout: Duration::from_secs(60), has_small_requests: false };
+const MINUTE: SlowOptions = SlowOptions { delay: Duration::ZERO, attr_timeout: Duration::from_secs(60) };
 
 fn machine(sandbox: &Sandbox, source: &Path, number: usize) -> Mount {
     let [mountpoint, cache] = ["mount", "cache"].map(|name| sandbox.directory(format!("{name}-{number}")));

@@ -16,8 +16,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::support::*;
 
-const MINUTE: SlowOptions =
-    SlowOptions { delay: Duration::ZERO, attr_timeout: Duration::from_secs(60), has_small_requests: false };
+const MINUTE: SlowOptions = SlowOptions { delay: Duration::ZERO, attr_timeout: Duration::from_secs(60) };
 
 fn appender(path: &Path) -> File {
     File::options().append(true).open(path).unwrap()

@@ -227,7 +227,10 @@ fn trace_whose_file_hangs_holds_up_neither_an_upgrade_nor_a_restart() {
         mount.read("file");
         wait_until("the writer hangs", || slow.hung_calls() > 0);
         if is_upgrade {
-            upgrade(&mount, &[]).expect_code(0);
+            let upgrading = upgrade_past_its_trial(&sandbox, &mount);
+            // The keeper's close of it hangs too.
+            slow.inject(Call::Flush, "trace", Fault::Hang);
+            upgrading.finish().expect_code(0);
         } else {
             end_worker(&mount, Signal::KILL);
         }

@@ -31,6 +31,13 @@ fn upgrade(mount: &Mount, flags: &[&str]) -> Finished {
     warmfs().arg("upgrade").arg(&mount.path).args(flags).run()
 }
 
+/// Returns once the old worker has been told to retire.
+fn upgrade_past_its_trial(sandbox: &Sandbox, mount: &Mount) -> Process {
+    let upgrading = warmfs().arg("upgrade").arg(&mount.path).arg("--cache-dir").arg(sandbox.path("other")).start();
+    wait_until("the trial is over", || sandbox.path("other").exists() && mount.children().len() == 1);
+    upgrading
+}
+
 /// A script that pauses at each `meet(NAME)`, until the test calls [`meet`].
 fn script(sandbox: &Sandbox, text: &str) -> Command {
     let prelude = format!(

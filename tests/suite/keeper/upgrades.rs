@@ -144,13 +144,6 @@ fn old_binary_goes_on_if_the_new_one_fails_after_its_trial_and_a_slow_write_is_a
     assert_eq!([mount.pid(), mount.find_worker().unwrap()].map(binary_of), [old.clone(), old]);
 }
 
-/// Returns once the old worker has been told to retire.
-fn upgrade_past_its_trial(sandbox: &Sandbox, mount: &Mount) -> Process {
-    let upgrading = warmfs().arg("upgrade").arg(&mount.path).arg("--cache-dir").arg(sandbox.path("other")).start();
-    wait_until("the trial is over", || sandbox.path("other").exists() && mount.children().len() == 1);
-    upgrading
-}
-
 #[test]
 fn signal_during_an_upgrade_still_saves_what_mappings_hold() {
     let sandbox = Sandbox::new();

@@ -33,6 +33,17 @@ fn reused_inode_number_under_another_name_is_another_node() {
 }
 
 #[test]
+fn new_link_leads_to_the_latest_node_of_its_inode_number_whichever_is_forgotten() {
+    for forgets_first in [false, true] {
+        let mut nodes = table();
+        let [first, second] = ["old", "new"].map(|name| find(&mut nodes, NodeId::ROOT, name, FILE, 3, 1));
+        nodes.forget(if forgets_first { first } else { second }, 1);
+        let linked = find(&mut nodes, NodeId::ROOT, "link", FILE, 3, 2);
+        assert!(linked != first && (linked == second || !forgets_first));
+    }
+}
+
+#[test]
 fn link_made_anew_with_its_old_inode_number_is_another_node() {
     let mut nodes = table();
     let [old, new] = [1, 2].map(|seconds| {
