@@ -161,6 +161,12 @@ impl Directory {
         self.stat_name(Name::new(key, part.suffix()).as_str())
     }
 
+    /// Whether the kernel knows that the file is there, without asking the disk. Always false before Linux 5.12.
+    pub fn is_known_to_have(&self, key: Key, part: Part) -> bool {
+        let (name, flags) = (Name::new(key, part.suffix()), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC);
+        fs::openat2(&self.root, name.as_str(), flags, Mode::empty(), fs::ResolveFlags::CACHED).is_ok()
+    }
+
     pub fn open_name(&self, name: &str, flags: OFlags) -> rustix::io::Result<File> {
         open_at(&self.root, name, flags)
     }

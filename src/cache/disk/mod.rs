@@ -169,7 +169,9 @@ impl Disk {
 
     /// Whether every block of the file seems to be there.
     pub fn has_whole(&self, key: Key, size: u64) -> bool {
-        size > 0 && self.on_helper(move |disk| disk.cached_bytes(key, size)) == Some(size)
+        // Each open of a live mount asks, and the way to a helper and back would cost more than the rest of it.
+        let is_known = || self.if_working(|directory| directory.is_known_to_have(key, Part::Small)) == Some(true);
+        size > 0 && (is_known() || self.on_helper(move |disk| disk.cached_bytes(key, size)) == Some(size))
     }
 
     /// How much of each file seems to be there. Reads none of their data. `None` if the disk hangs.

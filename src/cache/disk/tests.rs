@@ -241,6 +241,16 @@ fn every_call_is_bypassed_during_a_hang_and_what_was_put_off_is_done_after_it() 
 }
 
 #[test]
+fn file_that_another_process_removes_is_at_once_no_longer_whole() {
+    let cache = scratch();
+    let (disk, other) = (open(&cache, CAP), open(&cache, CAP));
+    assert!(put(&disk, 0, Admission::ALWAYS) && put(&disk, 1, Admission::ALWAYS));
+    assert_eq!(stored(&disk, 0..2), [0, 1]);
+    other.remove(key(0));
+    assert_eq!(stored(&disk, 0..2), [1]);
+}
+
+#[test]
 fn put_that_brings_back_a_deleted_directory_opens_it_to_the_next() {
     let cache = scratch();
     let disk = open(&cache, CAP);
