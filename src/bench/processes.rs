@@ -24,20 +24,27 @@ impl Processes {
         Ok(Self::Descendants { strangers })
     }
 
+    /// By their numbers in our PID namespace, which need not be those in /proc.
     pub fn list(&self) -> anyhow::Result<Vec<Pid>> {
         let Self::Descendants { strangers } = self else { return Ok(vec![getpid()]) };
-        let mut children: HashMap<Option<Pid>, Vec<Pid>> = HashMap::new();
+        let own = Process::myself().and_then(|own| own.status()).context("cannot find this process in /proc")?;
+        let depth = own.nspid.map_or(0, |pids| pids.len().saturating_sub(1));
+        let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
         // A process that cannot be read has just ended.
         let processes = all_processes().context("cannot list processes in /proc")?;
         for stat in processes.flatten().filter_map(|process: Process| process.stat().ok()) {
-            let pid = Pid::from_raw(stat.pid).filter(|pid| !strangers.contains(pid));
-            children.entry(Pid::from_raw(stat.ppid)).or_default().extend(pid);
+            children.entry(stat.ppid).or_default().push(stat.pid);
         }
-        let mut found = children.remove(&Some(getpid())).unwrap_or_default();
-        let mut visited = 0;
-        while let Some(&parent) = found.get(visited) {
-            found.extend(children.remove(&Some(parent)).unwrap_or_default());
-            visited += 1;
+        let in_our_namespace = |listed| match depth {
+            0 => Pid::from_raw(listed),
+            _ => Pid::from_raw(*Process::new(listed).ok()?.status().ok()?.nspid?.get(depth)?),
+        };
+        let (mut found, mut unvisited) = (Vec::new(), children.remove(&own.pid).unwrap_or_default());
+        while let Some(listed) = unvisited.pop() {
+            if let Some(pid) = in_our_namespace(listed).filter(|pid| !strangers.contains(pid)) {
+                found.push(pid);
+                unvisited.extend(children.remove(&listed).unwrap_or_default());
+            }
         }
         Ok(found)
     }

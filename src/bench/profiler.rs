@@ -78,7 +78,8 @@ impl Profilers {
         let pids = self.processes.list()?;
         for (name, profiler) in &mut self.chosen {
             // Workers end at any moment, so only a reading that fails for every process is a fault.
-            let shares = pids.iter().filter_map(|pid| profiler.read(&Process::new(pid.as_raw_pid()).ok()?).ok());
+            let shares =
+                pids.iter().filter_map(|pid| profiler.read(&crate::source::process(pid.as_raw_pid() as u32)?).ok());
             let sum = shares.reduce(u64::saturating_add);
             let sum = sum.with_context(|| format!("/proc does not give {name} for the loader; leave it out"))?;
             figures.insert(name.to_string(), profiler.figure(sum).into());

@@ -93,6 +93,18 @@ fn profilers_see_what_a_child_allocates_and_reads() {
 }
 
 #[test]
+fn the_loaders_processes_are_found_in_the_proc_of_another_pid_namespace() {
+    let project = Project::new();
+    let mut script = shell(
+        r#"unshare --pid --fork "$1" bench --python loaders:hungry_child --json \
+            --sampling-frequency 1 --profile io_read_chars"#,
+    );
+    let report = script.arg(WARMFS).current_dir(&project.0).run().json();
+    let read = number(&report["epochs"][0]["samples"][1]["profile"]["io_read_chars"]);
+    assert_eq!((read / MIB as f64).round(), 30.0);
+}
+
+#[test]
 fn a_spec_gives_the_nesting_with_shapes_and_dtypes() {
     let project = Project::new();
     let report = project.report("loaders:nested", "");
