@@ -39,7 +39,7 @@ pub fn mount(plan: Plan, foreground: bool, parse: Parse) -> anyhow::Result<ExitC
     logging::set_starting(true);
     let keeper = match given {
         Some(device) => serve_descriptor(plan, device, parse)?,
-        None => mount_on_directory(plan, settings)?,
+        None => mount_on_directory(plan, settings, parse)?,
     };
     keeper.releasing(waiting_parent).keep()
 }
@@ -49,14 +49,13 @@ fn serve_descriptor(mut plan: Plan, device: OwnedFd, parse: Parse) -> anyhow::Re
     plan.source = source.path().into();
     // Whoever mounted it may have let them in.
     plan.flags.push("--allow-other".into());
-    let settings = parse(&plan)?;
-    settings.open_log()?;
+    parse(&plan)?.open_log()?;
     let device_number = device::device_number(&device);
     let attachment = Attachment { origin: Origin::Foreign, device, device_number, maps_owners: sees_one_user() };
-    Keeper::new(MountState::new(plan, source, attachment)?, Ties::default(), settings, Events::new()?)
+    Keeper::new(MountState::new(plan, source, attachment)?, Ties::default(), parse, Events::new()?)
 }
 
-fn mount_on_directory(plan: Plan, mut settings: Settings) -> anyhow::Result<Keeper> {
+fn mount_on_directory(plan: Plan, mut settings: Settings, parse: Parse) -> anyhow::Result<Keeper> {
     settings.mountpoint = resolve(&settings.mountpoint)
         .with_context(|| format!("cannot use the mount point {}", settings.mountpoint.display()))?;
     // First, since a dead mount may cover the source. The lock is not held while we wait for that.
@@ -79,7 +78,7 @@ fn mount_on_directory(plan: Plan, mut settings: Settings) -> anyhow::Result<Keep
     let device_number = Some(mount.device.clone());
     let attachment = Attachment { origin: Origin::Own, device, device_number, maps_owners: sees_one_user() };
     let ties = Ties { watched, ..Ties::default() };
-    let keeper = MountState::new(plan, source, attachment).and_then(|state| Keeper::new(state, ties, settings, events));
+    let keeper = MountState::new(plan, source, attachment).and_then(|state| Keeper::new(state, ties, parse, events));
     keeper.inspect_err(|_| drop(mount.unmount(WhenBusy::Abort)))
 }
 

@@ -146,13 +146,13 @@ fn keep(mut plan: Plan, lifeline: Link, parse: Parse) -> anyhow::Result<ExitCode
         return Ok(ExitCode::FAILURE);
     };
     plan.flags.extend((!is_unprivileged).then(|| "--allow-other".into()));
-    let (settings, device) = (parse(&plan)?, descriptors.pop().context("the mount's connection did not arrive")?);
-    settings.open_log()?;
+    let device = descriptors.pop().context("the mount's connection did not arrive")?;
+    parse(&plan)?.open_log()?;
     let (device_number, maps_owners) = (Some(device_number), is_unprivileged || sees_one_user());
     let state = MountState::new(plan, source, Attachment { origin: Origin::Run, device, device_number, maps_owners })?;
     // From here on the lifeline tells.
     rustix::process::set_parent_process_death_signal(None)?;
-    Keeper::new(state, Ties { lifeline: Some(lifeline), ..Ties::default() }, settings, Events::new()?)?.keep()
+    Keeper::new(state, Ties { lifeline: Some(lifeline), ..Ties::default() }, parse, Events::new()?)?.keep()
 }
 
 fn become_command(

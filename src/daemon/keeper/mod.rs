@@ -2,6 +2,7 @@
 
 mod events;
 
+use std::fmt::Display;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -58,6 +59,7 @@ pub struct Keeper {
     state: MountState,
     ties: Ties,
     settings: Settings,
+    parse: Parse,
     binary: OwnedFd,
     events: Events,
     worker: Child,
@@ -83,30 +85,31 @@ pub fn resume(
         logging::detach();
     }
     let settings = parse(&state.plan)?;
-    settings.open_log().unwrap_or_else(|error| log::warn!("{error:#}"));
     let mut worker = Child::new(Pid::from_raw(pid).ok_or_else(|| anyhow!("the worker has no pid"))?, link);
     worker.is_ready = true;
-    let keeper = Keeper::with_worker(state, ties, settings, Events::new()?, own_binary()?, worker);
+    let keeper = Keeper::with_worker(state, ties, (settings, parse), Events::new()?, own_binary()?, worker);
+    keeper.reopen_log();
     client.confirm();
     keeper.keep()
 }
 
 impl Keeper {
     /// Starts the first worker of a new mount.
-    pub fn new(state: MountState, ties: Ties, settings: Settings, events: Events) -> anyhow::Result<Self> {
+    pub fn new(state: MountState, ties: Ties, parse: Parse, events: Events) -> anyhow::Result<Self> {
+        let settings = parse(&state.plan)?;
         // Files that callers hold open for writing are ours too.
         raise_descriptor_limit();
         // So that we keep no directory busy. Every path that we still need is absolute.
         let _ = std::env::set_current_dir("/");
         let binary = own_binary()?;
         let worker = Child::spawn(binary.as_fd(), &state, Briefing::default())?;
-        Ok(Self::with_worker(state, ties, settings, events, binary, worker))
+        Ok(Self::with_worker(state, ties, (settings, parse), events, binary, worker))
     }
 
     fn with_worker(
         state: MountState,
         ties: Ties,
-        settings: Settings,
+        (settings, parse): (Settings, Parse),
         events: Events,
         binary: OwnedFd,
         worker: Child,
@@ -116,7 +119,20 @@ impl Keeper {
             log::set_max_level(log::LevelFilter::Warn);
         }
         let (briefing, quick_deaths, upgrade, ends_by, waiting_parent) = Default::default();
-        Self { state, ties, settings, binary, events, worker, briefing, quick_deaths, upgrade, ends_by, waiting_parent }
+        Self {
+            state,
+            ties,
+            settings,
+            parse,
+            binary,
+            events,
+            worker,
+            briefing,
+            quick_deaths,
+            upgrade,
+            ends_by,
+            waiting_parent,
+        }
     }
 
     /// Detaches from this command once the mount answers.
@@ -178,7 +194,7 @@ impl Keeper {
             if self.stage() == Some(Stage::Serving) && self.events.is_idle() && self.worker.status().is_none() {
                 self.become_new_binary();
             } else if let Some(upgrade) = self.upgrade.take_if(|upgrade| upgrade.is_keeper_late()) {
-                log::warn!("the worker is upgraded, but its keeper stays the old binary: closing a file hangs");
+                self.stay_old_binary("closing a file hangs");
                 upgrade.client.confirm();
             }
         }
@@ -336,9 +352,23 @@ impl Keeper {
                     launch.exec()
                 },
             );
-            log::warn!("the worker is upgraded, but its keeper stays the old binary: {error}");
+            self.stay_old_binary(error);
         }
         client.confirm();
+    }
+
+    /// Takes over the new flags at least, unless one of them is unknown to this binary.
+    fn stay_old_binary(&mut self, cause: impl Display) {
+        match (self.parse)(&self.state.plan) {
+            Ok(settings) => self.settings = settings,
+            Err(error) => log::warn!("the keeper goes on with its old --grace and --log-file: {error:#}"),
+        }
+        self.reopen_log();
+        log::warn!("the worker is upgraded, but its keeper stays the old binary: {cause}");
+    }
+
+    fn reopen_log(&self) {
+        self.settings.open_log().unwrap_or_else(|error| log::warn!("{error:#}"));
     }
 
     fn count_signal(&mut self, signal: Signal) {

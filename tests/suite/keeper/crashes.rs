@@ -231,6 +231,7 @@ fn trace_whose_file_hangs_holds_up_neither_an_upgrade_nor_a_restart() {
             // The keeper's close of it hangs too.
             slow.inject(Call::Flush, "trace", Fault::Hang);
             upgrading.finish().expect_code(0);
+            assert!(fs::read_to_string(sandbox.path("new-log")).unwrap().contains("upgraded to warmfs"));
         } else {
             end_worker(&mount, Signal::KILL);
         }

@@ -33,7 +33,8 @@ fn upgrade(mount: &Mount, flags: &[&str]) -> Finished {
 
 /// Returns once the old worker has been told to retire.
 fn upgrade_past_its_trial(sandbox: &Sandbox, mount: &Mount) -> Process {
-    let upgrading = warmfs().arg("upgrade").arg(&mount.path).arg("--cache-dir").arg(sandbox.path("other")).start();
+    let flags = ["--cache-dir=other", "--log-file=new-log"];
+    let upgrading = sandbox.warmfs().arg("upgrade").arg(&mount.path).args(flags).start();
     wait_until("the trial is over", || sandbox.path("other").exists() && mount.children().len() == 1);
     upgrading
 }
