@@ -147,12 +147,13 @@ impl Throttle {
         let wait = (miss.took.as_secs_f64() - miss.bytes as f64 / 1e9).max(0.0);
         self.source_share.add(f64::from(miss.tier == Tier::Source), 32);
         match miss.tier {
+            // Guesses can only have made a miss slower, so a quick one tells even among them.
+            Tier::Source if met_guess && wait < self.source_wait.value => self.source_wait.add(wait, 32),
             Tier::Source if met_guess => {}
             Tier::Source => {
                 self.quick_share.add(f64::from(wait < QUICK), 32);
                 self.source_wait.add(wait, 32);
             }
-            // Guesses can only have made it slower, so a quick answer tells even among them.
             _ if met_guess && wait > LEAST_WAIT => {}
             _ => self.remote_wait.add(wait.min(LONGEST_REMOTE_WAIT), 32),
         }
@@ -271,6 +272,19 @@ mod tests {
         (0..40).for_each(|_| throttle.note_read(now, miss(5000)));
         assert!(throttle.begin(now));
         (0..200).for_each(|count| throttle.note_read(now, miss([600, 4000][count % 2])));
+        assert!(!throttle.is_open(now));
+    }
+
+    #[test]
+    fn one_stall_of_the_source_does_not_keep_guesses_at_a_quick_remote_going() {
+        let (mut throttle, now) = (Throttle::default(), Instant::now());
+        let miss = |tier, micros| Some(Sample { tier, bytes: 10_000, took: Duration::from_micros(micros) });
+        throttle.note_read(now, miss(Tier::Source, 2_000_000));
+        assert!(throttle.begin(now));
+        for _ in 0..100 {
+            throttle.note_read(now, miss(Tier::Source, 2000));
+            (0..19).for_each(|_| throttle.note_read(now, miss(Tier::Http, 600)));
+        }
         assert!(!throttle.is_open(now));
     }
 

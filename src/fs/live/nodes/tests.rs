@@ -23,6 +23,9 @@ fn nothing_is_left_once_the_kernel_has_forgotten_everything() {
     nodes.forget(dir, 1);
     assert_eq!(nodes.paths(file), [Path::new("b").into(), Path::new("dir/a").into()]);
     nodes.forget(file, 2);
+    let with_one_number = ["old", "new"].map(|name| find(&mut nodes, NodeId::ROOT, name, FILE, 4, 1));
+    assert_eq!(nodes.by_inode.len(), 1);
+    with_one_number.into_iter().for_each(|id| nodes.forget(id, 1));
     assert_eq!((nodes.nodes.len(), nodes.children.len(), nodes.by_inode.len(), nodes.more_links.len()), (1, 0, 0, 0));
 }
 
