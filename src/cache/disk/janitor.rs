@@ -42,14 +42,17 @@ fn tick(disk: &Disk, last: &mut LastScan) -> io::Result<()> {
         let postponed = std::mem::take(&mut *disk.postponed_removals.lock());
         postponed.into_iter().for_each(|key| disk.space.evict(&directory, key));
     }
-    // Only a writer brings deleted parts back, since `rm -rf` fails if they return under its hands.
-    let is_incomplete =
-        !disk.has_written.swap(false, Relaxed) && !directory::is_complete(&disk.cache_dir, &disk.watchdog);
+    // Only a writer brings deleted parts back, since `rm -rf` fails if they return under its hands. So a directory that
+    // was intact a moment ago is not looked at again.
+    let intact = disk.directory.load_full().filter(|directory| directory.is_intact(&disk.cache_dir));
+    let is_incomplete = !disk.has_written.swap(false, Relaxed)
+        && intact.is_none()
+        && !directory::is_complete(&disk.cache_dir, &disk.watchdog);
     disk.is_incomplete.store(is_incomplete, Relaxed);
     if is_incomplete {
         return Ok(());
     }
-    let (directory, space) = (disk.repaired_directory()?, &disk.space);
+    let (directory, space) = (intact.map_or_else(|| disk.repaired_directory(), Ok)?, &disk.space);
     if directory.ledger.mend() {
         space.request_rescan();
     }
