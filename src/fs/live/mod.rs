@@ -97,8 +97,10 @@ impl Live {
         live.context.fetcher.scheduler.run(Lane::Metadata, move || follower.follow_interrupted_moves(|_| true));
         let weak = Arc::downgrade(&live);
         std::thread::Builder::new().name("housekeeping".into()).spawn(move || {
-            while weak.upgrade().map(|live| live.keep_house()).is_some() {
+            loop {
                 std::thread::sleep(HOUSEKEEPING_INTERVAL);
+                let Some(live) = weak.upgrade() else { break };
+                live.keep_house();
             }
         })?;
         Ok(live)

@@ -49,8 +49,9 @@ impl Rig {
         Self { live: start(context, &keeper), source, kernel, keeper }
     }
 
-    /// As after a kill, the predecessor cleans up nothing.
+    /// As after a kill, the predecessor cleans up nothing. Its own threads stop at the lock that it keeps.
     fn hand_over(&mut self) {
+        std::mem::forget(self.live.nodes.lock());
         let successor = start(self.live.context.clone(), &self.keeper);
         std::mem::forget(std::mem::replace(&mut self.live, successor));
     }
@@ -243,7 +244,7 @@ fn lock_that_is_granted_after_its_file_was_closed_is_released() {
         let lock = || rig.live.lock(exclusive(handle), None);
         race(rig.source.pause(op, "file"), lock, || drop(rig.live.release(handle))).unwrap();
         wait_until("the lock is free", || !rig.is_locked("file"));
-        assert!(rig.keeper.0.lock().is_empty());
+        wait_until("the keeper holds nothing", || rig.keeper.0.lock().is_empty());
     }
 }
 
@@ -305,7 +306,7 @@ fn successor_reads_and_writes_files_that_have_lost_their_names() {
         assert_eq!([rig.read(read, reader), rig.read(written, writer)], ["read", expected]);
     }
     drop([reader, writer].map(|handle| rig.live.release(handle)));
-    assert!(rig.keeper.0.lock().is_empty());
+    wait_until("the keeper holds nothing", || rig.keeper.0.lock().is_empty());
 }
 
 #[test]
