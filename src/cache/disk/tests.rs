@@ -116,6 +116,8 @@ fn asking_whether_a_block_would_be_kept_counts_as_a_use() {
 fn racing_writers_of_two_processes_keep_the_cap_exactly() {
     let cache = scratch();
     let disks = [open(&cache, 4 * CAP), open(&cache, 4 * CAP)];
+    // A scan takes the other's unfinished writes for those of a crash, and only the next one counts them again.
+    let _held = disks.each_ref().map(|disk| disk.space.hold_scans_back());
     std::thread::scope(|scope| {
         for writer in 0..8u32 {
             let disk = &disks[writer as usize % 2];

@@ -288,6 +288,11 @@ impl Space {
         self.scan_in_turn(directory, &mut self.scanned.lock())
     }
 
+    #[cfg(test)]
+    pub fn hold_scans_back(&self) -> impl Sized {
+        self.scanned.lock()
+    }
+
     fn scan_in_turn(&self, directory: &Directory, scanned: &mut Option<Tally>) -> Result<()> {
         self.needs_rescan.store(false, Relaxed);
         self.was_full.store(false, Relaxed);
