@@ -138,7 +138,8 @@ impl Locks {
     }
 
     fn is_stuck(&self, holder: i32, waiting_since: Instant) -> bool {
-        let is_stopped = process_status(holder as u32, "State").is_some_and(|state| state.starts_with('T'));
+        // A killed worker keeps its locks until its last thread has left the kernel, which may wait for our reader.
+        let is_stopped = process_status(holder as u32, "State").is_some_and(|state| state.starts_with(['T', 'Z']));
         let mut stuck = self.stuck.lock();
         stuck.retain(|(_, since)| since.elapsed() < STUCK_PERIOD);
         let is_known = stuck.iter().any(|(pid, _)| *pid == holder);

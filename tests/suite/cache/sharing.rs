@@ -103,21 +103,34 @@ fn stuck_lock_holder_is_given_up_on() {
 
 #[test]
 fn stopped_holder_of_every_lock_stops_no_read_and_its_waits_are_traced() {
-    const HOLD: &str = "import fcntl, os, signal, sys
+    holder_of_every_lock_is_not_waited_for("os.kill(os.getpid(), signal.SIGSTOP)");
+}
+
+/// As a killed worker is, while a thread of it waits in the kernel for the very read that needs its lock.
+#[test]
+fn half_dead_holder_of_every_lock_stops_no_read() {
+    holder_of_every_lock_is_not_waited_for(
+        "threading.Thread(target=signal.pause).start(); ctypes.CDLL(None).pthread_exit(0)",
+    );
+}
+
+fn holder_of_every_lock_is_not_waited_for(its_end: &str) {
+    const HOLD: &str = "import ctypes, fcntl, os, signal, sys, threading
 locks = open(sys.argv[1], 'w')
 fcntl.lockf(locks, fcntl.LOCK_EX)
 print('held', flush=True)
-os.kill(os.getpid(), signal.SIGSTOP)";
+";
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[[KIB; 50].as_slice(), &[3 * MIB]].concat());
     let trace = sandbox.path("trace.json");
     let mount = sandbox.mount(&no_memory_and(&["--trace", trace.to_str().unwrap()]));
-    let holder = program("python3").args(["-c", HOLD]).arg(sandbox.cache.join("mount-v1/locks")).start();
+    let holder =
+        program("python3").args(["-c", &[HOLD, its_end].concat()]).arg(sandbox.cache.join("mount-v1/locks")).start();
     wait_until("the locks are held", || holder.stdout().contains("held"));
     shell(r#"diff -r "$1" "$2""#).args([&sandbox.source, &mount.path]).succeed();
     wait_until("a write has waited", || mount.stats().count("cache.disk:put:lock") > 0);
     drop(holder);
     wait_until_cached(&mount, &data);
-    assert_eq!(lines_with(&mount.unmount(), "has held a lock"), 0, "a stopped holder was waited out");
+    assert_eq!(lines_with(&mount.unmount(), "has held a lock"), 0, "the holder was waited out");
     assert!(!Trace::read(&trace).named("cache.disk:put:lock").is_empty());
 }
