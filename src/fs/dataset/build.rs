@@ -35,6 +35,7 @@ pub struct Build {
     path: Arc<Path>,
     /// The directory's own, from before it was read.
     attrs: Attrs,
+    covered_device: Option<u32>,
     is_settled: bool,
     /// Wall-clock nanoseconds.
     began: u64,
@@ -58,17 +59,30 @@ pub struct Built {
     pub is_settled: bool,
 }
 
+/// Opens a directory whose filesystem may be mounted on `covered_device`. While it is not, what is there is refused.
+pub fn open_mounted(
+    context: &Context,
+    user: &User,
+    path: &Arc<Path>,
+    covered_device: Option<u32>,
+) -> Result<SourceDir> {
+    let dir = context.source.open_dir(user, path)?;
+    if covered_device.is_some() && covered_device == Some(dir.stat()?.device) { Err(Errno::NOTCONN) } else { Ok(dir) }
+}
+
 impl Build {
     /// Reads the names.
     pub fn start(
         context: &Context,
         user: &User,
         (path, attrs): (&Arc<Path>, Attrs),
+        covered_device: Option<u32>,
         is_uncached: bool,
     ) -> Result<Self> {
         let (began, is_settled) = (wall_ns(), context.source.is_settled(&attrs, Duration::ZERO));
         let (mut names, has_xattrs) = as_user_or_daemon(user, |user| {
-            let (dir, mut names) = (context.source.open_dir(user, path)?, Vec::<(Box<OsStr>, Kind)>::new());
+            let (dir, mut names) =
+                (open_mounted(context, user, path, covered_device)?, Vec::<(Box<OsStr>, Kind)>::new());
             dir.list(|name, kind| names.push((name.into(), kind)))?;
             Ok((names, dir.supports_xattrs()))
         })?;
@@ -78,6 +92,7 @@ impl Build {
         Ok(Self {
             path: path.clone(),
             attrs,
+            covered_device,
             is_settled,
             began,
             has_xattrs,
@@ -116,7 +131,7 @@ impl Build {
     }
 
     fn open(&self, context: &Context, user: &User) -> Result<SourceDir> {
-        let dir = as_user_or_daemon(user, |user| context.source.open_dir(user, &self.path))?;
+        let dir = as_user_or_daemon(user, |user| open_mounted(context, user, &self.path, self.covered_device))?;
         if self.is_uncached { dir.uncached() } else { Ok(dir) }
     }
 

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::as_user_or_daemon;
 use super::background::Background;
-use super::build::{Build, Built, Child};
+use super::build::{Build, Built, Child, open_mounted};
 use super::directory::{Chore, Directory, Known, Loaded, Stored};
 use super::trust::Trust;
 use crate::cache::store::{Lease, PutError};
@@ -117,7 +117,12 @@ impl Listings {
         }
         let (source, path) = (&self.context.source, directory.path.join(name));
         let stat = |user: &User| {
-            if directory.is_suspect { source.stat_uncached(user, &path) } else { source.stat(user, &path) }
+            let found = if directory.is_suspect { source.stat_uncached(user, &path) } else { source.stat(user, &path) };
+            // The kernel would keep an absence that only a bare mount point has shown.
+            match found.is_err_and(|errno| errno == Errno::NOENT).then(|| self.covered_device(directory)).flatten() {
+                None => found,
+                covered => open_mounted(&self.context, user, &directory.path, covered)?.stat_child(name),
+            }
         };
         match as_user_or_daemon(user, stat) {
             Ok(attrs) => Ok(Some(Child { attrs, target: Default::default(), xattrs: Xattrs::Acl, is_settled: false })),
@@ -181,8 +186,16 @@ impl Listings {
 
     pub fn names(&self, user: &User, directory: &Directory) -> Result<Arc<Build>> {
         directory.build_or_start(|| {
-            Build::start(&self.context, user, (&directory.path, directory.attrs), directory.is_suspect)
+            let covered_device = self.covered_device(directory);
+            Build::start(&self.context, user, (&directory.path, directory.attrs), covered_device, directory.is_suspect)
         })
+    }
+
+    /// For a directory of a filesystem that is mounted below the source: the one that it is mounted on.
+    fn covered_device(&self, directory: &Directory) -> Option<u32> {
+        let own = Some(directory.attrs.device).filter(|device| *device != 0)?;
+        let above = directory.path.ancestors().skip(1).filter_map(|above| self.known(above));
+        above.map(|above| above.attrs.device).find(|device| *device != own)
     }
 
     fn finish_if_complete(self: &Arc<Self>, user: &User, directory: &Arc<Directory>, build: &Build) {

@@ -159,6 +159,26 @@ fn a_mount_below_the_source_is_found_again() {
 }
 
 #[test]
+fn the_bare_mount_point_of_a_mount_below_a_dataset_is_not_remembered_for_it() {
+    let sandbox = Sandbox::new();
+    ["first", "second"].iter().for_each(|name| drop(sandbox.write(name, name)));
+    let (local, below) = (sandbox.directory("local"), sandbox.directory("local/below"));
+    let slow = SlowSource::mount(&sandbox.source, &below, SlowOptions::default()).unwrap();
+    slow.inject(Call::List, "", Fault::Errno(libc::EIO));
+    let mount = sandbox.mount_source(&local, &["--immutable"]);
+    assert_eq!(mount.read("below/first"), b"first");
+    drop(slow);
+    program("cat").arg(mount.join("below/second")).run().expect_error(1, "not connected");
+    program("ls").arg(mount.join("below")).run().expect_error(2, "not connected");
+    let slow = SlowSource::mount(&sandbox.source, &below, SlowOptions::default()).unwrap();
+    assert_eq!(mount.read("below/second"), b"second");
+    assert_eq!(names_in(&mount.join("below")), ["first", "second"]);
+    drop(slow);
+    warmfs().arg("refresh").arg(&mount.path).succeed();
+    assert!(names_in(&mount.join("below")).is_empty());
+}
+
+#[test]
 fn our_own_mount_is_never_taken_for_a_source_that_is_back() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "real");
