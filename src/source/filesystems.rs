@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -116,12 +117,17 @@ pub(super) struct Known {
     pub root: Description,
     others: FxHashMap<u32, Description>,
     mounted: FxHashSet<u32>,
+    mount_points: FxHashSet<PathBuf>,
 }
 
 impl Known {
     /// For an `Attrs::device`. One that is no mount, such as a btrfs subvolume, counts as part of the root.
     pub fn describe(&self, device: u32) -> Description {
         *self.others.get(&device).unwrap_or(&self.root)
+    }
+
+    pub fn is_mount_point(&self, path: &Path) -> bool {
+        self.mount_points.contains(path)
     }
 
     pub fn is_root_detached(&self) -> bool {
@@ -136,6 +142,7 @@ impl Filesystems {
             root: Description::LOCAL,
             others: FxHashMap::default(),
             mounted: FxHashSet::default(),
+            mount_points: FxHashSet::default(),
         };
         Ok(Self { known: ArcSwap::from_pointee(known), table: Mutex::new(MountTable::open()?) })
     }
@@ -168,6 +175,7 @@ impl Filesystems {
         // Devices that have left the table stay: files may be open on them still.
         known.others.extend(mounts.iter().map(|mount| (mount.device, Description::of(mount))));
         known.mounted = mounts.iter().map(|mount| mount.device).collect();
+        known.mount_points = mounts.iter().map(|mount| mount.mountpoint.clone()).collect();
         self.known.store(Arc::new(known));
         Ok(mounts)
     }

@@ -35,7 +35,7 @@ pub use dir::{NewEntry, SourceDir, Xattrs};
 pub use file::{AttrChanges, SourceFile};
 pub use filesystems::{Description, Filesystem};
 pub use lock::{LockKind, RangeLock};
-pub use process::{is_proc_foreign, process, process_directory, process_status};
+pub use process::{is_proc_foreign, process, process_directory, process_status, status_field};
 use root::Root;
 pub use root::never_enter;
 pub use user::User;
@@ -86,6 +86,12 @@ impl Source {
     /// The filesystem that holds this file. It does no I/O and takes no lock.
     pub fn filesystem(&self, attrs: &Attrs) -> Description {
         self.root.filesystems.known().describe(attrs.device)
+    }
+
+    /// By the kernel's table, without a call to the source.
+    pub fn is_mount_point(&self, path: &Path) -> bool {
+        self.root.filesystems.update();
+        self.root.filesystems.known().is_mount_point(&self.full_path(path))
     }
 
     /// Of the root's filesystem alone.

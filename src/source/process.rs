@@ -11,7 +11,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 pub fn is_proc_foreign() -> bool {
     static IS_FOREIGN: LazyLock<bool> = LazyLock::new(|| {
         // It lists our number in each namespace, from that of /proc down to ours.
-        field_of("/proc/self/status".into(), "NSpid").is_some_and(|ids| ids.split_whitespace().count() > 1)
+        status_field("/proc/self/status".into(), "NSpid").is_some_and(|ids| ids.split_whitespace().count() > 1)
     });
     *IS_FOREIGN
 }
@@ -22,7 +22,7 @@ pub fn process_directory(id: u32) -> Option<PathBuf> {
         return Some(format!("/proc/{id}").into());
     }
     let process = pidfd_open(Pid::from_raw(id.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-    Some(format!("/proc/{}", field_of(format!("/proc/self/fdinfo/{}", process.as_raw_fd()).into(), "Pid")?).into())
+    Some(format!("/proc/{}", status_field(format!("/proc/self/fdinfo/{}", process.as_raw_fd()).into(), "Pid")?).into())
 }
 
 pub fn process(id: u32) -> Option<Process> {
@@ -31,10 +31,11 @@ pub fn process(id: u32) -> Option<Process> {
 
 /// One field of `/proc/TID/status`. Unlike `stat`, it is readable while the thread waits for us in exec.
 pub fn process_status(tid: u32, field: &str) -> Option<String> {
-    field_of(process_directory(tid)?.join("status"), field)
+    status_field(process_directory(tid)?.join("status"), field)
 }
 
-fn field_of(path: PathBuf, field: &str) -> Option<String> {
+/// The name in such a file is any bytes, which procfs refuses.
+pub fn status_field(path: PathBuf, field: &str) -> Option<String> {
     let status = std::fs::read(path).ok()?;
     let status = String::from_utf8_lossy(&status);
     status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))

@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::as_user_or_daemon;
+use super::mount_points::MountPoints;
 use crate::cache::listing::{Entry, Listing};
 use crate::clock::wall_ns;
 use crate::fetch::scheduler::{Lane, Priority};
@@ -35,7 +36,7 @@ pub struct Build {
     path: Arc<Path>,
     /// The directory's own, from before it was read.
     attrs: Attrs,
-    covered_device: Option<u32>,
+    mount_points: Arc<MountPoints>,
     is_settled: bool,
     /// Wall-clock nanoseconds.
     began: u64,
@@ -59,15 +60,9 @@ pub struct Built {
     pub is_settled: bool,
 }
 
-/// Opens a directory whose filesystem may be mounted on `covered_device`. While it is not, what is there is refused.
-pub fn open_mounted(
-    context: &Context,
-    user: &User,
-    path: &Arc<Path>,
-    covered_device: Option<u32>,
-) -> Result<SourceDir> {
-    let dir = context.source.open_dir(user, path)?;
-    if covered_device.is_some() && covered_device == Some(dir.stat()?.device) { Err(Errno::NOTCONN) } else { Ok(dir) }
+fn open_mounted(context: &Context, user: &User, path: &Arc<Path>, mount_points: &MountPoints) -> Result<SourceDir> {
+    let dir = context.source.open_dir(user, path);
+    mount_points.check(&context.source, path).and(dir)
 }
 
 impl Build {
@@ -76,13 +71,13 @@ impl Build {
         context: &Context,
         user: &User,
         (path, attrs): (&Arc<Path>, Attrs),
-        covered_device: Option<u32>,
+        mount_points: Arc<MountPoints>,
         is_uncached: bool,
     ) -> Result<Self> {
         let (began, is_settled) = (wall_ns(), context.source.is_settled(&attrs, Duration::ZERO));
         let (mut names, has_xattrs) = as_user_or_daemon(user, |user| {
             let (dir, mut names) =
-                (open_mounted(context, user, path, covered_device)?, Vec::<(Box<OsStr>, Kind)>::new());
+                (open_mounted(context, user, path, &mount_points)?, Vec::<(Box<OsStr>, Kind)>::new());
             dir.list(|name, kind| names.push((name.into(), kind)))?;
             Ok((names, dir.supports_xattrs()))
         })?;
@@ -92,7 +87,7 @@ impl Build {
         Ok(Self {
             path: path.clone(),
             attrs,
-            covered_device,
+            mount_points,
             is_settled,
             began,
             has_xattrs,
@@ -131,7 +126,7 @@ impl Build {
     }
 
     fn open(&self, context: &Context, user: &User) -> Result<SourceDir> {
-        let dir = as_user_or_daemon(user, |user| open_mounted(context, user, &self.path, self.covered_device))?;
+        let dir = as_user_or_daemon(user, |user| open_mounted(context, user, &self.path, &self.mount_points))?;
         if self.is_uncached { dir.uncached() } else { Ok(dir) }
     }
 

@@ -235,6 +235,7 @@ impl Reader {
             Ok(_) | Err(Errno::STALE | Errno::NOENT | Errno::NOTDIR) => {}
             Err(errno) => return Err(errno),
         }
+        listings.check_mounted(&node.path)?;
         self.files.retire(node.id);
         Err(Errno::STALE)
     }

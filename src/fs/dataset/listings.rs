@@ -11,8 +11,9 @@ use rustc_hash::FxHashMap;
 
 use super::as_user_or_daemon;
 use super::background::Background;
-use super::build::{Build, Built, Child, open_mounted};
+use super::build::{Build, Built, Child};
 use super::directory::{Chore, Directory, Known, Loaded, Stored};
+use super::mount_points::MountPoints;
 use super::trust::Trust;
 use crate::cache::store::{Lease, PutError};
 use crate::clock::{monotonic_ns, wall_ns};
@@ -40,6 +41,7 @@ pub struct Listings {
     pub builds: Background,
     writes: Background,
     trust: Trust,
+    mount_points: Arc<MountPoints>,
     slots: Sharded<Slots>,
     /// Held while a listing is stored, so that an older one cannot land last.
     storing: Sharded<()>,
@@ -55,9 +57,9 @@ struct Slot {
 impl Listings {
     pub fn new(context: Context) -> Arc<Self> {
         let background = |lane| Background::new(&context.fetcher.scheduler, lane);
-        let (builds, writes, (trust, slots, storing)) =
+        let (builds, writes, (trust, mount_points, slots, storing)) =
             (background(Lane::Source), background(Lane::Wait), Default::default());
-        Arc::new(Self { context, builds, writes, trust, slots, storing })
+        Arc::new(Self { context, builds, writes, trust, mount_points, slots, storing })
     }
 
     /// The directory, if it has had its stat.
@@ -90,7 +92,16 @@ impl Listings {
             true => source.open_file(user, path, rustix::fs::OFlags::PATH)?.stat_uncached(),
             false => source.stat_like_open(user, path),
         };
-        Some(as_user_or_daemon(user, stat)?).filter(Attrs::is_dir).ok_or(Errno::NOTDIR)
+        let found = as_user_or_daemon(user, stat);
+        // A stat wakes no automounter at its last name.
+        path.parent().map_or(Ok(()), |parent| self.check_mounted(parent))?;
+        let attrs = Some(found?).filter(Attrs::is_dir).ok_or(Errno::NOTDIR)?;
+        self.mount_points.note(source, path, &attrs);
+        Ok(attrs)
+    }
+
+    pub fn check_mounted(&self, path: &Path) -> Result<()> {
+        self.mount_points.check(&self.context.source, path)
     }
 
     /// From the top down and in a loop, since a tree may be deeper than a thread's stack.
@@ -117,14 +128,10 @@ impl Listings {
         }
         let (source, path) = (&self.context.source, directory.path.join(name));
         let stat = |user: &User| {
-            let found = if directory.is_suspect { source.stat_uncached(user, &path) } else { source.stat(user, &path) };
-            // The kernel would keep an absence that only a bare mount point has shown.
-            match found.is_err_and(|errno| errno == Errno::NOENT).then(|| self.covered_device(directory)).flatten() {
-                None => found,
-                covered => open_mounted(&self.context, user, &directory.path, covered)?.stat_child(name),
-            }
+            if directory.is_suspect { source.stat_uncached(user, &path) } else { source.stat(user, &path) }
         };
-        match as_user_or_daemon(user, stat) {
+        let found = as_user_or_daemon(user, stat);
+        match self.check_mounted(&directory.path).and(found) {
             Ok(attrs) => Ok(Some(Child { attrs, target: Default::default(), xattrs: Xattrs::Acl, is_settled: false })),
             Err(Errno::NOENT) => Ok(None),
             Err(errno) => Err(errno),
@@ -186,16 +193,9 @@ impl Listings {
 
     pub fn names(&self, user: &User, directory: &Directory) -> Result<Arc<Build>> {
         directory.build_or_start(|| {
-            let covered_device = self.covered_device(directory);
-            Build::start(&self.context, user, (&directory.path, directory.attrs), covered_device, directory.is_suspect)
+            let mount_points = self.mount_points.clone();
+            Build::start(&self.context, user, (&directory.path, directory.attrs), mount_points, directory.is_suspect)
         })
-    }
-
-    /// For a directory of a filesystem that is mounted below the source: the one that it is mounted on.
-    fn covered_device(&self, directory: &Directory) -> Option<u32> {
-        let own = Some(directory.attrs.device).filter(|device| *device != 0)?;
-        let above = directory.path.ancestors().skip(1).filter_map(|above| self.known(above));
-        above.map(|above| above.attrs.device).find(|device| *device != own)
     }
 
     fn finish_if_complete(self: &Arc<Self>, user: &User, directory: &Arc<Directory>, build: &Build) {
@@ -380,6 +380,7 @@ impl Listings {
 
     /// Forgets the directories at and below `top`, so that each is checked again when next used.
     pub fn forget_below(&self, top: &Path) {
+        self.mount_points.forget_below(top);
         // A directory is checked only after those above it, and `trim` takes it no later.
         if self.slots.lock(top).contains_key(top) {
             self.slots.each().for_each(|mut slots| slots.retain(|path, _| !path.starts_with(top)));

@@ -9,6 +9,7 @@ mod directory;
 mod files;
 mod listings;
 mod lookahead;
+mod mount_points;
 pub mod nodes;
 mod refresh;
 #[cfg(test)]
@@ -136,6 +137,7 @@ impl Dataset {
         match as_user_or_daemon(user, |user| self.files.context.source.open_file(user, &path, OFlags::PATH)) {
             // Otherwise the kernel's second try would find it in the listing again.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) if id != NodeId::ROOT => {
+                self.files.listings.check_mounted(&path)?;
                 self.files.retire(id);
                 Err(Errno::STALE)
             }

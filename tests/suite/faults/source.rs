@@ -179,6 +179,29 @@ fn the_bare_mount_point_of_a_mount_below_a_dataset_is_not_remembered_for_it() {
 }
 
 #[test]
+fn what_lies_deeper_in_a_mount_that_is_away_is_not_taken_for_deleted() {
+    let sandbox = Sandbox::new();
+    let names =
+        ["listed/first", "listed/second", "listed/third", "listed/unseen/file", "entered/first", "entered/second"];
+    names.iter().for_each(|name| drop(sandbox.write(name, name)));
+    let (local, below) = (sandbox.directory("local"), sandbox.directory("local/below"));
+    let slow = SlowSource::mount(&sandbox.source, &below, SlowOptions::default()).unwrap();
+    slow.inject(Call::List, "entered", Fault::Errno(libc::EIO));
+    let mount = sandbox.mount_source(&local, &["--immutable", "--read-ahead=off"]);
+    let inside = |name| mount.join("below").join(name);
+    assert_eq!(names_in(&inside("listed")), ["first", "second", "third", "unseen"]);
+    assert_eq!(mount.read("below/entered/first"), b"entered/first");
+    drop(slow);
+    for name in ["listed/second", "listed/unseen/file", "entered/second"] {
+        program("cat").arg(inside(name)).run().expect_error(1, "not connected");
+    }
+    program("ls").arg(inside("entered")).run().expect_error(2, "not connected");
+    let _slow = SlowSource::mount(&sandbox.source, &below, SlowOptions::default()).unwrap();
+    names.iter().for_each(|name| assert_eq!(fs::read_to_string(inside(name)).unwrap(), *name));
+    assert!(!mount.unmount().contains("changed under an immutable mount"));
+}
+
+#[test]
 fn our_own_mount_is_never_taken_for_a_source_that_is_back() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "real");
