@@ -69,6 +69,8 @@ def noisy():
 
 
 def allocate_and_read(connection):
+    # A name that the kernel has cut in the middle of a character.
+    Path("/proc/self/comm").write_text("\u00e9" * 8, encoding="utf-8")
     connection.send("started")
     connection.recv()
     held = b"x" * (100 << 20)
