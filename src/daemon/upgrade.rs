@@ -77,7 +77,6 @@ impl Client {
     }
 
     pub fn confirm(self) {
-        log::info!(target: logging::EVERY_TIME, "upgraded to warmfs {}", env!("CARGO_PKG_VERSION"));
         // A command that has gone needs no answer.
         let _ = control::send(UnixStream::from(self.connection.0), &Reply::Upgraded { warnings: self.warnings });
     }

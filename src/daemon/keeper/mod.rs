@@ -89,6 +89,7 @@ pub fn resume(
     worker.is_ready = true;
     let keeper = Keeper::with_worker(state, ties, (settings, parse), Events::new()?, own_binary()?, worker);
     keeper.reopen_log();
+    log::info!(target: EVERY_TIME, "upgraded to warmfs {}", env!("CARGO_PKG_VERSION"));
     client.confirm();
     keeper.keep()
 }
@@ -114,10 +115,7 @@ impl Keeper {
         binary: OwnedFd,
         worker: Child,
     ) -> Self {
-        if state.origin == Origin::Run && settings.log_file.is_none() {
-            // Standard error is the command's.
-            log::set_max_level(log::LevelFilter::Warn);
-        }
+        set_log_level(state.origin, &settings);
         let (briefing, quick_deaths, upgrade, ends_by, waiting_parent) = Default::default();
         Self {
             state,
@@ -364,6 +362,7 @@ impl Keeper {
             Err(error) => log::warn!("the keeper goes on with its old --grace and --log-file: {error:#}"),
         }
         self.reopen_log();
+        set_log_level(self.state.origin, &self.settings);
         log::warn!("the worker is upgraded, but its keeper stays the old binary: {cause}");
     }
 
@@ -448,4 +447,10 @@ impl Keeper {
             }
         }
     }
+}
+
+fn set_log_level(origin: Origin, settings: &Settings) {
+    // Standard error is the command's.
+    let is_quiet = origin == Origin::Run && settings.log_file.is_none();
+    log::set_max_level(if is_quiet { log::LevelFilter::Warn } else { log::LevelFilter::Info });
 }

@@ -231,7 +231,8 @@ fn trace_whose_file_hangs_holds_up_neither_an_upgrade_nor_a_restart() {
             // The keeper's close of it hangs too.
             slow.inject(Call::Flush, "trace", Fault::Hang);
             upgrading.finish().expect_code(0);
-            assert!(fs::read_to_string(sandbox.path("new-log")).unwrap().contains("upgraded to warmfs"));
+            let log = fs::read_to_string(sandbox.path("new-log")).unwrap();
+            assert_ne!(log.contains("upgraded to warmfs"), log.contains("stays the old binary"), "{log}");
         } else {
             end_worker(&mount, Signal::KILL);
         }
