@@ -1,13 +1,20 @@
 //! Reports on traces of real mounts: the right cause, and predictions that come true.
 
-use std::thread;
+use std::path::PathBuf;
+use std::sync::Barrier;
 use std::time::Duration;
+use std::{fs, thread};
 
 use super::{number, report, save};
 use crate::support::{Answer, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, Serve, SlowOptions, settle};
 
 /// Long enough to stand out from the delays of a busy machine.
 const DELAY: Duration = Duration::from_millis(40);
+
+/// So that a stall of the machine's disk cannot become the verdict.
+fn cache_in_ram(sandbox: &Sandbox, name: &str) -> PathBuf {
+    sandbox.tmpfs(name, "size=1g")
+}
 
 fn settled_dataset(sandbox: &Sandbox, count: usize) -> Dataset {
     let dataset = Dataset::create(&sandbox.source, 1, count, 10 * KIB..=60 * KIB);
@@ -20,7 +27,8 @@ fn slow_source_is_named_and_a_warm_run_has_no_bottleneck() {
     let sandbox = Sandbox::new();
     let dataset = settled_dataset(&sandbox, 8);
     let (slow, server) = (sandbox.slow_source(SlowOptions::delay_ms(20)), ScriptedServer::start(|_| Answer::Store));
-    let mount = sandbox.mount_source(slow.path(), &["--immutable", "--remote", &server.url(), "--trace", "cold"]);
+    let flags = ["--immutable", "--remote", &server.url(), "--trace", "cold"];
+    let mount = sandbox.mount_with(slow.path(), &sandbox.mountpoint, &cache_in_ram(&sandbox, "ram"), &flags);
     dataset.read_epoch(&mount.path, 1);
     sandbox.warmfs().args(["trace", "stop", "mount"]).succeed();
     sandbox.warmfs().args(["trace", "start", "mount", "warm"]).succeed();
@@ -44,7 +52,7 @@ fn slow_server_is_named_whether_it_misses_or_hits() {
     });
     for tier in ["source", "http"] {
         let (cache, flags) =
-            (sandbox.directory(format!("cache-{tier}")), ["--remote", &server.url(), "--trace", "trace"]);
+            (cache_in_ram(&sandbox, &format!("cache-{tier}")), ["--remote", &server.url(), "--trace", "trace"]);
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, &cache, &flags);
         dataset.read_epoch(&mount.path, 1);
         mount.unmount();
@@ -80,15 +88,24 @@ fn two_mounts_contending_for_cold_blocks_are_told_so() {
     let dataset = Dataset::create(&sandbox.source, 1, 12, 10 * KIB..=100 * KIB);
     settle(&sandbox.source);
     let slow = sandbox.slow_source(SlowOptions { attr_timeout: Duration::from_secs(600), ..SlowOptions::default() });
+    let cache = cache_in_ram(&sandbox, "ram");
     let mounts = ["first", "second"].map(|name| {
-        let flags = ["--immutable", "--trace", &format!("{name}.json")];
-        sandbox.mount_with(slow.path(), &sandbox.directory(name), &sandbox.cache, &flags)
+        let flags = ["--immutable", "--read-ahead=off", "--trace", &format!("{name}.json")];
+        sandbox.mount_with(slow.path(), &sandbox.directory(name), &cache, &flags)
     });
     mounts.iter().for_each(|mount| dataset.drop_pages(&mount.path));
     slow.set_delay(DELAY);
+    // In step, since a reader that has once fallen behind finds everything cached.
+    let next_file = Barrier::new(mounts.len());
     thread::scope(|scope| {
         for mount in &mounts {
-            scope.spawn(|| dataset.read_epoch(&mount.path, 1));
+            scope.spawn(|| {
+                let is_wrong = |(name, content): &&(PathBuf, Vec<u8>)| {
+                    next_file.wait();
+                    !fs::read(mount.join(name)).is_ok_and(|read| read == *content)
+                };
+                assert_eq!(dataset.files.iter().filter(is_wrong).count(), 0);
+            });
         }
     });
     for mount in mounts {
