@@ -94,6 +94,15 @@ impl Source {
         self.root.filesystems.known().is_mount_point(&self.full_path(path))
     }
 
+    /// Not just the opposite: the source may have been renamed, which the table follows without telling.
+    pub fn is_unmounted(&self, path: &Path) -> bool {
+        let is_missing_from = |root: PathBuf| {
+            let path = root.join(path);
+            self.root.filesystems.mounts().is_ok_and(|mounts| mounts.iter().all(|mount| mount.mountpoint != path))
+        };
+        !self.is_mount_point(path) && std::fs::read_link(open::magic_link(self.root())).is_ok_and(is_missing_from)
+    }
+
     /// Of the root's filesystem alone.
     pub fn is_network(&self) -> bool {
         self.root.filesystems.known().root.is_network

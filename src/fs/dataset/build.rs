@@ -61,8 +61,7 @@ pub struct Built {
 }
 
 fn open_mounted(context: &Context, user: &User, path: &Arc<Path>, mount_points: &MountPoints) -> Result<SourceDir> {
-    let dir = context.source.open_dir(user, path);
-    mount_points.check(&context.source, path).and(dir)
+    mount_points.guard(&context.source, path, || context.source.open_dir(user, path))
 }
 
 impl Build {

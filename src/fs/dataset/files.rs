@@ -211,7 +211,7 @@ impl Reader {
         let held = self.files.pool_key(&node.path, known).and_then(|key| descriptors.take(key));
         let held = held.and_then(|file| Some((file.stat_uncached().ok()?, file, true, false)));
         let by_name = || {
-            let (file, is_borrowed) = self.open_by_name()?;
+            let (file, is_borrowed) = listings.while_mounted(&node.path, || self.open_by_name())?;
             let found = file.stat_uncached()?;
             let is_proven =
                 known.birth != 0 && source.filesystem(known).has_stable_inodes && source.is_same_file(known, &found);
@@ -235,7 +235,6 @@ impl Reader {
             Ok(_) | Err(Errno::STALE | Errno::NOENT | Errno::NOTDIR) => {}
             Err(errno) => return Err(errno),
         }
-        listings.check_mounted(&node.path)?;
         self.files.retire(node.id);
         Err(Errno::STALE)
     }

@@ -92,16 +92,20 @@ impl Listings {
             true => source.open_file(user, path, rustix::fs::OFlags::PATH)?.stat_uncached(),
             false => source.stat_like_open(user, path),
         };
-        let found = as_user_or_daemon(user, stat);
-        // A stat wakes no automounter at its last name.
-        path.parent().map_or(Ok(()), |parent| self.check_mounted(parent))?;
-        let attrs = Some(found?).filter(Attrs::is_dir).ok_or(Errno::NOTDIR)?;
-        self.mount_points.note(source, path, &attrs);
+        let stat = || {
+            if self.mount_points.is_away(source, path) {
+                // A stat would wake no automounter.
+                as_user_or_daemon(user, |user| source.open_dir(user, path))?;
+            }
+            as_user_or_daemon(user, stat)
+        };
+        let attrs = Some(self.while_mounted(path, stat)?).filter(Attrs::is_dir).ok_or(Errno::NOTDIR)?;
+        self.mount_points.note(source, path);
         Ok(attrs)
     }
 
-    pub fn check_mounted(&self, path: &Path) -> Result<()> {
-        self.mount_points.check(&self.context.source, path)
+    pub fn while_mounted<T>(&self, path: &Path, call: impl Fn() -> Result<T>) -> Result<T> {
+        self.mount_points.guard(&self.context.source, path, call)
     }
 
     /// From the top down and in a loop, since a tree may be deeper than a thread's stack.
@@ -130,8 +134,7 @@ impl Listings {
         let stat = |user: &User| {
             if directory.is_suspect { source.stat_uncached(user, &path) } else { source.stat(user, &path) }
         };
-        let found = as_user_or_daemon(user, stat);
-        match self.check_mounted(&directory.path).and(found) {
+        match self.while_mounted(&directory.path, || as_user_or_daemon(user, stat)) {
             Ok(attrs) => Ok(Some(Child { attrs, target: Default::default(), xattrs: Xattrs::Acl, is_settled: false })),
             Err(Errno::NOENT) => Ok(None),
             Err(errno) => Err(errno),

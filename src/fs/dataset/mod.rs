@@ -134,10 +134,11 @@ impl Dataset {
 
     fn open_for_metadata(&self, user: &User, id: NodeId) -> Result<SourceFile> {
         let path = self.path_of(id, None).ok_or(Errno::STALE)?;
-        match as_user_or_daemon(user, |user| self.files.context.source.open_file(user, &path, OFlags::PATH)) {
+        let open = || as_user_or_daemon(user, |user| self.files.context.source.open_file(user, &path, OFlags::PATH));
+        // Such an open wakes no automounter at its last name.
+        match self.files.listings.while_mounted(path.parent().unwrap_or(&path), open) {
             // Otherwise the kernel's second try would find it in the listing again.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) if id != NodeId::ROOT => {
-                self.files.listings.check_mounted(&path)?;
                 self.files.retire(id);
                 Err(Errno::STALE)
             }

@@ -202,6 +202,22 @@ fn what_lies_deeper_in_a_mount_that_is_away_is_not_taken_for_deleted() {
 }
 
 #[test]
+fn a_bind_mount_below_a_renamed_dataset_is_away_only_once_it_is_unmounted() {
+    let sandbox = Sandbox::new();
+    ["first/file", "second/file", "third/file"].iter().for_each(|name| drop(sandbox.write(name, name)));
+    let (local, renamed) = (sandbox.directory("local"), sandbox.path("renamed"));
+    mount_bind(&sandbox.source, sandbox.directory("local/below")).unwrap();
+    let mount = sandbox.mount_source(&local, &["--immutable", "--read-ahead=off"]);
+    assert_eq!(mount.read("below/first/file"), b"first/file");
+    fs::rename(&local, &renamed).unwrap();
+    // Has the table read again.
+    sandbox.tmpfs("unrelated", "size=1m");
+    assert_eq!(mount.read("below/second/file"), b"second/file");
+    unmount(renamed.join("below"), UnmountFlags::DETACH).unwrap();
+    program("cat").arg(mount.join("below/third/file")).run().expect_error(1, "not connected");
+}
+
+#[test]
 fn our_own_mount_is_never_taken_for_a_source_that_is_back() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "real");
