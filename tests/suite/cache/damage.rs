@@ -174,6 +174,8 @@ fn crashes_during_fills_keep_finished_blocks_and_leave_nothing_behind() {
         reader.finish();
         let leftover = sandbox.cache.join(format!("mount-v1/0/{:032x}.1-{round}.tmp", 0));
         fs::write(&leftover, [1; 8192]).unwrap();
+        // An empty one is given a minute to be locked.
+        shell(r#"find "$1" -name '*.tmp' -empty -exec touch -d '2 minutes ago' {} +"#).arg(&sandbox.cache).succeed();
 
         let mount = sandbox.mount(&flags);
         wait_until("the leftover is reclaimed", || !leftover.exists());
