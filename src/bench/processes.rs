@@ -8,7 +8,7 @@ use anyhow::Context;
 use procfs::process::{Process, all_processes};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 
-use crate::source::status_field;
+use crate::source::namespace_pids;
 
 #[derive(Clone)]
 pub enum Processes {
@@ -30,7 +30,7 @@ impl Processes {
     pub fn list(&self) -> anyhow::Result<Vec<Pid>> {
         let Self::Descendants { strangers } = self else { return Ok(vec![getpid()]) };
         let own = Process::myself().context("cannot find this process in /proc")?;
-        let depth = pids_of(own.pid).len().saturating_sub(1);
+        let depth = namespace_pids(own.pid).len().saturating_sub(1);
         let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
         // A process that cannot be read has just ended.
         let processes = all_processes().context("cannot list processes in /proc")?;
@@ -39,7 +39,7 @@ impl Processes {
         }
         let in_our_namespace = |listed| match depth {
             0 => Pid::from_raw(listed),
-            _ => Pid::from_raw(*pids_of(listed).get(depth)?),
+            _ => Pid::from_raw(*namespace_pids(listed).get(depth)?),
         };
         let (mut found, mut unvisited) = (Vec::new(), children.remove(&own.pid).unwrap_or_default());
         while let Some(listed) = unvisited.pop() {
@@ -70,10 +70,4 @@ impl Processes {
             thread::sleep(Duration::from_millis(10));
         }
     }
-}
-
-/// Its number in each PID namespace, from that of /proc down to its own.
-fn pids_of(listed: i32) -> Vec<i32> {
-    let pids = status_field(format!("/proc/{listed}/status").into(), "NSpid").unwrap_or_default();
-    pids.split_whitespace().flat_map(str::parse).collect()
 }

@@ -35,7 +35,7 @@ pub use dir::{NewEntry, SourceDir, Xattrs};
 pub use file::{AttrChanges, SourceFile};
 pub use filesystems::{Description, Filesystem};
 pub use lock::{LockKind, RangeLock};
-pub use process::{is_proc_foreign, process, process_directory, process_status, status_field};
+pub use process::{is_proc_foreign, namespace_pids, process, process_directory, process_status};
 use root::Root;
 pub use root::never_enter;
 pub use user::User;

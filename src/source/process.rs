@@ -1,5 +1,6 @@
 //! What /proc tells of another process.
 
+use std::fmt::Display;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -9,11 +10,14 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 /// Whether /proc is that of an outer PID namespace, where each of our numbers names a stranger.
 pub fn is_proc_foreign() -> bool {
-    static IS_FOREIGN: LazyLock<bool> = LazyLock::new(|| {
-        // It lists our number in each namespace, from that of /proc down to ours.
-        status_field("/proc/self/status".into(), "NSpid").is_some_and(|ids| ids.split_whitespace().count() > 1)
-    });
+    static IS_FOREIGN: LazyLock<bool> = LazyLock::new(|| namespace_pids("self").len() > 1);
     *IS_FOREIGN
+}
+
+/// The numbers of the process that /proc has as `name`: one in each PID namespace, from that of /proc down to its own.
+pub fn namespace_pids(name: impl Display) -> Vec<i32> {
+    let pids = status_field(format!("/proc/{name}/status").into(), "NSpid").unwrap_or_default();
+    pids.split_whitespace().flat_map(str::parse).collect()
 }
 
 /// In a foreign /proc only a process can be found, not its other threads, and only from Linux 5.3.
@@ -35,7 +39,7 @@ pub fn process_status(tid: u32, field: &str) -> Option<String> {
 }
 
 /// The name in such a file is any bytes, which procfs refuses.
-pub fn status_field(path: PathBuf, field: &str) -> Option<String> {
+fn status_field(path: PathBuf, field: &str) -> Option<String> {
     let status = std::fs::read(path).ok()?;
     let status = String::from_utf8_lossy(&status);
     status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
