@@ -232,7 +232,7 @@ fn trace_whose_file_hangs_holds_up_neither_an_upgrade_nor_a_restart() {
             slow.inject(Call::Flush, "trace", Fault::Hang);
             upgrading.finish().expect_code(0);
             let log = fs::read_to_string(sandbox.path("new-log")).unwrap();
-            assert_ne!(log.contains("upgraded to warmfs"), log.contains("stays the old binary"), "{log}");
+            assert!(log.contains("stays the old binary") && !log.contains("upgraded to warmfs"), "{log}");
         } else {
             end_worker(&mount, Signal::KILL);
         }
