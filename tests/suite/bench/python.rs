@@ -85,8 +85,8 @@ fn profilers_see_what_a_child_allocates_and_reads() {
     let mebibytes = |step: usize, name: &str| number(&profiles[step][name]) / MIB as f64;
     for memory in ["memory_uss", "memory_pss"] {
         let held = |step| mebibytes(step, memory) + mebibytes(step, "memory_swap");
-        assert!((90.0..115.0).contains(&(held(1) - held(0))), "{profiles}");
-        assert!(held(1) - held(2) > 90.0, "{profiles}");
+        // The interpreters' own 20 MiB count or not, as other processes happen to share them.
+        assert!(held(0) < 50.0 && (100.0..150.0).contains(&held(1)) && held(2) < 50.0, "{profiles}");
     }
     assert_eq!([0, 1, 2].map(|step| mebibytes(step, "io_read_chars").round()), [0.0, 30.0, 0.0], "{profiles}");
     assert!(report["warnings"][0].as_str().unwrap().contains("profilers cost time"));
