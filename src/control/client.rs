@@ -3,8 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, BufReader, BufWriter, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use rustix::process::{Pid, geteuid};
 
 use super::tunnel::Entrance;
-use super::{Description, Reply, Request, peer_of, receive, send, socket_prefix};
+use super::{Description, Reply, Request, peer_of, receive, send, socket};
 use crate::descriptors;
 use crate::fuse::mounts::{self, Mount};
 use crate::stats::Snapshot;
@@ -82,23 +81,17 @@ impl Connection {
             "permission denied: only root and the owner of {} may query or control it",
             mount.mountpoint.display()
         );
-        let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
-        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), socket_prefix(&mount.device));
-        let mut names =
-            sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1)).filter(|name| name.starts_with(&prefix));
-        Ok(names.find_map(|name| Self::to_socket(name.as_bytes(), mount)))
-    }
-
-    fn to_socket(name: &[u8], mount: &Mount) -> Option<Self> {
-        let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
-        let is_genuine = [0, mount.owner].contains(&peer_of(&stream).ok()?.uid);
-        is_genuine.then(|| Self { stream: BufReader::new(stream), mount: mount.clone() })
+        Ok(socket::find(mount).map(|stream| Self::new(stream, mount)))
     }
 
     fn through_mount(mount: &Mount) -> Option<Self> {
         let entrance = Entrance::find(&mount.mountpoint)?;
-        Self::to_socket(&entrance.socket_name, mount)
-            .or_else(|| Some(Self { stream: BufReader::new(entrance.connect()?), mount: mount.clone() }))
+        let stream = socket::connect(&entrance.socket_name, mount).or_else(|| entrance.connect())?;
+        Some(Self::new(stream, mount))
+    }
+
+    fn new(stream: UnixStream, mount: &Mount) -> Self {
+        Self { stream: BufReader::new(stream), mount: mount.clone() }
     }
 
     /// The process that opened the socket, if we can see it: the keeper.

@@ -10,6 +10,7 @@ mod handler;
 mod peer;
 mod permitted;
 mod server;
+mod socket;
 mod survey;
 pub mod tunnel;
 
@@ -23,7 +24,8 @@ use serde::{Deserialize, Serialize};
 
 pub use client::{Connection, is_warmfs, stats_at};
 pub use handler::{Handler, Supervisor};
-pub use server::{Server, listen};
+pub use server::Server;
+pub use socket::listen;
 pub use survey::{Findings, Tally};
 
 use crate::fs::Caller;
@@ -107,11 +109,6 @@ pub enum Reply {
         warnings: String,
     },
     Failed(String),
-}
-
-/// A random suffix follows, so that nobody can take the name first.
-fn socket_prefix(device: &str) -> String {
-    format!("warmfs/{device}/")
 }
 
 /// The process at the other end has the id 0 if it is outside our PID namespace, which rustix cannot express.

@@ -1,8 +1,9 @@
 //! The daemon's end of the control socket: who is let in, and a thread for each connection.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -10,22 +11,18 @@ use std::time::Duration;
 use super::handler::Handler;
 use super::peer::Peer;
 use super::tunnel::Tunnels;
-use super::{Reply, peer_of, send, socket_prefix};
-use crate::fuse::Ioctl;
+use super::{Reply, peer_of, send};
+use crate::fuse::{self, Ioctl};
 
 const MAX_OWNERS: usize = 256;
 const MAX_OTHERS: usize = 32;
 /// So that other users cannot keep their share of the connections by saying nothing.
 const PATIENCE_WITH_OTHERS: Duration = Duration::from_secs(10);
 
-/// The socket of a mount. The keeper has it, so that a command waits while there is no worker.
-pub fn listen(device_number: Option<&str>) -> io::Result<UnixListener> {
-    let name = format!("{}{:016x}", socket_prefix(device_number.unwrap_or("unknown")), rand::random::<u64>());
-    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
-}
-
 pub struct Server {
     listener: UnixListener,
+    /// The connection to the kernel.
+    device: OwnedFd,
     handler: Handler,
     /// Each connection holds a reference to one of these.
     owners: Arc<()>,
@@ -33,8 +30,8 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(listener: UnixListener, handler: Handler) -> Arc<Self> {
-        Arc::new(Self { listener, handler, owners: Arc::default(), others: Arc::default() })
+    pub fn new(listener: UnixListener, device: OwnedFd, handler: Handler) -> Arc<Self> {
+        Arc::new(Self { listener, device, handler, owners: Arc::default(), others: Arc::default() })
     }
 
     pub fn start(self: &Arc<Self>) -> io::Result<()> {
@@ -68,6 +65,10 @@ impl Server {
     }
 
     fn accept(self: &Arc<Self>, stream: UnixStream, peer: Peer) -> bool {
+        // The command may mean the next mount with this device number.
+        if !fuse::is_connected(&self.device) {
+            return false;
+        }
         let (place, most) = if peer.is_owner() { (&self.owners, MAX_OWNERS) } else { (&self.others, MAX_OTHERS) };
         if Arc::strong_count(place) > most {
             // It fits the socket's buffer, and a client that has gone needs no answer.

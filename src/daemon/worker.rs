@@ -188,7 +188,7 @@ impl Worker {
             trace_settings: settings.for_trace(&source),
             shows_opens: terms.gets_opens,
         };
-        let server = Server::new(state.control_socket.0.into(), handler);
+        let server = Server::new(state.control_socket.0.into(), state.device.0.try_clone()?, handler);
         let users = Users::open(state.users.as_fd())?;
         let connection = Connection { device: state.device.0, init: &state.init, terms, is_new, journal, users, table };
         let ended = move |result| drop(events.send(Event::Unmounted(result)));

@@ -410,8 +410,12 @@ impl Keeper {
         }
     }
 
+    /// `None` once our mount has gone: the next one on its path may have its device number too.
     fn mount_on_top(&self) -> std::io::Result<Option<Mount>> {
-        if self.state.origin == Origin::Own { Mount::at(Path::new(&self.state.plan.mountpoint)) } else { Ok(None) }
+        if self.state.origin != Origin::Own {
+            return Ok(None);
+        }
+        Ok(Mount::at(Path::new(&self.state.plan.mountpoint))?.filter(|_| fuse::is_connected(&self.state.device)))
     }
 
     fn is_ours(&self, mount: &Mount) -> bool {

@@ -2,6 +2,7 @@
 
 mod crashes;
 mod storms;
+mod successors;
 mod upgrades;
 
 use std::fs::File;

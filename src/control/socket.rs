@@ -1,0 +1,65 @@
+//! The name of a mount's socket, and finding it by that.
+//!
+//! The name holds the mount's device number, which the kernel gives to the next mount as soon as this one has gone.
+//! So the socket of a daemon that is still ending can bear it too. Such a daemon answers nothing.
+
+use std::collections::BTreeSet;
+use std::io::{self, BufReader};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+
+use super::{Reply, Request, peer_of, receive, send};
+use crate::fuse::mounts::Mount;
+
+/// For any of several sockets to answer or hang up. `unmount` must get on even if every daemon is stopped.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A random suffix follows, so that nobody can take the name first.
+fn prefix(device: &str) -> String {
+    format!("warmfs/{device}/")
+}
+
+/// The keeper has it, so that a command waits while there is no worker.
+pub fn listen(device_number: Option<&str>) -> io::Result<UnixListener> {
+    let name = format!("{}{:016x}", prefix(device_number.unwrap_or("unknown")), rand::random::<u64>());
+    UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
+}
+
+/// `None` unless root or the mount's owner listens there.
+pub(super) fn connect(name: &[u8], mount: &Mount) -> Option<UnixStream> {
+    let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+    [0, mount.owner].contains(&peer_of(&stream).ok()?.uid).then_some(stream)
+}
+
+pub(super) fn find(mount: &Mount) -> Option<UnixStream> {
+    let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
+    let (sockets, prefix) = (String::from_utf8_lossy(&sockets), prefix(&mount.device));
+    let names = sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1));
+    // Each connection is listed under the name too.
+    let names: BTreeSet<_> = names.filter(|name| name.starts_with(&prefix)).map(str::as_bytes).collect();
+    let mut reached: Vec<_> = names.into_iter().filter_map(|name| Some((name, connect(name, mount)?))).collect();
+    match reached.len() {
+        0 | 1 => Some(reached.pop()?.1),
+        _ => connect(still_serving(reached)?, mount),
+    }
+}
+
+/// The first to answer, or else one that has not hung up.
+fn still_serving(mut reached: Vec<(&[u8], UnixStream)>) -> Option<&[u8]> {
+    // Every release knows this request.
+    reached.retain(|(_, stream)| stream.set_read_timeout(Some(PATIENCE)).and(send(stream, &Request::Stats)).is_ok());
+    while reached.len() > 1 {
+        let mut awaited: Vec<_> = reached.iter().map(|(_, stream)| PollFd::new(stream, PollFlags::IN)).collect();
+        retry_on_intr(|| poll(&mut awaited, Timespec::try_from(PATIENCE).ok().as_ref())).ok()?;
+        let Some(index) = awaited.iter().position(|socket| !socket.revents().is_empty()) else { break };
+        let (name, stream) = reached.swap_remove(index);
+        if receive::<Reply>(&mut BufReader::new(stream)).is_ok() {
+            return Some(name);
+        }
+    }
+    Some(reached.pop()?.0)
+}
