@@ -22,7 +22,8 @@ struct Watched {
 }
 
 fn counters(mount: &Mount) -> Option<Snapshot> {
-    Connection::over_socket(mount).ok()??.with_patience(PATIENCE).ok()?.stats().ok()
+    let snapshot = Connection::over_socket(mount).ok()??.with_patience(PATIENCE).ok()?.stats().ok()?;
+    mount.is_current().ok()?.then_some(snapshot)
 }
 
 impl Mounts {

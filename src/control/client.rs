@@ -66,8 +66,10 @@ impl Connection {
     }
 
     pub fn open(mount: Mount) -> anyhow::Result<Self> {
-        Self::over_socket(&mount)?.or_else(|| Self::through_mount(&mount)).with_context(|| {
-            let place = mount.mountpoint.display();
+        let connection = Self::over_socket(&mount)?.or_else(|| Self::through_mount(&mount));
+        let place = mount.mountpoint.display();
+        ensure!(mount.is_current()?, "{place} has been unmounted meanwhile");
+        connection.with_context(|| {
             format!(
                 "the daemon of {place} does not answer: it has died (mount again), or is in another network namespace"
             )

@@ -10,7 +10,7 @@ mod handler;
 mod peer;
 mod permitted;
 mod server;
-mod socket;
+pub mod socket;
 mod survey;
 pub mod tunnel;
 
@@ -25,7 +25,6 @@ use serde::{Deserialize, Serialize};
 pub use client::{Connection, is_warmfs, stats_at};
 pub use handler::{Handler, Supervisor};
 pub use server::Server;
-pub use socket::listen;
 pub use survey::{Findings, Tally};
 
 use crate::fs::Caller;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::handler::Handler;
 use super::peer::Peer;
 use super::tunnel::Tunnels;
-use super::{Reply, peer_of, send};
+use super::{Reply, peer_of, send, socket};
 use crate::fuse::{self, Ioctl};
 
 const MAX_OWNERS: usize = 256;
@@ -58,15 +58,14 @@ impl Server {
         }))
     }
 
-    /// For good and for every process, since the next mount may get this one's device number.
     pub fn close(&self) {
-        // If this fails, the socket goes with the keeper.
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+        socket::close(&self.listener);
     }
 
     fn accept(self: &Arc<Self>, stream: UnixStream, peer: Peer) -> bool {
         // The command may mean the next mount with this device number.
         if !fuse::is_connected(&self.device) {
+            self.close();
             return false;
         }
         let (place, most) = if peer.is_owner() { (&self.owners, MAX_OWNERS) } else { (&self.others, MAX_OTHERS) };

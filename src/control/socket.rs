@@ -5,12 +5,14 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, BufReader};
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
+use rustix::net::{AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 
 use super::{Reply, Request, peer_of, receive, send};
 use crate::fuse::mounts::Mount;
@@ -29,9 +31,19 @@ pub fn listen(device_number: Option<&str>) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
 }
 
+/// For good and for every process that has it.
+pub fn close(listener: impl AsFd) {
+    // If this fails, the socket goes with the keeper.
+    let _ = rustix::net::shutdown(listener, Shutdown::Both);
+}
+
 /// `None` unless root or the mount's owner listens there.
 pub(super) fn connect(name: &[u8], mount: &Mount) -> Option<UnixStream> {
-    let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+    // A socket whose queue is full would keep us waiting before we know whose it is.
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let stream = UnixStream::from(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?);
+    rustix::net::connect(&stream, &SocketAddrUnix::new_abstract_name(name).ok()?).ok()?;
+    stream.set_nonblocking(false).ok()?;
     [0, mount.owner].contains(&peer_of(&stream).ok()?.uid).then_some(stream)
 }
 

@@ -66,14 +66,14 @@ fn mount_on_directory(plan: Plan, mut settings: Settings, parse: Parse) -> anyho
     settings.open_log()?;
     let plan = Plan { source: settings.source.clone().into(), mountpoint: settings.mountpoint.clone().into(), ..plan };
 
-    let lock = claim(&settings.mountpoint)?;
+    // Held to the end, so that what a failed start takes away is its own mount.
+    let _lock = claim(&settings.mountpoint)?;
     warn_of_hidden_entries(&settings);
     // Not earlier, so that a start that hangs on the source can be ended; not later, or the mount would be left dead.
     let events = Events::new()?;
     let is_swept = settings.kernel_options.contains(&KernelOption::AutoUnmount);
     let watched = is_swept.then(|| sweeper::start(&settings.mountpoint)).transpose()?;
     let device = settings.mount_options().mount()?;
-    drop(lock);
     let mount = Mount::at(&settings.mountpoint)?.context("the new mount is missing from /proc/self/mountinfo")?;
     let device_number = Some(mount.device.clone());
     let attachment = Attachment { origin: Origin::Own, device, device_number, maps_owners: sees_one_user() };

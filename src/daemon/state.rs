@@ -61,7 +61,7 @@ impl MountState {
         let Attachment { origin, device, device_number, maps_owners } = attachment;
         Ok(Self {
             init: Init::read(device.as_fd()).context("cannot begin the connection to the kernel")?,
-            control_socket: Fd(control::listen(device_number.as_deref())
+            control_socket: Fd(control::socket::listen(device_number.as_deref())
                 .context("cannot open the control socket")?
                 .into()),
             source_root: Fd(source.root().try_clone_to_owned()?),

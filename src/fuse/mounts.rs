@@ -76,6 +76,13 @@ impl Mount {
         Ok(Self::containing(mountpoint)?.filter(|mount| mount.mountpoint == mountpoint))
     }
 
+    /// False once it has been unmounted, even if another mount has its device number by now.
+    pub fn is_current(&self) -> io::Result<bool> {
+        let is_same =
+            |now: &Self| (&now.device, &now.mountpoint, &now.source) == (&self.device, &self.mountpoint, &self.source);
+        Ok(Self::all()?.iter().any(is_same))
+    }
+
     fn parse(fields: &[&[u8]]) -> Option<Self> {
         let [.., kind @ (b"fuse.warmfs" | b"fuse"), source, options] = fields else { return None };
         let options: Vec<_> = str::from_utf8(options).ok()?.split(',').collect();

@@ -16,6 +16,7 @@ use crate::daemon::child::Child;
 use crate::daemon::exec::Fd;
 use crate::daemon::link::{Link, Order, Report};
 use crate::daemon::state::MountState;
+use crate::{control, fuse};
 
 const TICK: Duration = Duration::from_millis(200);
 
@@ -85,6 +86,10 @@ impl Events {
             let Some(timeout) = self.next_tick.checked_duration_since(Instant::now()) else {
                 self.next_tick = Instant::now() + TICK;
                 worker.look_for_stuck_exit();
+                // The worker may be in no state to, and the next mount may get the device number.
+                if !fuse::is_connected(&state.device) {
+                    control::socket::close(&state.control_socket);
+                }
                 return Event::Tick;
             };
             let sources =
