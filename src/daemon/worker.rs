@@ -192,12 +192,14 @@ impl Worker {
         let users = Users::open(state.users.as_fd())?;
         let connection = Connection { device: state.device.0, init: &state.init, terms, is_new, journal, users, table };
         let ended = move |result| drop(events.send(Event::Unmounted(result)));
-        let session =
-            Session::start(&fs, connection, server.tunnels()?, ended).context("cannot join the kernel's connection")?;
-        state.device_number.iter().filter(|_| is_new).for_each(|number| fuse::device::widen_read_ahead(number));
-        logging::set_starting(false);
-        // Before any command is heard, so that the keeper knows a worker to be ready when it asks for an upgrade.
-        parent.link.tell(&Report::Ready(terms));
+        // Before any request or command is heard: the keeper saves and upgrades only a mount that it knows to be ready.
+        let joined = || {
+            state.device_number.iter().filter(|_| is_new).for_each(|number| fuse::device::widen_read_ahead(number));
+            logging::set_starting(false);
+            parent.link.tell(&Report::Ready(terms));
+        };
+        let session = Session::start(&fs, connection, server.tunnels()?, joined, ended)
+            .context("cannot join the kernel's connection")?;
         server.start().context("cannot open the control socket")?;
         Ok(Self { fs, session, server, parent: parent.clone(), sees_mount: state.origin == Origin::Own })
     }

@@ -14,6 +14,7 @@ mod owners;
 mod passthrough;
 mod session;
 mod terms;
+mod threads;
 mod users;
 mod words;
 

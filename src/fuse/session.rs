@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use fuser::{INodeNo, Notifier, SessionACL};
-use rustix::process::{Resource, getrlimit};
 
 use super::adapter::{Adapter, Ioctl};
 use super::context::Context;
@@ -21,14 +20,13 @@ use super::kernel::{self, Init};
 use super::owners::Owners;
 use super::passthrough::Passthrough;
 use super::terms::Terms;
+use super::threads;
 use super::users::Users;
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::table::Table;
 use crate::fs::{Fs, HandleId, Kernel, NodeId};
 use crate::source::Errno;
 
-/// fuser's buffer of 16 MiB, and a stack. Little of either is touched, but `ulimit -d` and `-v` count it all.
-const THREAD_COST: u64 = 19 << 20;
 /// How far from the highest id that was noted a request can be that was read but not yet recorded.
 const UNRECORDED_BEHIND: u64 = 1 << 17;
 const UNRECORDED_AHEAD: u64 = 1 << 13;
@@ -56,13 +54,6 @@ pub struct Session {
     channel: i32,
 }
 
-/// More than the cores, since a disk hit waits for the disk on its thread.
-fn request_threads() -> usize {
-    let wanted = thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 256));
-    let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
-    memory.map_or(wanted, |bytes| ((bytes / 4 / THREAD_COST) as usize).clamp(2, wanted))
-}
-
 /// Makes the descriptor `number` another name for `file`.
 fn redirect(number: i32, file: BorrowedFd) -> io::Result<()> {
     // SAFETY: the number stays open and stays its owner's.
@@ -73,11 +64,13 @@ fn redirect(number: i32, file: BorrowedFd) -> io::Result<()> {
 }
 
 impl Session {
-    /// Answers requests on other threads, and calls `ended` once the mount is gone. No other worker may be running.
+    /// Calls `joined`, then answers requests on other threads, and calls `ended` once the mount is gone. No other
+    /// worker may be running.
     pub fn start(
         fs: &Arc<Fs>,
         connection: Connection,
         ioctl: Ioctl,
+        joined: impl FnOnce(),
         ended: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<Self> {
         let Connection { device, init, terms, is_new, journal, users, table } = connection;
@@ -93,7 +86,7 @@ impl Session {
         ours.send(&init.0)?;
         super::buffers::prepare(read_only);
         let mut config = fuser::Config::default();
-        config.n_threads = Some(request_threads()).inspect(|threads| crate::fetch::set_request_threads(*threads));
+        config.n_threads = Some(threads::count()).inspect(|count| crate::fetch::set_request_threads(*count));
         // The kernel keeps other users out, unless the mount lets them in.
         let adapter = Adapter::new(dispatcher, terms, ioctl);
         let session = fuser::Session::from_fd(adapter, theirs.into(), SessionACL::All, config)?;
@@ -108,6 +101,7 @@ impl Session {
             this.answer_lost();
         }
         fs.context().kernel.attach(Box::new(session.notifier()));
+        joined();
         thread::Builder::new().name("session".into()).spawn(move || ended(session.run()))?;
         Ok(this)
     }
@@ -178,7 +172,7 @@ impl Session {
             }
             // What is running may be waiting for a request that we have not read.
             gate.set(Position::Open);
-            wake_request_threads();
+            threads::wake();
             thread::sleep(RETIRE_ROUND / 10);
         }
         if !can_resend && journal.running().any(|effect| effect == Effect::LockWait) {
@@ -187,30 +181,17 @@ impl Session {
         bail!("a request has been waiting for the source for over {RETIRE_ROUNDS} s; try again when that answers")
     }
 
-    /// Moves the idle threads from the device to a silent socket. False if one of them got a request first.
+    /// Moves the idle threads from the device to a silent socket. False if one of them may have got a request first.
     fn stop_reading(&self) -> bool {
         let divert = || {
             let (ours, theirs) = UnixDatagram::pair()?;
             redirect(self.channel, theirs.as_fd())?;
-            wake_request_threads();
-            thread::sleep(Duration::from_millis(20));
+            threads::wake();
+            let have_moved = threads::fall_asleep_within(RETIRE_ROUND);
             redirect(self.channel, self.device.as_fd())?;
-            self.relay(&ours)
+            self.relay(&ours).map(|()| have_moved)
         };
-        divert().is_ok() && self.dispatcher.journal.running().next().is_none()
-    }
-}
-
-/// Has each of fuser's threads that waits in `read` call it again, on whatever its descriptor now is.
-fn wake_request_threads() {
-    static HANDLER: std::sync::Once = std::sync::Once::new();
-    HANDLER.call_once(|| drop(signal_hook::flag::register(libc::SIGURG, Arc::default())));
-    let threads = procfs::process::Process::myself().and_then(|process| process.tasks()).into_iter().flatten();
-    for thread in threads.flatten().filter(|thread| thread.stat().is_ok_and(|stat| stat.comm.starts_with("fuser-"))) {
-        // /proc may number it as an outer PID namespace does.
-        let tid = thread.status().ok().and_then(|status| status.nspid?.pop()).unwrap_or(thread.tid);
-        // SAFETY: the signal's handler sets a flag.
-        unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), tid, libc::SIGURG) };
+        divert().unwrap_or(false) && self.dispatcher.journal.running().next().is_none()
     }
 }
 
