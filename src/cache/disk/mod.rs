@@ -246,6 +246,12 @@ impl Disk {
         self.space.index.is_pinned(key)
     }
 
+    /// Whether this many blocks had better wait, until it is known what they may displace. No I/O.
+    pub fn awaits_scan_for(&self, blocks: usize) -> bool {
+        let is_usable = !self.is_bypassed() && !self.is_incomplete.load(Relaxed) && self.directory.load().is_some();
+        is_usable && self.space.awaits_scan_for(blocks as u64 * large::most_bytes(BLOCK_SIZE as usize))
+    }
+
     fn is_bypassed(&self) -> bool {
         self.watchdog.is_hung() || self.reads.is_tripped() || self.writes.is_tripped()
     }

@@ -254,6 +254,13 @@ impl Prefetch<'_> {
             let block = Block { wanted: wanted.clone(), bytes, is_private: remote.is_some() && !uploads };
             let disk = fetcher.tiers.stores_for(file).iter().find(|store| store.tier() == Tier::Disk);
             let is_on_disk = || fetcher.tiers.disk_for(file.size).is_some_and(|disk| disk.has(&item.address));
+            let awaits_scan =
+                |blocks| fetcher.tiers.disk_for(file.size).is_some_and(|disk| disk.awaits_scan_for(blocks));
+            if awaits_scan(window.in_flight + 1) && !is_on_disk() {
+                while goes_on() && awaits_scan(window.in_flight + 1) {
+                    self.wait(window, Duration::MAX);
+                }
+            }
             if !uploads && !disk.is_some_and(|disk| disk.would_keep(&item)) && !is_on_disk() {
                 self.count(&block, &Outcome::default());
                 continue;

@@ -5,7 +5,7 @@ mod priorities;
 use std::fs::File;
 use std::io::Result;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
@@ -24,6 +24,7 @@ use crate::cache::store::Admission;
 use crate::clock::wall_ns;
 use crate::stats::Tier;
 
+const SCAN_PATIENCE: Duration = Duration::from_secs(60);
 const RESERVE_ATTEMPTS: usize = 4;
 const FILES_PER_WRITE: i128 = 2;
 /// Between two measurements a process takes at most this part of the free room, so many can do so at once.
@@ -50,6 +51,8 @@ pub struct Space {
     demotions: (Sender<Demotion>, Receiver<Demotion>),
     /// Held during a scan. What other processes had counted when the last one began.
     scanned: Mutex<Option<Tally>>,
+    has_scanned: AtomicBool,
+    opened: Instant,
     reserved: AtomicU64,
     /// The free room when it was last measured, less what this process has taken since.
     free: AtomicU64,
@@ -91,6 +94,8 @@ impl Space {
             evicting: Mutex::default(),
             demotions: unbounded(),
             scanned: Mutex::default(),
+            has_scanned: AtomicBool::new(false),
+            opened: Instant::now(),
             reserved: AtomicU64::new(0),
             free: AtomicU64::new(0),
             unmeasured: AtomicU64::new(0),
@@ -145,6 +150,11 @@ impl Space {
 
     pub fn free_bytes(&self) -> u64 {
         self.free.load(Relaxed)
+    }
+
+    /// Whether this much would have to displace entries, before the first scan has told which.
+    pub fn awaits_scan_for(&self, bytes: u64) -> bool {
+        !self.has_scanned.load(Relaxed) && bytes > self.free_bytes() && self.opened.elapsed() < SCAN_PATIENCE
     }
 
     /// Whether [`Space::reserve`] is likely to succeed. The policy hears of the attempt just the same. No I/O.
@@ -306,7 +316,9 @@ impl Space {
                 self.index.demote(key);
             }
         };
-        let found = directory.scan(learn).inspect_err(|_| self.request_rescan())?;
+        let found = directory.scan(learn).inspect_err(|_| self.request_rescan());
+        self.has_scanned.store(true, Relaxed);
+        let found = found?;
         self.index.retain(|key, last_used| last_used >= began || seen.contains(&key));
 
         // The scan may or may not have seen what changed during it, so it only gives bounds.

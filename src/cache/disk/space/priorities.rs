@@ -2,11 +2,10 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use rustix::fs::fstatvfs;
 
-use super::{FILES_PER_WRITE, Space};
+use super::{FILES_PER_WRITE, SCAN_PATIENCE, Space};
 use crate::cache::block::TRAILER_SIZE;
 use crate::cache::disk::directory::Directory;
 use crate::cache::disk::pins::{self, PinLog, RECORD_SIZE, Record};
@@ -16,7 +15,6 @@ use crate::cache::{BLOCK_SIZE, Key};
 use crate::text::size;
 
 const MAX_QUEUED_DEMOTIONS: usize = 1 << 18;
-const SCAN_PATIENCE: Duration = Duration::from_secs(60);
 /// The directories, the ledger, and what writes reserve beyond their need.
 const OVERHEAD: u64 = 160 << 10;
 
