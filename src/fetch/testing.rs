@@ -18,7 +18,7 @@ use crate::stats::Tier;
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 #[track_caller]
-pub fn wait_until(what: &str, condition: impl Fn() -> bool) {
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");

@@ -169,6 +169,10 @@ fn file_that_memory_was_short_for_is_fetched_later() {
     (0..50).for_each(read);
     assert_eq!(source.bytes_read.load(SeqCst) as u64, 50 * SIZE);
     drop(taken);
-    read(50);
-    wait_until("every file is here", || (51..FILES).all(|number| memory.contains(&file(number).address(0))));
+    // Only a read ends a pause, such as a busy machine causes. These files are in no listing.
+    let mut unlisted = FILES..;
+    wait_until("every file is here", || {
+        read(unlisted.next().unwrap());
+        (50..FILES).all(|number| memory.contains(&file(number).address(0)))
+    });
 }

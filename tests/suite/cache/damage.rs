@@ -89,7 +89,8 @@ fn damaged_listings_are_built_again() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[10, 20]);
     let disk_errors = || {
-        let mount = sandbox.mount(&NO_MEMORY);
+        // Or a look ahead might meet the same damage as a reader, and count it again.
+        let mount = sandbox.mount(&no_memory_and(&["--read-ahead=off"]));
         assert_eq!((names_in(&mount.path).len(), names_in(&mount.join("d00")).len()), (1, 2));
         data.read_epoch(&mount.path, 0);
         let errors = mount.stats().tier("disk", "errors");

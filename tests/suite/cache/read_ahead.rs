@@ -194,7 +194,12 @@ fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth()
     sandbox.write(edited, [7; 10 * KIB]);
     // Each miss in their directory brings it to the front, and the others earn the credit.
     read_together(&mount, others);
-    wait_until("both were tried", || [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0));
+    wait_until("both were tried", || {
+        // Only a read ends a pause, such as a busy machine causes.
+        drop_pages(&mount.join(&others[0].0));
+        mount.read(&others[0].0);
+        [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0)
+    });
     assert_eq!(errno(fs::read(mount.join(failing))), libc::EIO);
     slow.heal();
     assert!(mount.read(failing) == *content);

@@ -1,7 +1,7 @@
 //! One fetch for a cluster: mounts that start together read the source once, whatever becomes of one of them.
 
 use std::io::{Read, Write};
-use std::sync::{Barrier, Mutex};
+use std::sync::Barrier;
 use std::thread;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -35,14 +35,6 @@ fn together(mounts: &[Mount], job: impl Fn(usize, &Mount) + Sync) {
 
 fn source_bytes(mounts: &[Mount]) -> u64 {
     mounts.iter().map(|mount| mount.stats().tier("source", "bytes_read")).sum()
-}
-
-/// Puts this thread and all that it starts before the other tests: a mount needs processor time to keep a lease.
-fn take_precedence() -> impl Sized {
-    static TURN: Mutex<()> = Mutex::new(());
-    let turn = TURN.lock();
-    rustix::process::setpriority_process(None, -15).unwrap();
-    turn
 }
 
 /// Each job has a directory of its own, so one set of mounts is cold for all three.
@@ -139,9 +131,13 @@ impl Cluster {
             let view = sandbox.directory(format!("view{index}"));
             let source = SlowSource::mount(&sandbox.source, &view, SlowOptions::default()).unwrap();
             let mount = node(sandbox, &view, &format!("node{index}"), &["--namespace=shared", "--remote", remote]);
+            names_in(&mount.path);
             names_in(&mount.join("d00"));
             (mount, source)
         };
+        // One more goes first, so that none of them is still sending a listing when the test begins.
+        let (lister, _source) = machine((remotes.len(), &remotes[0]));
+        lister.unmount();
         let (mounts, sources) = remotes.iter().enumerate().map(machine).unzip();
         Self { mounts, sources, data }
     }
@@ -178,6 +174,7 @@ fn holder_that_is_killed_or_stopped_delays_the_others_once() {
 
 #[test]
 fn holder_that_alone_is_slow_is_not_waited_for_at_each_block() {
+    let _turn = take_precedence();
     let sandbox = Sandbox::new();
     let server = Serve::start(&sandbox.cache, &[]);
     let cluster = Cluster::start(&sandbox, 12, &[&server.url(), &server.url()]);
@@ -213,6 +210,7 @@ fn holder_whose_puts_are_refused_gives_its_leases_back_and_takes_no_more() {
 
 #[test]
 fn source_that_takes_longer_than_a_hold_is_still_read_about_once() {
+    let _turn = take_precedence();
     let sandbox = Sandbox::new();
     let server = Serve::start(&sandbox.cache, &[]);
     let rules = format!("proxy_pass {}; proxy_read_timeout 2s;", server.url());
@@ -220,8 +218,8 @@ fn source_that_takes_longer_than_a_hold_is_still_read_about_once() {
     let cluster = Cluster::start(&sandbox, 3, &[front.url().as_str(); 4]);
     cluster.sources.iter().for_each(|source| source.set_bandwidth(4 * KIB as u64));
     together(&cluster.mounts, |_, mount| cluster.data.read_epoch(&mount.path, 0));
-    // Without leases, 12. It takes one second fetch to learn that the source is what is slow, and one more for the
-    // mount that listed the directory, which found the source quick.
+    // Without leases, 12. It takes one second fetch to learn that the source is what is slow, and one more if a
+    // busy machine makes a holder late.
     assert!(source_bytes(&cluster.mounts) <= 5 * 8 * KIB as u64, "{}", source_bytes(&cluster.mounts));
     assert!(cluster.mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
 }

@@ -78,6 +78,10 @@ fn refresh_of_one_file_reaches_the_next_mount_from_disk_and_spares_the_rest() {
     let dataset = Dataset::create(&sandbox.source, 1, 200, 1..=600);
     let slow = sandbox.slow_source(SlowOptions::default());
     settle(&sandbox.source);
+    // A block's last stat follows its reader's answer, so the cold reads get a mount of their own.
+    let cold = node(&sandbox, slow.path(), "first", &[]);
+    expect_current(&sandbox, &cold);
+    cold.unmount();
     let mount = node(&sandbox, slow.path(), "first", &[]);
     expect_current(&sandbox, &mount);
     sandbox.write("d00/f00007", "edited");

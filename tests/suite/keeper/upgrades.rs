@@ -16,7 +16,7 @@ fn both_processes_become_the_binary_that_was_called_and_the_keeper_keeps_its_pid
     let daemon = sandbox.warmfs().args(["mount", "-f", "source", "mount", "--grace=0"]).start();
     wait_until("it mounts", || daemon.stderr().contains("mounted"));
     let (mount, new) = (Mount::adopt(&sandbox.mountpoint), sandbox.path("new"));
-    fs::copy(WARMFS, &new).unwrap();
+    copy_binary(&new);
     program(&new).arg("upgrade").arg(&mount.path).succeed();
     kill_worker(&mount);
     assert_eq!([daemon.pid(), mount.find_worker().unwrap()].map(binary_of), [new.clone(), new]);
@@ -34,6 +34,8 @@ fn flags_change_the_caches_the_remote_and_the_token_and_outlast_a_crash() {
     let (token, stored) = (token.to_str().unwrap(), sandbox.path("server"));
     let server = Serve::start(&stored, &["--token-file", token]);
     settle(&sandbox.source);
+    // An upgrade gives pending writes 2 s, which a busy disk may take.
+    sandbox.tmpfs("cache", "size=200m");
     let mount = sandbox.mount(&["--immutable", "--memory-size=0"]);
     dataset.read_epoch(&mount.path, 1);
 
@@ -113,7 +115,7 @@ fn refused_upgrade_says_why_and_leaves_the_worker_alone() {
 fn another_user_cannot_upgrade_a_mount_that_lets_them_in() {
     let sandbox = Sandbox::new();
     let (mount, copy) = (sandbox.mount(&["--allow-other"]), sandbox.path("copy"));
-    fs::copy(WARMFS, &copy).unwrap();
+    copy_binary(&copy);
     User::NOBODY.program(copy).arg("upgrade").arg(&mount.path).run().expect_error(1, "permission denied");
     assert_eq!(binary_of(mount.find_worker().unwrap()), fs::canonicalize(WARMFS).unwrap());
 }
@@ -128,7 +130,7 @@ fn old_binary_goes_on_if_the_new_one_fails_after_its_trial_and_a_slow_write_is_a
     let writer = shell("echo once >>log").current_dir(&mount.path).start();
     wait_until("the write hangs", || slow.hung_calls() == 1);
 
-    fs::copy(WARMFS, sandbox.path("new")).unwrap();
+    copy_binary(&sandbox.path("new"));
     fs::write(sandbox.path("token"), "secret").unwrap();
     let mut command = program(sandbox.path("new"));
     command.args(["upgrade", "mount", "--token-file=token", "--cache-dir=other", "--remote", &server.url()]);

@@ -39,7 +39,7 @@ fn mount_table(column: &str, mountpoint: &Path) -> String {
 fn receive(socket: &UnixDatagram) -> String {
     let mut message = [0; 4096];
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    let length = socket.recv(&mut message).unwrap();
+    let length = rustix::io::retry_on_intr(|| rustix::io::read(socket, &mut message)).unwrap();
     String::from_utf8_lossy(&message[..length]).into_owned()
 }
 

@@ -24,6 +24,7 @@ fn unusable_paths_are_refused() {
     assert_refused(&sandbox, &["plain-file", "mount"], 1, "plain-file");
     assert_refused(&sandbox, &["source", "plain-file"], 1, "plain-file");
     let server = ScriptedServer::start(|_| Answer::Store);
+    let url = server.url();
     for (flag, path) in [
         ("--cache-dir", "plain-file"),
         ("--cache-dir", "plain-file/below"),
@@ -33,7 +34,9 @@ fn unusable_paths_are_refused() {
         ("--token-file", "absent"),
         ("--token-file", "cache"),
     ] {
-        assert_refused(&sandbox, &["source", "mount", "--remote", &server.url(), flag, path], 1, path);
+        // A token needs a remote. The others get none, since one that answers late earns a warning.
+        let remote = if flag == "--token-file" { &["--remote", &url][..] } else { &[] };
+        assert_refused(&sandbox, &[&["source", "mount", flag, path], remote].concat(), 1, path);
     }
     sandbox.warmfs().args(["mount", "source", "mount", "--log-file", "absent/log"]).run().expect_error(1, "absent/log");
     assert_eq!(fs::read(sandbox.path("plain-file")).unwrap(), b"kept");

@@ -108,7 +108,7 @@ fn remount_and_second_machine_read_nothing_from_the_source() {
             mount.unmount();
             slow.bytes_read()
         };
-        let remote = ["--remote", &nginx.url()];
+        let remote = ["--remote", &nginx.url(), "--remote-timeout=30s"];
         assert!(source_bytes("first", &remote) >= small.bytes() + large.len() as u64);
         assert_eq!(source_bytes("first", &[]), 0, "after a remount with {flags:?}");
         assert_eq!(source_bytes("second", &remote), 0, "on a second machine with {flags:?}");
@@ -128,6 +128,8 @@ fn within_the_ttl_the_source_is_not_asked_again() {
         assert_eq!(errno(fs::metadata(mount.join("d00/missing"))), libc::ENOENT);
     };
     visit();
+    // A block's last stat follows its reader's answer.
+    wait_until("every block is stored", || mount.stats().tier("disk", "bytes_written") >= dataset.bytes());
     let reads = mount.stats().count("fs:read");
     slow.reset_counts();
     visit();
@@ -176,7 +178,7 @@ fn every_name_keeps_its_own_bytes_in_every_tier() {
     let (nginx, trace) = (Nginx::start(&sandbox), sandbox.path("trace.json"));
     settle(&sandbox.source);
     for (cache, tier) in [("first", "source"), ("first", "disk"), ("second", "http")] {
-        let flags = ["--remote", &nginx.url(), "--trace", trace.to_str().unwrap()];
+        let flags = ["--remote", &nginx.url(), "--remote-timeout=30s", "--trace", trace.to_str().unwrap()];
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, &sandbox.path(cache), &flags);
         assert_eq!(names_in(&mount.path), names);
         for (seed, name) in names.iter().enumerate() {

@@ -31,7 +31,7 @@ impl Node {
         rustix::mount::mount_bind(&device, "/dev/fuse").unwrap();
         // The checkout may be closed to other users.
         let binary = sandbox.directory("bin").join("warmfs");
-        fs::hard_link(WARMFS, &binary).or_else(|_| fs::copy(WARMFS, &binary).map(drop)).unwrap();
+        fs::hard_link(WARMFS, &binary).unwrap_or_else(|_| copy_binary(&binary));
         chown(sandbox.directory("home"), Some(ALICE.uid), Some(ALICE.gid)).unwrap();
         Self { sandbox }
     }

@@ -27,6 +27,7 @@ fn wait_until_held(server: &Serve, count: u64) {
 
 #[test]
 fn held_gets_need_no_thread_and_get_the_body_whether_or_not_it_is_stored() {
+    let _turn = take_precedence();
     for (flags, status) in [(&[][..], 201), (&["--min-free=100%"], 507)] {
         let sandbox = Sandbox::new();
         let server = Serve::start(&sandbox.cache, flags);

@@ -77,6 +77,7 @@ fn server_leaves_free_space_and_inodes_and_yields_to_a_neighbour() {
     fs::write(disk.join("another"), vec![1; 3 * MIB]).unwrap();
     assert_eq!(client.put("/key", "body"), 507);
     fs::remove_file(disk.join("another")).unwrap();
+    wait_until("no other test's child holds it open", || free() > 4 * MIB);
     assert_eq!(client.put("/key", "body"), 201);
 }
 

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -21,6 +22,11 @@ pub fn warmfs() -> Command {
     let mut command = program(WARMFS);
     command.env("XDG_CACHE_HOME", "/dev/null/no-cache");
     command
+}
+
+/// In a process of its own: another test's child could hold our descriptor, and keep the copy from running.
+pub fn copy_binary(to: &Path) {
+    program("cp").arg(WARMFS).arg(to).succeed();
 }
 
 /// Any program, without the settings of whoever runs the tests.

@@ -11,7 +11,7 @@ mod slow;
 mod trace;
 mod wait;
 
-pub use command::{Finished, Process, Run, User, WARMFS, program, shell, warmfs};
+pub use command::{Finished, Process, Run, User, WARMFS, copy_binary, program, shell, warmfs};
 pub use data::{
     Dataset, allocated_bytes, drop_pages, errno, files_under, is_full_size, names_in, seeded_bytes, settle, sized,
 };
@@ -21,7 +21,7 @@ pub use scripted::{Answer, HttpRequest, ScriptedServer};
 pub use servers::{Nginx, Serve};
 pub use slow::{Call, Fault, SlowOptions, SlowSource};
 pub use trace::{Span, Trace};
-pub use wait::{PATIENCE, wait_for, wait_until};
+pub use wait::{PATIENCE, take_precedence, wait_for, wait_until};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
