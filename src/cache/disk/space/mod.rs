@@ -152,9 +152,10 @@ impl Space {
         self.free.load(Relaxed)
     }
 
-    /// Whether this much would have to displace entries, before the first scan has told which.
+    /// Whether this much may have to displace entries, before the first scan has told which.
     pub fn awaits_scan_for(&self, bytes: u64) -> bool {
-        !self.has_scanned.load(Relaxed) && bytes > self.free_bytes() && self.opened.elapsed() < SCAN_PATIENCE
+        let fits = bytes <= self.free_bytes() && (self.limits.size.is_none() || self.is_counted.load(Relaxed));
+        !fits && !self.has_scanned.load(Relaxed) && self.opened.elapsed() < SCAN_PATIENCE
     }
 
     /// Whether [`Space::reserve`] is likely to succeed. The policy hears of the attempt just the same. No I/O.
