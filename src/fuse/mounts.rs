@@ -76,7 +76,7 @@ impl Mount {
         Ok(Self::containing(mountpoint)?.filter(|mount| mount.mountpoint == mountpoint))
     }
 
-    /// False once it has been unmounted, even if another mount has its device number by now.
+    /// Whether its device number still stands for this source at this place.
     pub fn is_current(&self) -> io::Result<bool> {
         let is_same =
             |now: &Self| (&now.device, &now.mountpoint, &now.source) == (&self.device, &self.mountpoint, &self.source);

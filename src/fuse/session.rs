@@ -31,7 +31,7 @@ use crate::source::Errno;
 const UNRECORDED_BEHIND: u64 = 1 << 17;
 const UNRECORDED_AHEAD: u64 = 1 << 13;
 const RETIRE_ROUNDS: u32 = 10;
-/// Callers wait this long at most while a round fails.
+/// Callers wait this long while a round fails, or twice that if the request threads are slow to stop.
 const RETIRE_ROUND: Duration = Duration::from_secs(1);
 
 /// What a worker is given of the connection.

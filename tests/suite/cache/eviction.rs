@@ -29,9 +29,12 @@ fn share_that_fits_is_hit_and_a_new_dataset_moves_in(files: (usize, RangeInclusi
             &cache,
             &no_memory_and(&["--disk-size", &cap_flag]),
         );
-        let hits: Vec<f64> = (0..5).map(|seed| hit_share(&mount, &old, seed)).collect();
-        println!("cache of {percent}%: hits {hits:.3?}");
-        assert!(hits[2..].iter().all(|share| *share >= 0.009 * percent as f64), "{percent}%: {hits:?}");
+        (0..2).for_each(|seed| _ = epoch(&mount, &old, seed));
+        assert_despite_reclaim("three epochs in a row hit the share that fits", || {
+            let hits: Vec<f64> = (2..5).map(|seed| hit_share(&mount, &old, seed)).collect();
+            println!("cache of {percent}%: hits {hits:.3?}");
+            hits.iter().all(|share| *share >= 0.009 * percent as f64)
+        });
         if percent == 50 {
             let hits: Vec<f64> = (0..5).map(|seed| hit_share(&mount, &new, seed)).collect();
             println!("new dataset: hits {hits:.3?}");

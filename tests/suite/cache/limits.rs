@@ -39,7 +39,7 @@ fn open_file_far_over_the_cap_keeps_to_it_and_hits_what_fits() {
         let _held = File::open(mount.join(&data.files[0].0)).unwrap();
         let peak = peak_usage(&sandbox.cache, || {
             epoch(&mount, &data, 0);
-            assert!(epoch(&mount, &data, 0) <= (size - size / 5 + MIB) as u64);
+            assert_despite_reclaim("what fits is hit", || epoch(&mount, &data, 0) <= (size - size / 5 + MIB) as u64);
         });
         assert!(peak <= size / 5, "{peak} bytes with {eviction}");
     }

@@ -185,7 +185,7 @@ fn random_rows_of_a_file_that_no_tier_can_hold_cost_little_more_than_themselves(
 #[test]
 fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth() {
     let sandbox = Sandbox::new();
-    let data = files_of(&sandbox, &[10 * KIB; 400]);
+    let data = files_of(&sandbox, &[10 * KIB; 700]);
     let slow = sandbox.slow_source(SlowOptions::delay_ms(20));
     let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
     names_in(&mount.join("d00"));
@@ -193,11 +193,11 @@ fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth()
     slow.inject(Call::Read, failing, Fault::Errno(libc::EIO));
     sandbox.write(edited, [7; 10 * KIB]);
     // Each miss in their directory brings it to the front, and the others earn the credit.
+    let (others, mut unread) = (&others[..400], others[400..].iter());
     read_together(&mount, others);
     wait_until("both were tried", || {
-        // Only a read ends a pause, such as a busy machine causes.
-        drop_pages(&mount.join(&others[0].0));
-        mount.read(&others[0].0);
+        // Only a first read ends a pause, such as a busy machine causes.
+        unread.next().map(|(name, _)| mount.read(name));
         [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0)
     });
     assert_eq!(errno(fs::read(mount.join(failing))), libc::EIO);

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use rustix::mount::UnmountFlags;
@@ -96,7 +97,8 @@ fn command_that_meant_the_old_mount_does_not_act_on_the_new_one() {
     // It opens its list once it has looked the mount up.
     let (_old, (prefetch, mut writer)) = replace_mount(&sandbox, || {
         let prefetch = sandbox.warmfs().args(["prefetch", "mount", "--files-from=list"]).start();
-        (prefetch, File::options().write(true).open(&list).unwrap())
+        let open = || File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&list).ok();
+        (prefetch, wait_for("it opens its list", open))
     });
     writer.write_all(b"file\n").unwrap();
     drop(writer);

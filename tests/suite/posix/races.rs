@@ -26,11 +26,6 @@ fn race(root: &Path, steps: usize, step: impl Fn(&mut StdRng, &Path) -> io::Resu
     assert_eq!(errors, [0; 0]);
 }
 
-/// A rename that waits for a busy disk can outlast the second in which a retry is known as one.
-fn keep_source_in_memory(sandbox: &Sandbox) {
-    sandbox.tmpfs("source", "size=16m");
-}
-
 #[test]
 fn directories_that_come_and_go_are_found_or_missing_but_never_stale() {
     let sandbox = Sandbox::new();
@@ -52,7 +47,6 @@ fn directories_that_come_and_go_are_found_or_missing_but_never_stale() {
 #[test]
 fn file_and_link_that_are_replaced_again_and_again_are_always_there() {
     let sandbox = Sandbox::new();
-    keep_source_in_memory(&sandbox);
     sandbox.write("file", "content");
     symlink("file", sandbox.source.join("link")).unwrap();
     let mount = sandbox.mount(&["--ttl", "10ms"]);
@@ -71,7 +65,6 @@ fn file_and_link_that_are_replaced_again_and_again_are_always_there() {
 #[test]
 fn readers_never_fail_while_files_are_replaced_and_their_directory_moves() {
     let sandbox = Sandbox::new();
-    keep_source_in_memory(&sandbox);
     sandbox.write("here/file", [0; 100]);
     let mount = sandbox.mount(&["--ttl", "10ms"]);
     let read = "os.chdir(sys.argv[1])

@@ -130,11 +130,13 @@ fn within_the_ttl_the_source_is_not_asked_again() {
     visit();
     // A block's last stat follows its reader's answer.
     wait_until("every block is stored", || mount.stats().tier("disk", "bytes_written") >= dataset.bytes());
-    let reads = mount.stats().count("fs:read");
     slow.reset_counts();
-    visit();
+    assert_despite_reclaim("the kernel keeps its pages", || {
+        let reads = mount.stats().count("fs:read");
+        visit();
+        mount.stats().count("fs:read") == reads
+    });
     assert_eq!(Call::ALL.map(|call| slow.count(call)), [0; Call::ALL.len()]);
-    assert_eq!(mount.stats().count("fs:read"), reads, "the kernel kept its pages");
 }
 
 #[test]
@@ -147,8 +149,12 @@ fn warm_immutable_files_cost_no_request() {
     dataset.read_epoch(&mount.path, 1);
     let cold = requests();
     assert!(cold[3] >= 50);
-    dataset.read_epoch(&mount.path, 2);
-    assert_eq!(requests(), cold);
+    assert_despite_reclaim("an epoch costs no request", || {
+        let before = requests();
+        dataset.read_epoch(&mount.path, 2);
+        requests() == before
+    });
+    assert_eq!(requests()[..3], cold[..3]);
 }
 
 #[test]

@@ -52,7 +52,8 @@ fn live_mount_that_waits_for_lookups_is_told_the_flags_that_end_them() {
     let sandbox = Sandbox::new();
     let dataset = Dataset::create(&sandbox.source, 1, 6, KIB..=KIB);
     let trial = Trial::new(sandbox, 1);
-    let job = |mount: &Mount| (0..12).for_each(|epoch| dataset.read_epoch(&mount.path, epoch));
+    // So many that the first, which fetches the data, is far below a tenth of the waiting.
+    let job = |mount: &Mount| (0..100).for_each(|epoch| dataset.read_epoch(&mount.path, epoch));
     let calls = || trial.slow.count(Call::Stat);
     let found = trial.run(&["--ttl", "0"], job);
     assert_eq!(advice_with(&found, "--ttl"), found["advice"][0].as_str(), "{found:#}");

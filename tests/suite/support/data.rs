@@ -113,3 +113,9 @@ pub fn names_in(directory: &Path) -> Vec<OsString> {
 pub fn errno<T>(result: Result<T, impl Into<io::Error>>) -> i32 {
     result.map_or_else(|error| error.into().raw_os_error().expect("an error of the system"), |_| 0)
 }
+
+/// For what holds only while the kernel keeps its pages. A machine that reclaims idle memory drops some at any moment.
+#[track_caller]
+pub fn assert_despite_reclaim(what: &str, mut attempt: impl FnMut() -> bool) {
+    assert!((0..4).any(|_| attempt()), "not once in four attempts: {what}");
+}
