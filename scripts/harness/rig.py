@@ -8,6 +8,7 @@ import contextlib
 import json
 import mmap
 import os
+import random
 import statistics
 import sys
 import time
@@ -239,10 +240,12 @@ class Rig:
         return float(report["files_per_s"])
 
     def warm_together(self, dataset: Dataset, mounts: Sequence[Path]) -> None:
-        """Loads each file's copies in turn. Whichever is loaded whole first gets the more scattered pages."""
+        """Loads each file's copies together, in a shuffled order, since the order decides who gets scattered pages."""
         self.drop_caches(names_too=False)
+        roots, order = [dataset.root, *mounts], random.Random(0)
         for name in dataset.sizes:
-            for root in (dataset.root, *mounts):
+            order.shuffle(roots)
+            for root in roots:
                 (root / name).read_bytes()
 
     def warm_epochs(self, path: Path, dataset: Dataset, count: int) -> float:
