@@ -110,7 +110,8 @@ impl Journal {
     /// Takes the journal over. With `blames`, the requests of the last worker may be what killed it.
     pub fn open(memfd: BorrowedFd, blames: bool) -> io::Result<Self> {
         let words = Words::map(&File::from(memfd.try_clone_to_owned()?))?;
-        let generation = words[0].fetch_add(1, SeqCst) as u32 + 1;
+        // Never 0, which marks a free line.
+        let generation = (words[0].fetch_add(1, SeqCst) % u64::from(u32::MAX)) as u32 + 1;
         let (mut lost, mut poisonous) = (HashMap::new(), Vec::new());
         for (line, entry) in words.chunks_exact(LINE).enumerate().skip(1) {
             let (id, mut state) = (entry[0].load(Acquire), State::unpack(entry[1].load(Acquire)));
@@ -277,5 +278,16 @@ mod tests {
         assert_eq!((entries.len() as u64, journal.running().count() as u64), (MAX_LINES - 1, MAX_LINES - 1));
         drop(entries);
         assert_eq!(journal.running().count(), 0);
+    }
+
+    #[test]
+    fn inherited_generation_at_its_limit_starts_over() {
+        let memfd = Journal::create().unwrap();
+        let successor = || Journal::open(memfd.as_fd(), false).unwrap();
+        successor().words[0].store(u64::from(u32::MAX) - 1, Relaxed);
+        forget(successor().enter(2, about(2), Effect::Change));
+        let next = successor();
+        assert_eq!(next.running().count(), 0);
+        assert_eq!(next.enter(2 | RESENT, about(2), Effect::Repeatable).unwrap().earlier, Some(Effect::Change));
     }
 }

@@ -39,7 +39,7 @@ impl Passthrough {
                 backing.into_iter().for_each(|id| self.close(id));
             }
         }
-        record.set_count(record.count() + 1);
+        record.set_count(record.count().saturating_add(1));
         record.get::<Option<u32>>().flatten()
     }
 
@@ -98,5 +98,15 @@ mod tests {
         table.lock(Kind::NODE, 7).remove();
         passthrough.forget(NodeId(7));
         assert_eq!(table.len(), 0);
+    }
+
+    #[test]
+    fn inherited_open_count_at_its_limit_stays_there() {
+        let table = Arc::new(Table::open(Table::create().unwrap()).unwrap());
+        let passthrough = Passthrough::new(table.clone(), Arc::new(File::open("/dev/null").unwrap().into()));
+        passthrough.open(NodeId(7), None);
+        table.lock(Kind::PASSTHROUGH, 7).set_count(u64::MAX);
+        passthrough.open(NodeId(7), None);
+        assert_eq!(table.lock(Kind::PASSTHROUGH, 7).count(), u64::MAX);
     }
 }

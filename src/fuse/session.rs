@@ -135,9 +135,8 @@ impl Session {
                 }
             }
         });
-        // Ids are even. A request that was read and not recorded has had no effect.
-        let unrecorded = (highest.saturating_sub(UNRECORDED_BEHIND).max(2)..highest + UNRECORDED_AHEAD).step_by(2);
-        for id in unrecorded.filter(|id| flushes.iter().all(|flush| flush.0 != *id)) {
+        // A request that was read and not recorded has had no effect.
+        for id in ids_around(highest).filter(|id| flushes.iter().all(|flush| flush.0 != *id)) {
             kernel::answer(device, id, Err(Errno::STALE));
         }
         for (id, handle, owner) in flushes {
@@ -207,5 +206,22 @@ impl Kernel for Notifier {
 
     fn forget_name(&self, parent: NodeId, name: &OsStr) {
         let _ = self.inval_entry(INodeNo(parent.0), name);
+    }
+}
+
+/// Every id that an unrecorded request may have. Ids are even.
+fn ids_around(highest: u64) -> impl Iterator<Item = u64> {
+    (highest.saturating_sub(UNRECORDED_BEHIND).max(2)..highest.saturating_add(UNRECORDED_AHEAD)).step_by(2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_to_sweep_surround_the_highest_whatever_the_journal_says() {
+        for highest in [2, 1 << 40, u64::MAX - 1] {
+            assert!(ids_around(highest).any(|id| id == highest));
+        }
     }
 }

@@ -225,7 +225,7 @@ impl Nodes {
             if let Some(bytes) = replacement.map(|record| postcard::to_stdvec(&record)) {
                 record.set_encoded(&bytes.map_err(|_| Errno::NOMEM)?).map_err(|_| Errno::NOMEM)?;
             }
-            record.set_count(count + 1);
+            record.set_count(count + u64::from(count & LOOKUPS < LOOKUPS));
             children.insert(name_hash(link.1), id);
             if attrs.is_dir() {
                 self.directories
@@ -310,4 +310,23 @@ fn rewrite(record: &mut table::Record, attrs: &Attrs, first_seen: Option<u64>) -
         .get::<Record>()
         .and_then(|old| postcard::to_stdvec(&Record { attrs: (*attrs).into(), first_seen, ..old }).ok());
     bytes.is_some_and(|bytes| record.set_encoded(&bytes).is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inherited_lookup_count_at_its_limit_does_not_carry_into_the_flags() {
+        let source = Arc::new(Source::open(Path::new("/dev")).unwrap());
+        let nodes = Nodes::new(source, Arc::new(Table::open(Table::create().unwrap()).unwrap()));
+        let attrs = Attrs { mode: libc::S_IFREG, inode: 3, links: 1, ..Attrs::default() };
+        let look_up = || nodes.enter(&nodes.directory(NodeId::ROOT).unwrap(), "a".as_ref(), &attrs, true).unwrap();
+        let file = look_up();
+        for count in [LOOKUPS, HAS_SERVED | LOOKUPS] {
+            nodes.table.lock(Kind::NODE, file.0).set_count(count);
+            assert_eq!(look_up(), file);
+            assert_eq!(nodes.table.lock(Kind::NODE, file.0).count(), count);
+        }
+    }
 }

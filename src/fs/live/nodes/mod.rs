@@ -316,7 +316,7 @@ impl Nodes {
     }
 
     pub fn count_lookup(&mut self, id: NodeId) {
-        self.change_lookups(id, |lookups| lookups + 1);
+        self.change_lookups(id, |lookups| lookups.saturating_add(1));
     }
 
     pub fn forget(&mut self, id: NodeId, forgotten: u64) {

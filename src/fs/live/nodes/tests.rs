@@ -90,3 +90,13 @@ fn directory_moved_below_its_child_makes_no_cycle() {
     let moved = find(&mut nodes, inner, "outer", DIR, 2, 2);
     assert_eq!(nodes.path(moved).unwrap(), Path::new("outer/inner/outer"));
 }
+
+#[test]
+fn inherited_lookup_count_at_its_limit_stays_there() {
+    let mut nodes = table();
+    let file = find(&mut nodes, NodeId::ROOT, "a", FILE, 3, 1);
+    nodes.change_lookups(file, |_| u64::MAX);
+    let mut successor = Nodes::restore(nodes.source, nodes.table, nodes.demote);
+    assert_eq!(find(&mut successor, NodeId::ROOT, "a", FILE, 3, 1), file);
+    assert_eq!(successor.get(file).unwrap().lookups, u64::MAX);
+}
