@@ -14,9 +14,13 @@ mod fs;
 mod fuse;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod limits;
 mod logging;
+mod lookahead;
+mod profile;
 mod readahead;
 mod report;
+mod runtime;
 mod server;
 mod service;
 mod sharded;

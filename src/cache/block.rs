@@ -4,6 +4,7 @@
 //! the proof. The checksum covers key and index too: a valid answer to the wrong question fails.
 
 use std::borrow::Borrow;
+use std::ops::Range;
 
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
@@ -11,36 +12,70 @@ use crc_fast::{CrcAlgorithm, Digest};
 use super::Key;
 
 pub const BLOCK_SIZE: u64 = 1 << 20;
+/// The least that is fetched, stored and checked of a file that has several blocks.
+pub const PIECE_SIZE: u64 = 16 << 10;
+pub const PIECES_PER_BLOCK: u8 = (BLOCK_SIZE / PIECE_SIZE) as u8;
 
 const MAGIC: [u8; 8] = *b"warmfs\x00\x01";
 /// Magic, data length and checksum.
 pub(super) const TRAILER_SIZE: usize = 24;
 
-/// Names one block.
+/// Names one block, or a run of pieces in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     pub key: Key,
     pub index: u64,
     /// `None` for a record, which is one block of a length that the reader does not know.
     pub file_size: Option<u64>,
+    first_piece: u8,
+    end_piece: u8,
 }
 
 impl Address {
     pub fn in_file(key: Key, file_size: u64, index: u64) -> Self {
-        Self { key, index, file_size: Some(file_size) }
+        Self { index, file_size: Some(file_size), ..Self::record(key) }
     }
 
     pub fn record(key: Key) -> Self {
-        Self { key, index: 0, file_size: None }
+        Self { key, index: 0, file_size: None, first_piece: 0, end_piece: PIECES_PER_BLOCK }
     }
 
+    /// The pieces of this block that hold `bytes`, which are offsets in the file. A file of one block has no parts.
+    pub fn part(&self, bytes: &Range<u64>) -> Self {
+        let block = self.whole();
+        if block.large_file_size().is_none() {
+            return block;
+        }
+        let start = bytes.start.saturating_sub(block.offset()).min(BLOCK_SIZE - 1);
+        let end = bytes.end.saturating_sub(block.offset()).clamp(start + 1, BLOCK_SIZE);
+        let end = end.next_multiple_of(PIECE_SIZE);
+        // A file's last block is short, and must have one address however it was reached.
+        let end = if end >= block.length() as u64 { BLOCK_SIZE } else { end };
+        Self { first_piece: (start / PIECE_SIZE) as u8, end_piece: (end / PIECE_SIZE) as u8, ..block }
+    }
+
+    pub fn whole(&self) -> Self {
+        Self { first_piece: 0, end_piece: PIECES_PER_BLOCK, ..*self }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        *self == self.whole()
+    }
+
+    /// Where it begins in the file.
     pub fn offset(&self) -> u64 {
-        self.index * BLOCK_SIZE
+        self.index * BLOCK_SIZE + u64::from(self.first_piece) * PIECE_SIZE
     }
 
-    /// The block's length; for a record, the most that it can be.
+    /// For a record, the most that it can be.
     pub fn length(&self) -> usize {
-        self.file_size.map_or(BLOCK_SIZE, |size| size.saturating_sub(self.offset()).min(BLOCK_SIZE)) as usize
+        let most = u64::from(self.end_piece - self.first_piece) * PIECE_SIZE;
+        self.file_size.map_or(most, |size| size.saturating_sub(self.offset()).min(most)) as usize
+    }
+
+    /// The key that names, checks and seals its entry. A part has its own, so that it never passes for another.
+    pub fn entry_key(&self) -> Key {
+        if self.is_whole() { self.key } else { self.key.of_part(self.first_piece, self.end_piece) }
     }
 
     /// The size of the file, if it has more blocks than this one.
@@ -114,7 +149,7 @@ impl Block {
     }
 
     fn checksum_of(address: &Address, data: &[u8]) -> u64 {
-        checksum(&[&address.key.0, &address.index.to_le_bytes(), data])
+        checksum(&[&address.entry_key().0, &address.index.to_le_bytes(), data])
     }
 
     pub fn data(&self) -> &Bytes {

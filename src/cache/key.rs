@@ -99,6 +99,13 @@ impl Key {
         Self(std::array::from_fn(|index| hash[index]))
     }
 
+    /// For the pieces from `first` up to `end` of any block of this file.
+    pub(super) fn of_part(self, first: u8, end: u8) -> Self {
+        Self::from_hash(
+            blake3::Hasher::new().update(b"part").update(&self.0).update(&[first, end]).finalize().as_bytes(),
+        )
+    }
+
     pub(super) fn from_hex(text: &str) -> Option<Self> {
         let key = Self(hex::FromHex::from_hex(text).ok()?);
         (key.to_string() == text).then_some(key)

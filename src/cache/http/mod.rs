@@ -271,7 +271,9 @@ impl Http {
     }
 
     fn name(&self, address: &Address) -> String {
-        self.seal.as_ref().map_or_else(|| format!("{}{:08x}", address.key, address.index), |seal| seal.name(address))
+        self.seal
+            .as_ref()
+            .map_or_else(|| format!("{}{:08x}", address.entry_key(), address.index), |seal| seal.name(address))
     }
 
     /// How much longer an entry is than its block.

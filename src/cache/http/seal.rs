@@ -57,7 +57,11 @@ impl Seal {
 }
 
 fn derive(from: &[u8; 32], address: &Address) -> [u8; 32] {
-    blake3::Hasher::new_keyed(from).update(&address.key.0).update(&address.index.to_le_bytes()).finalize().into()
+    blake3::Hasher::new_keyed(from)
+        .update(&address.entry_key().0)
+        .update(&address.index.to_le_bytes())
+        .finalize()
+        .into()
 }
 
 #[cfg(test)]
@@ -93,7 +97,7 @@ mod tests {
             }
             let other_size = Address::in_file(address.key, data.len() as u64 + 1, 0);
             let other_index = Address::in_file(address.key, data.len() as u64 + BLOCK_SIZE, 1);
-            for other in [Address { key: Key([8; 16]), ..address }, other_size, other_index] {
+            for other in [Address::in_file(Key([8; 16]), data.len() as u64, 0), other_size, other_index] {
                 prop_assert!(seal_of("a").open(&other, entry.clone()).is_none());
             }
             prop_assert!(seal_of("b").open(&address, entry).is_none());

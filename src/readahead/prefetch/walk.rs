@@ -31,6 +31,8 @@ pub trait Tree: Send + Sync {
     fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool;
     /// For a file that turned out to differ: its attributes, if only those have changed. Otherwise what to say.
     fn recheck(&self, located: &Located) -> std::result::Result<Attrs, &'static str>;
+    /// The job has said that it will open this file soon, and its attributes have just been read.
+    fn expect_open(&self, _located: &Located) {}
     /// Returns once whatever is stored of a directory is in every tier.
     fn publish(&self, _directory: &Path) -> std::result::Result<(), PutError> {
         Ok(())

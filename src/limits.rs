@@ -1,0 +1,1 @@
+//! What the process limit and the cgroup leave for the daemon.

@@ -1,0 +1,1 @@
+//! Hints: a job says which files it reads next.
