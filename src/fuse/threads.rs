@@ -15,6 +15,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 /// More than the cores, since a disk hit waits for the disk on its thread.
 pub fn count() -> usize {
     let wanted = thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 256));
+    let wanted = wanted.min(crate::limits::max_threads() / 4);
     let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
     memory.map_or(wanted, |bytes| ((bytes / 4 / COST) as usize).clamp(2, wanted))
 }
