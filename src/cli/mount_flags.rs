@@ -26,16 +26,16 @@ pub struct Flags {
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
-    /// Dataset mode, for files that are never edited in place; implies --read-only
+    /// Dataset mode: each file is checked once, so nothing is older than the mount; implies --read-only
     #[arg(long)]
     immutable: bool,
-    /// How long a live mount trusts names, attributes, listings and absences
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = values::duration)]
+    /// How long a live mount may miss changes made elsewhere; 0 gives the source's own answer
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = values::duration)]
     ttl: Duration,
     /// How long an immutable mount trusts a stored listing
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = values::duration)]
     listing_max_age: Duration,
-    /// Use stored listings even where directory times say nothing, as on a bucket mount
+    /// With --immutable, check only directories: a file edited in place may be stale for --listing-max-age
     #[arg(long)]
     trust_listings: bool,
     /// What is fetched before it is asked for
