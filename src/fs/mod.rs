@@ -31,11 +31,10 @@ pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Op
 
 use crate::cache::{Key, Namespace};
 pub use crate::source::Result;
+use crate::source::access::ACCESS_ACL;
 use crate::source::{Attrs, Errno, Source, SourceFile, Timestamp, User};
 
 pub type Fs = dyn Filesystem;
-
-const ACCESS_ACL: &str = "system.posix_acl_access";
 
 fn is_writing(flags: OFlags) -> bool {
     flags.intersects(OFlags::WRONLY | OFlags::RDWR)
@@ -66,9 +65,9 @@ pub struct Config {
 }
 
 impl Config {
-    /// Whether the kernel must be told of ACLs. Root alone gets past them anyway.
+    /// Whether the kernel must be told of ACLs. A root with all its powers gets past them anyway.
     pub fn checks_acls(&self) -> bool {
-        self.allow_other || !rustix::process::geteuid().is_root()
+        self.allow_other || !crate::source::daemon_overrides_permissions()
     }
 }
 

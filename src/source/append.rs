@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use parking_lot::RwLock;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
+use super::access::{Reason, or_as_daemon};
 use super::{Result, User, open};
 
 pub(super) struct WriteModes {
@@ -42,8 +43,7 @@ impl WriteModes {
             let _acting = user.act()?;
             open::guarded(kept ^ OFlags::APPEND, |flags| open::again(first, flags))
         };
-        // The source granted this access at the first open, so the daemon may ask in the user's place.
-        self.second.get_or_init(|| open_as(user).or_else(|_| open_as(&User::default())).ok());
+        self.second.get_or_init(|| or_as_daemon(user, Reason::AlreadyOpen, open_as).ok());
         self.second()
     }
 

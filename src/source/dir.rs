@@ -10,7 +10,7 @@ use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, RawDir, RenameFlags};
 
 use super::file::XATTR_MAX;
 use super::user::with_umask;
-use super::{ALL_ATTRS, Attrs, Errno, Kind, Result, SourceFile, open};
+use super::{ALL_ATTRS, Attrs, Errno, Kind, Result, SourceFile, User, open};
 use crate::stats::Op;
 
 pub struct SourceDir {
@@ -68,6 +68,12 @@ impl SourceDir {
     pub fn uncached(self) -> Result<Self> {
         self.directory.stat_uncached()?;
         Ok(Self { sync: AtFlags::STATX_FORCE_SYNC, ..self })
+    }
+
+    /// The same directory, for calls that act as `user`.
+    pub fn for_user(mut self, user: &User) -> Self {
+        self.directory.user = user.clone();
+        self
     }
 
     fn call<T>(&self, op: Op, name: &OsStr, call: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -87,6 +87,10 @@ impl SourceFile {
 
     /// Opens the same file again, with a lock state of its own. Works after an unlink too.
     pub fn reopen(&self, user: &User, flags: OFlags) -> Result<Self> {
+        if flags.contains(OFlags::PATH) {
+            // Opening a symbolic link again would follow it.
+            return self.for_user(user);
+        }
         let descriptor = self.call(Op::SourceOpen, user, || self.open_again(flags))?;
         Ok(Self::new(descriptor, flags, self.path.clone(), user.clone(), self.root.clone()))
     }

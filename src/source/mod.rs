@@ -3,6 +3,7 @@
 //! Paths are relative to a root descriptor and are resolved beneath it without following links, so
 //! a link swapped into the source leads nowhere. Every call may block, and returns the source's errno.
 
+pub mod access;
 mod append;
 mod attrs;
 mod descriptors;
@@ -38,7 +39,7 @@ pub use lock::{LockKind, RangeLock};
 pub use process::{is_proc_foreign, namespace_pids, process, process_directory, process_status};
 use root::Root;
 pub use root::never_enter;
-pub use user::User;
+pub use user::{User, daemon_overrides_permissions};
 
 use crate::stats::Op;
 

@@ -7,7 +7,10 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 use rustix::fs::Mode;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
-use rustix::thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe};
+use rustix::thread::{
+    CapabilitySet, UnshareFlags, capabilities, set_thread_groups, set_thread_res_gid, set_thread_res_uid,
+    unshare_unsafe,
+};
 
 use super::{Attrs, Result, process_status};
 
@@ -25,19 +28,44 @@ struct Credentials {
 static DAEMON: LazyLock<Credentials> =
     LazyLock::new(|| Credentials { uid: geteuid(), gid: getegid(), groups: getgroups().unwrap_or_default() });
 
+/// Root in a container may lack any of them.
+fn daemon_has(wanted: CapabilitySet) -> bool {
+    static EFFECTIVE: LazyLock<CapabilitySet> =
+        LazyLock::new(|| capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective));
+    DAEMON.uid.is_root() && EFFECTIVE.contains(wanted)
+}
+
+fn daemon_can_act_as_others() -> bool {
+    daemon_has(CapabilitySet::SETUID | CapabilitySet::SETGID)
+}
+
+/// Whether no mode or ACL binds the daemon. In a user namespace, capabilities do not reach the files of unmapped owners.
+pub fn daemon_overrides_permissions() -> bool {
+    static MAPS_EVERYONE: LazyLock<bool> = LazyLock::new(|| match std::fs::read_to_string("/proc/self/uid_map") {
+        Ok(map) => map.split_whitespace().eq(["0", "0", "4294967295"]),
+        // A kernel without user namespaces.
+        Err(_) => true,
+    });
+    daemon_has(CapabilitySet::DAC_OVERRIDE) && *MAPS_EVERYONE
+}
+
 /// Puts the daemon's credentials back. No thread may be started while one exists: it would inherit them.
 pub(super) struct Acting(PhantomData<*const ()>);
 
 impl User {
     /// The user behind a request from thread `tid`. Only root can act as another.
     pub fn of(uid: u32, gid: u32, tid: u32) -> Self {
-        if !DAEMON.uid.is_root() || (uid, gid) == (DAEMON.uid.as_raw(), DAEMON.gid.as_raw()) {
+        if !daemon_can_act_as_others() || (uid, gid) == (DAEMON.uid.as_raw(), DAEMON.gid.as_raw()) {
             return Self(None);
         }
         // A request names no supplementary groups. A caller that we cannot see gets none.
         let groups = process_status(tid, "Groups").unwrap_or_default();
         let groups = groups.split_whitespace().filter_map(|group| group.parse().ok()).map(Gid::from_raw).collect();
         Self(Some(Arc::new(Credentials { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups })))
+    }
+
+    pub fn is_daemon(&self) -> bool {
+        self.0.is_none()
     }
 
     /// The same user, in these groups as well. The daemon's own user stays as it is.
@@ -51,7 +79,7 @@ impl User {
 
     /// Whether what `uid` creates would belong to `uid`.
     pub fn can_stand_for(uid: u32) -> bool {
-        DAEMON.uid.is_root() || DAEMON.uid.as_raw() == uid
+        daemon_can_act_as_others() || DAEMON.uid.as_raw() == uid
     }
 
     /// Whether the mode bits let this user read the file, or list and search the directory. An ACL may say otherwise.
@@ -74,7 +102,7 @@ impl User {
         } else {
             0
         };
-        uid.is_root() || (attrs.mode >> shift) & needed == needed
+        (uid.is_root() && daemon_has(CapabilitySet::DAC_OVERRIDE)) || (attrs.mode >> shift) & needed == needed
     }
 
     /// For `from_bytes` in another process: the uid, the gid and the groups, in four bytes each. The daemon's own

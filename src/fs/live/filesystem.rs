@@ -14,7 +14,8 @@ use crate::fs::{
     ACCESS_ACL, Caller, Context, DirEntry, Entry, Filesystem, HandleId, LockRequest, Needs, NodeId, Opened, ReadDone,
     Result, Stat,
 };
-use crate::source::{AttrChanges, Errno, NewEntry, RangeLock, User};
+use crate::source::access::{Reason, or_as_daemon};
+use crate::source::{AttrChanges, NewEntry, RangeLock};
 
 impl Filesystem for Live {
     fn context(&self) -> &Context {
@@ -86,11 +87,7 @@ impl Filesystem for Live {
 
     fn seek(&self, caller: Caller, node: NodeId, to: SeekFrom) -> Result<u64> {
         self.checked_stat(caller, node)?;
-        match self.reader(&self.user(caller, &[node]), node) {
-            // The caller has the file open, perhaps through a descriptor that they were handed.
-            Err(Errno::ACCESS) => self.reader(&User::default(), node)?.seek(to),
-            file => file?.seek(to),
-        }
+        or_as_daemon(&self.user(caller, &[node]), Reason::AlreadyOpen, |user| self.reader(user, node))?.seek(to)
     }
 
     fn release(&self, handle: HandleId) -> Option<Box<dyn Send>> {

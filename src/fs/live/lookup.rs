@@ -9,6 +9,7 @@ use super::Live;
 use super::nodes::Nodes;
 use crate::clock::monotonic_ns;
 use crate::fs::{Caller, Entry, Kernel, NodeId, Result, Stat};
+use crate::source::access::{Reason, or_as_daemon};
 use crate::source::{Attrs, Errno, Kind, SourceDir, SourceFile, User};
 
 /// How often a lookup tries to open a name whose file keeps being replaced.
@@ -110,9 +111,9 @@ impl Live {
         if let Some((stat, _)) = writer.map(|file| (file.stat(), file)).filter(|(_, file)| !file.is_disconnected()) {
             return self.or_as_last_seen(node, stat);
         }
-        let stat = |path: &Arc<Path>| match self.context.source.stat(user, path) {
-            Err(Errno::ACCESS) if self.was_handed(user, node) => self.context.source.stat(&User::default(), path),
-            found => found,
+        let above = || self.directories_above(node);
+        let stat = |path: &Arc<Path>| {
+            or_as_daemon(user, Reason::HandedOver(&above), |user| self.context.source.stat(user, path))
         };
         match self.by_path(node, |path| Ok(((), stat(path)?))) {
             Ok(((), attrs)) => {

@@ -18,22 +18,13 @@ use super::nodes::Nodes;
 use super::reach::Intent;
 use crate::clock::{self, monotonic_ns};
 use crate::fs::{Caller, HandleId, Kernel, NodeId, Opened, Result, Stat, is_writing};
-use crate::source::{Attrs, Errno, SourceFile, User};
+use crate::source::access::{Reason, or_as_daemon};
+use crate::source::{Attrs, SourceFile, User};
 
 /// With less of the TTL left than this, or than a quarter, an open checks the version.
 const TIME_TO_READ: Duration = Duration::from_secs(3);
-/// Set by the kernel when it opens a program, which needs the right to execute and not to read.
-const FOR_EXEC: OFlags = OFlags::from_bits_retain(0x20);
 /// The flags that mean something to the source.
 pub(super) const SOURCE_FLAGS: OFlags = OFlags::ACCMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::APPEND);
-
-/// Runs `open` as `user`. A program that they may run but not read is opened by the daemon instead.
-fn open_as<T>(user: &User, flags: OFlags, open: impl Fn(&User) -> Result<T>) -> Result<T> {
-    match open(user) {
-        Err(Errno::ACCESS) if flags.contains(FOR_EXEC) => open(&User::default()),
-        opened => opened,
-    }
-}
 
 impl Live {
     /// Whether the node's version stands for its bytes.
@@ -86,8 +77,9 @@ impl Live {
             return Ok(opened);
         }
         let (began, source) = (monotonic_ns(), &self.context.source);
-        let (file, attrs) =
-            open_as(&user, flags, |user| self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent))?;
+        let (file, attrs) = or_as_daemon(&user, Reason::Open(flags), |user| {
+            self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent)
+        })?;
         // The truncation of `O_TRUNC` is still to come, as a request that names no handle.
         if intent == Intent::Look {
             self.retries.end(caller);

@@ -16,6 +16,7 @@ use super::nodes::Nodes;
 use crate::clock::monotonic_ns;
 use crate::fs::table::Kind;
 use crate::fs::{Caller, NodeId, Result};
+use crate::source::access::{Reason, or_as_daemon};
 use crate::source::{Attrs, Errno, SourceDir, SourceFile, User};
 
 /// How long an operation whose path fails waits for a move of ours that may be the reason.
@@ -76,11 +77,8 @@ impl Live {
         }
     }
 
-    /// Whether the mode bits bar the user's way from the root. The kernel checks those, so a caller who is here all the
-    /// same was handed a descriptor or a working directory, and the daemon walks the path in their place.
-    pub(super) fn was_handed(&self, user: &User, node: NodeId) -> bool {
-        *user != User::default()
-            && self.nodes.lock().ancestry(node).skip(1).any(|(_, above)| !user.may_search(&above.attrs))
+    pub(super) fn directories_above(&self, node: NodeId) -> Vec<Attrs> {
+        self.nodes.lock().ancestry(node).skip(1).map(|(_, above)| above.attrs).collect()
     }
 
     /// Tells the caller ESTALE, and prepares for its second try.
@@ -110,12 +108,9 @@ impl Live {
     pub(super) fn open_dir(&self, user: &User, node: NodeId) -> Result<SourceDir> {
         let source = &self.context.source;
         let open = |path: &Arc<Path>| {
-            let dir = match source.open_dir(user, path) {
-                Err(Errno::ACCESS) if self.was_handed(user, node) => {
-                    source.open_file(&User::default(), path, OFlags::PATH)?.for_user(user)?.into()
-                }
-                opened => opened?,
-            };
+            let above = || self.directories_above(node);
+            let dir =
+                or_as_daemon(user, Reason::HandedOver(&above), |walker| source.open_dir(walker, path))?.for_user(user);
             dir.identity().map(|attrs| (dir, attrs))
         };
         match self.by_path(node, open) {
@@ -132,11 +127,9 @@ impl Live {
 
     fn open_by_path(&self, user: &User, node: NodeId, flags: OFlags) -> Result<(SourceFile, Attrs)> {
         let source = &self.context.source;
-        self.by_path(node, |path| match source.open_file(user, path, flags) {
-            Err(Errno::ACCESS) if self.was_handed(user, node) => {
-                with_attrs(reopen(&source.open_file(&User::default(), path, OFlags::PATH)?, user, flags)?)
-            }
-            opened => with_attrs(opened?),
+        let above = || self.directories_above(node);
+        self.by_path(node, |path| {
+            with_attrs(source.open_past_directories(user, Reason::HandedOver(&above), path, flags)?)
         })
     }
 
@@ -158,7 +151,7 @@ impl Live {
         // With the thread id 0 it may be another caller's first try, whose write would go to a file that has no name.
         let insists = (caller.tid != 0 || intent == Intent::Look) && self.retries.insists_on(caller, node);
         let meant = self.just_found(node).or_else(|| self.held(node).filter(|_| is_nameless || insists));
-        let opened = meant.map_or(opened, |held| with_attrs(reopen(&held, user, flags)?));
+        let opened = meant.map_or(opened, |held| with_attrs(held.reopen(user, flags)?));
         self.by_name(caller, node, opened)
     }
 
@@ -210,7 +203,7 @@ impl Live {
             nodes.expire(node);
             nodes.open_state(node).is_some_and(|open| open.pinned().is_none() && open.has_readers())
         };
-        if has_readers && let Ok(file) = self.reader(user, node).or_else(|_| self.reader(&User::default(), node)) {
+        if has_readers && let Ok(file) = or_as_daemon(user, Reason::AlreadyOpen, |user| self.reader(user, node)) {
             self.back_up(node, &file);
             let replaced = self.nodes.lock().open_state_mut(node).map(|open| open.pin(file.clone()));
             drop(replaced);
@@ -240,11 +233,6 @@ impl Live {
         let pooled = wanting.into_iter().filter_map(|id| Some((id.node, self.descriptors.get(id)?)));
         pooled.take(room).for_each(|(node, file)| self.back_up(node, &file));
     }
-}
-
-/// Opening a symbolic link again would follow it.
-fn reopen(file: &SourceFile, user: &User, flags: OFlags) -> Result<SourceFile> {
-    if flags.contains(OFlags::PATH) { file.for_user(user) } else { file.reopen(user, flags) }
 }
 
 fn with_attrs(file: SourceFile) -> Result<(SourceFile, Attrs)> {

@@ -6,6 +6,7 @@ use super::Live;
 use crate::fetch::scheduler::Lane;
 use crate::fetch::{CachedFile, FetchError, Served};
 use crate::fs::{HandleId, NodeId, Opener, ReadDone, Result};
+use crate::source::access::{Reason, or_as_daemon};
 use crate::source::{Attrs, Errno, SourceFile, User};
 use crate::stats::{Op, Tier};
 use crate::trace::Task;
@@ -43,24 +44,17 @@ impl Opener for Reader {
         {
             return Ok(own);
         }
-        match self.live.reader(&self.user, self.node) {
-            // The open was allowed, as that of a program which its user may run but not read.
-            Err(Errno::ACCESS) if handle.is_some() && self.live.may_only_run(&self.user, self.node) => {
-                self.live.reader(&User::default(), self.node)
-            }
-            file => file,
+        let open = |user: &User| self.live.reader(user, self.node);
+        if handle.is_none() {
+            return open(&self.user);
         }
+        let attrs = self.live.nodes.lock().get(self.node)?.attrs;
+        or_as_daemon(&self.user, Reason::RunsProgram(&attrs), open)
     }
 
     fn changed(&self) {
         self.live.nodes.lock().note_foreign_change(self.node);
         self.live.drop_stale_pages_soon(self.node);
-    }
-}
-
-impl Live {
-    fn may_only_run(&self, user: &User, node: NodeId) -> bool {
-        self.nodes.lock().get(node).is_ok_and(|node| user.may_search(&node.attrs) && !user.may_read(&node.attrs))
     }
 }
 
