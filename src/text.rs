@@ -1,6 +1,10 @@
-//! Text for people: names that cannot steer a terminal, and quantities.
+//! Text for people: names that cannot steer a terminal, and quantities. And numbers as their tools write them.
 
 use std::time::Duration;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 /// Escapes control and direction characters, so that a file name stays one line of plain text.
 pub fn printable(text: &str) -> String {
@@ -42,6 +46,26 @@ pub fn table(rows: &[Vec<String>]) -> String {
         text.push('\n');
     }
     text
+}
+
+/// An integer, also as the tools that people filter traces with write one: `12.0`, `1.2e1` or `"12"`.
+pub fn whole<'de, D: Deserializer<'de>, T: TryFrom<i128>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    let from_float = |value: f64| (value.fract() == 0.0).then_some(value as i128);
+    let value = match Value::deserialize(deserializer)? {
+        Value::Null => return Ok(None),
+        Value::Number(number) => number.as_i128().or_else(|| from_float(number.as_f64()?)),
+        Value::String(text) => text.parse().ok().or_else(|| from_float(text.parse().ok()?)),
+        _ => None,
+    };
+    match value.map(T::try_from) {
+        Some(Ok(value)) => Ok(Some(value)),
+        _ => Err(D::Error::custom("expected a whole number")),
+    }
+}
+
+/// As [`whole`], for a number that must be there.
+pub fn required_whole<'de, D: Deserializer<'de>, T: TryFrom<i128>>(deserializer: D) -> Result<T, D::Error> {
+    whole(deserializer)?.ok_or_else(|| D::Error::custom("expected a whole number"))
 }
 
 #[cfg(test)]

@@ -80,9 +80,9 @@ fn tables(now: &Snapshot, earlier: Option<(&Snapshot, f64)>) -> String {
     format!("{}\n{}{}", text::table(&rows), notes(now), latency_table(&now.operations))
 }
 
-/// What has no column. A mount of the first release knows none of it.
+/// What has no column.
 fn notes(snapshot: &Snapshot) -> String {
-    let Some((pid, version)) = snapshot.pid.zip(snapshot.version.as_ref()) else { return String::new() };
+    let Snapshot { pid, version, .. } = snapshot;
     let mut lines = vec![format!("read-ahead: {}", snapshot.read_ahead)];
     for tier in Tier::ALL {
         let (name, totals) = (tier.name(), snapshot.tier(tier));

@@ -6,6 +6,11 @@ use super::rules;
 use crate::stats::{Snapshot, Tier};
 use crate::text::{latency, printable, size};
 
+/// What `warmfs run` prints at its end. Each line ends in a newline.
+pub fn summary(snapshot: &Snapshot, wall_time: Duration, flags: &crate::stats::Flags) -> String {
+    closing_lines(snapshot, wall_time, flags.immutable)
+}
+
 /// Bytes by tier, the time waited, and at most one piece of advice. Each line ends in a newline.
 pub fn closing_lines(snapshot: &Snapshot, wall_time: Duration, is_immutable: bool) -> String {
     let tiers = Tier::ALL.map(|tier| format!("{} {}", tier.name(), size(snapshot.tier(tier).bytes_read)));

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use crate::text::whole;
+
 /// About 146 years, so that the sum or difference of two times cannot overflow.
 const MAX_TIME_NS: i64 = i64::MAX / 2;
 
@@ -73,11 +75,11 @@ impl<'a> Event<'a> {
     }
 
     pub fn process(&self) -> &'a str {
-        self.pid.map_or("0", RawValue::get)
+        identifier(self.pid)
     }
 
     pub fn thread(&self) -> &'a str {
-        self.tid.map_or("0", RawValue::get)
+        identifier(self.tid)
     }
 }
 
@@ -97,13 +99,13 @@ impl<'de: 'a, 'a> Deserialize<'de> for Time<'a> {
     }
 }
 
-/// An integer, also as the tools that people filter traces with write one: `12.0`, `1.2e1` or `"12"`.
-pub fn whole<'de, D: serde::Deserializer<'de>, T: TryFrom<i64>>(deserializer: D) -> Result<Option<T>, D::Error> {
-    let Some(raw) = Option::<&RawValue>::deserialize(deserializer)? else { return Ok(None) };
-    let text = raw.get().trim_matches('"');
-    let from_float = || text.parse::<f64>().ok().filter(|value| value.fract() == 0.0).map(|value| value as i64);
-    let value = text.parse().ok().or_else(from_float).and_then(|value: i64| T::try_from(value).ok());
-    value.map(Some).ok_or_else(|| serde::de::Error::custom("expected a whole number"))
+/// As written, but `12.0` is `12`.
+pub fn identifier(raw: Option<&RawValue>) -> &str {
+    let text = raw.map_or("0", RawValue::get);
+    match text.split_once('.') {
+        Some((digits, fraction)) if fraction.bytes().all(|digit| digit == b'0') => digits,
+        _ => text,
+    }
 }
 
 /// Reads the whole and the fraction apart, since wall-clock microseconds lose their fraction in a double.

@@ -15,9 +15,12 @@ use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::event::Event;
-use super::{Output, reader};
+use super::event::{Event, identifier};
+use super::output::Output;
+use super::reader;
 use crate::clock;
+use crate::text::required_whole;
+use crate::trace::own_output::MERGED_START;
 
 /// 2001 on the wall clock, and 32 years of uptime on the other.
 const EARLIEST_WALL_NS: i128 = 1_000_000_000_000_000_000;
@@ -28,7 +31,9 @@ const FIRST_SPARE_PID: u32 = 10_000_000;
 
 #[derive(Clone, Copy, Deserialize)]
 struct ClockPair {
+    #[serde(deserialize_with = "required_whole")]
     monotonic_ns: i64,
+    #[serde(deserialize_with = "required_whole")]
     wall_ns: i64,
 }
 
@@ -164,7 +169,7 @@ fn write(inputs: &[Input], output: impl Write) -> anyhow::Result<()> {
     let on_wall_clock = inputs.iter().filter(|input| input.to_wall_ns.is_some());
     let base_ns = on_wall_clock.filter_map(Input::common_extent_ns).map(|(first, _)| first).min();
     let base = base_ns.map(|base_ns| format!("\"baseTimeNanoseconds\":{base_ns},")).unwrap_or_default();
-    write!(output, "{{\"displayTimeUnit\":\"ms\",{base}\"traceEvents\":[")?;
+    write!(output, "{MERGED_START}\"displayTimeUnit\":\"ms\",{base}\"traceEvents\":[")?;
     let mut separator = "\n";
     for (index, input) in inputs.iter().enumerate() {
         let file_name = input.path.file_name().unwrap_or_default().to_string_lossy();
@@ -194,9 +199,10 @@ fn copy(event: &Event, pid: u32, shift_ns: i128, input_index: u64, output: &mut 
         (time.raw, format!("{sign}{}.{:03}", shifted.abs() / 1000, shifted.abs() % 1000))
     });
     // Every rank numbers its arrows from one, and they would join up across files.
-    let id = event
-        .id
-        .and_then(|raw| Some((raw, (u64::from(raw.get().parse::<u32>().ok()?) + (input_index << 32)).to_string())));
+    let id = event.id.and_then(|raw| {
+        let number: u32 = identifier(Some(raw)).parse().ok()?;
+        Some((raw, (u64::from(number) + (input_index << 32)).to_string()))
+    });
     let mut edits = [time, id, event.pid.map(|raw| (raw, pid.to_string()))];
     let offset = |raw: &RawValue| raw.get().as_ptr().addr() - event.text.as_ptr().addr();
     edits.sort_unstable_by_key(|edit| edit.as_ref().map(|(raw, _)| offset(raw)));

@@ -32,7 +32,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use analysis::analyse;
-pub use closing::closing_lines;
+pub use closing::{closing_lines, summary};
 pub use files::files_read;
 pub use merge::merge;
 pub use output::Output;

@@ -1,4 +1,4 @@
-//! A result file that is private, never replaces an input, and appears whole or not at all.
+//! A result file that is private, replaces only earlier output, and appears whole or not at all.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,6 +9,8 @@ use anyhow::Context;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tempfile::TempPath;
+
+use crate::trace::own_output::check_replaceable;
 
 pub struct Output {
     file: File,
@@ -31,6 +33,7 @@ impl Output {
             if !existing.is_file() {
                 return Ok(Self { file: File::options().write(true).open(path)?, path: path.to_owned(), rename: None });
             }
+            check_replaceable(path)?;
             destination = fs::canonicalize(path)?;
         }
         let directory = destination.parent().unwrap_or(&destination);
@@ -49,9 +52,12 @@ impl Output {
 
     pub fn finish(self) -> anyhow::Result<()> {
         let Some((temporary, destination)) = self.rename else { return Ok(()) };
+        let context = || cannot_write(&self.path);
         // A network filesystem may report a full disk only now.
-        let kept = self.file.sync_all().and_then(|()| temporary.persist(destination).map_err(|failed| failed.error));
-        kept.with_context(|| cannot_write(&self.path))
+        self.file.sync_all().with_context(context)?;
+        // Reading a long trace leaves time for another program to take the name.
+        check_replaceable(&destination).with_context(context)?;
+        temporary.persist(destination).map_err(|failed| failed.error).with_context(context)
     }
 }
 

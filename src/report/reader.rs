@@ -22,7 +22,7 @@ pub struct Envelope {
 }
 
 #[derive(serde::Deserialize)]
-struct BaseTime(#[serde(deserialize_with = "super::event::whole")] Option<i64>);
+struct BaseTime(#[serde(deserialize_with = "crate::text::whole")] Option<i64>);
 
 struct Events;
 

@@ -2,8 +2,9 @@
 
 use serde::Deserialize;
 
-use super::event::{Event, whole};
+use super::event::Event;
 use crate::stats::Op;
+use crate::text::whole;
 
 #[derive(Default)]
 pub struct RemoteFailures {

@@ -1,7 +1,9 @@
-//! Counters and latency histograms. They are always on, and global: a process serves one mount.
+//! Counters and latency histograms. They are always on, and global: a process serves one mount, or one run.
 //!
 //! Each CPU records into a part of its own, and a snapshot adds the parts up.
 
+pub mod callers;
+mod flags;
 mod latency;
 mod op;
 mod per_cpu;
@@ -18,6 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use flags::Flags;
 pub use latency::{Latencies, LatencySummary, latency_table};
 pub use op::Op;
 pub use per_cpu::PerCpu;
@@ -49,7 +52,9 @@ fn summary(op: Op) -> Option<LatencySummary> {
     for histograms in HISTOGRAMS.iter() {
         // Copied, so that nobody waits for the addition.
         let part = histograms.0[op as usize].lock().clone();
-        part.inspect(|part| all.add(part));
+        if let Some(part) = part {
+            all.add(&part);
+        }
     }
     all.summary()
 }
@@ -58,10 +63,12 @@ fn summary(op: Op) -> Option<LatencySummary> {
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Snapshot {
-    /// The process that answers requests. The first release sends neither this nor its version.
-    pub pid: Option<u32>,
-    pub version: Option<String>,
+    /// The process that answers requests.
+    pub pid: u32,
+    pub version: String,
     pub restarts: u64,
+    /// Whether a program that had to wait was found to use PyTorch.
+    pub pytorch_waited: bool,
     pub tiers: BTreeMap<String, TierTotals>,
     pub read_ahead: read_ahead::Totals,
     pub operations: BTreeMap<String, LatencySummary>,
@@ -70,9 +77,10 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take() -> Self {
         Self {
-            pid: Some(std::process::id()),
-            version: Some(env!("CARGO_PKG_VERSION").into()),
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
             restarts: RESTARTS.load(Relaxed),
+            pytorch_waited: callers::pytorch_waited(),
             tiers: Tier::ALL.iter().map(|tier| (tier.name().to_owned(), tier.totals())).collect(),
             read_ahead: read_ahead::totals(),
             operations: Op::ALL.iter().filter_map(|&op| Some((op.name().to_owned(), summary(op)?))).collect(),

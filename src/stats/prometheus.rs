@@ -4,13 +4,14 @@ use super::{Snapshot, TierTotals};
 
 type Metric = (&'static str, &'static str, &'static str, fn(&TierTotals) -> u64);
 
-const TIER_METRICS: [Metric; 8] = [
+const TIER_METRICS: [Metric; 9] = [
     ("hits_total", "counter", "Reads that the tier answered.", |tier| tier.hits),
     ("misses_total", "counter", "Reads that the tier could not answer.", |tier| tier.misses),
     ("errors_total", "counter", "Failed calls and damaged entries.", |tier| tier.errors),
     ("read_bytes_total", "counter", "Bytes read from the tier.", |tier| tier.bytes_read),
     ("written_bytes_total", "counter", "Bytes written to the tier.", |tier| tier.bytes_written),
     ("dropped_total", "counter", "Blocks offered to the tier and not stored.", |tier| tier.dropped),
+    ("no_room_bytes_total", "counter", "Bytes not stored since the tier was full.", |tier| tier.bytes_without_room),
     ("used_bytes", "gauge", "Bytes that the tier holds.", |tier| tier.used_bytes),
     ("bypassed", "gauge", "1 while reads go past the tier.", |tier| tier.bypassed.into()),
 ];

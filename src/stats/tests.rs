@@ -1,7 +1,5 @@
 //! The counters are the process's, so these use what no other unit test counts, or allow for the others.
 
-use serde_json::json;
-
 use super::*;
 
 #[test]
@@ -33,13 +31,4 @@ fn threads_that_come_and_go_on_every_cpu_lose_no_sample() {
 fn last_error_is_kept_and_bounded() {
     Tier::Memory.note_error(&"é".repeat(5000));
     assert_eq!(Snapshot::take().tier(Tier::Memory).last_error, Some("é".repeat(512)));
-}
-
-#[test]
-fn stats_of_the_first_release_are_read() {
-    let tier = json!({
-        "hits": 3, "misses": 0, "errors": 0, "bytes_read": 9, "bytes_written": 0, "dropped": 0, "used_bytes": 0,
-    });
-    let snapshot: Snapshot = serde_json::from_value(json!({"tiers": {"disk": tier}, "operations": {}})).unwrap();
-    assert_eq!((snapshot.tier(Tier::Disk).hits, snapshot.tier(Tier::Disk).bypassed, snapshot.pid), (3, false, None));
 }

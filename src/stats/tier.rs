@@ -30,6 +30,8 @@ pub struct TierTotals {
     pub bytes_written: u64,
     /// Blocks that were offered to the tier and not stored.
     pub dropped: u64,
+    /// The bytes among them that found the tier full.
+    pub bytes_without_room: u64,
     pub used_bytes: u64,
     /// It stays after the tier has recovered.
     pub last_error: Option<String>,
@@ -45,6 +47,7 @@ struct Counters {
     bytes_read: AtomicU64,
     bytes_written: AtomicU64,
     dropped: AtomicU64,
+    bytes_without_room: AtomicU64,
 }
 
 #[derive(Default)]
@@ -99,6 +102,11 @@ impl Tier {
         self.counters().dropped.fetch_add(1, Relaxed);
     }
 
+    /// Says why a block was dropped: the tier is full, and keeps what it has. Call [`Tier::count_dropped`] too.
+    pub fn count_no_room(self, bytes: usize) {
+        self.counters().bytes_without_room.fetch_add(bytes as u64, Relaxed);
+    }
+
     pub fn set_used(self, bytes: u64) {
         self.state().used_bytes.store(bytes, Relaxed);
     }
@@ -124,6 +132,7 @@ impl Tier {
             bytes_read: sum(|part| &part.bytes_read),
             bytes_written: sum(|part| &part.bytes_written),
             dropped: sum(|part| &part.dropped),
+            bytes_without_room: sum(|part| &part.bytes_without_room),
             used_bytes: state.used_bytes.load(Relaxed),
             last_error: state.last_error.lock().clone(),
             bypassed: state.bypassed.load(Relaxed),

@@ -6,6 +6,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use super::own_output;
+
 const CLOSER: &[u8] = b"\n]\n";
 /// Given back on a full disk, for the lines that say why the trace ends.
 const LAST_WORDS: u64 = 2048;
@@ -21,13 +23,14 @@ impl ArrayFile {
         let mut options = OpenOptions::new();
         // Without O_NONBLOCK, a FIFO would hang here instead of being refused.
         options.read(true).write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NONBLOCK);
-        let array = Self::lock(options.open(path)?)?;
+        let array = Self::lock(Arc::new(options.open(path)?))?;
+        own_output::check_open_file(&array.file)?;
         array.file.set_permissions(Permissions::from_mode(0o600))?;
         array.file.set_len(0)?;
         Ok(array)
     }
 
-    fn lock(file: File) -> io::Result<Self> {
+    fn lock(file: Arc<File>) -> io::Result<Self> {
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("not a regular file"));
         }
@@ -35,13 +38,13 @@ impl ArrayFile {
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             return Err(io::Error::other("another process is tracing to it; choose another name"));
         }
-        Ok(Self { file: Arc::new(file), end: 0 })
+        Ok(Self { file, end: 0 })
     }
 
     /// Opens an array whose last append may be torn. `find_end` is shown up to `window` bytes of its
     /// end, and says how many of them to keep.
     pub fn reopen<T>(
-        file: File,
+        file: Arc<File>,
         window: u64,
         find_end: impl FnOnce(&[u8]) -> Option<(T, usize)>,
     ) -> io::Result<(Self, T)> {

@@ -5,6 +5,7 @@
 
 pub mod checkpoint;
 mod file;
+pub mod own_output;
 mod queue;
 mod span;
 #[cfg(test)]
@@ -60,8 +61,8 @@ pub struct Summary {
     pub ended_early: Option<String>,
 }
 
-/// How long a handover waits for the trace's file. Every request to the mount waits meanwhile.
-pub const HANDOVER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+/// How long a worker that is being replaced may take over its last flush. A hung file costs those events instead.
+pub const HANDOVER_PATIENCE: std::time::Duration = std::time::Duration::from_millis(300);
 
 pub fn enabled() -> bool {
     ENABLED.load(Relaxed)
@@ -69,7 +70,12 @@ pub fn enabled() -> bool {
 
 /// Begins a trace of at most `max_size` bytes. `settings` is stored in it for `warmfs report`.
 pub fn start(path: &Path, max_size: u64, settings: serde_json::Value) -> io::Result<()> {
-    record(|| Writer::create(&std::path::absolute(path)?, max_size, settings))
+    let mut recording = RECORDING.lock();
+    check_idle(&recording)?;
+    let writer = Writer::create(&std::path::absolute(path)?, max_size, settings)?;
+    let (handover, file) = writer.handover();
+    *recording = Some(Recording::spawn(handover, file, || Ok(writer))?);
+    Ok(())
 }
 
 /// The trace that has been started or resumed and not stopped, if there is one.
@@ -79,32 +85,52 @@ pub fn handover() -> Option<(Handover, Arc<File>)> {
 
 /// Goes on with the trace of a process that has died or has called [`stop`], from its last whole flush.
 /// One that had ended early stays ended, and `stop` says why.
+///
+/// Requests are waiting for the new process, so only the writer's thread touches the file.
 pub fn resume(handover: Handover, file: File) -> io::Result<()> {
-    let writer = crate::service::within(HANDOVER_PATIENCE, || Writer::resume(handover, file))??;
-    record(|| Ok(writer))
+    let mut recording = RECORDING.lock();
+    check_idle(&recording)?;
+    let file = Arc::new(file);
+    *recording = Some(Recording::spawn(handover.clone(), file.clone(), || Writer::resume(handover, file))?);
+    Ok(())
 }
 
-fn record(open: impl FnOnce() -> io::Result<Writer>) -> io::Result<()> {
-    let mut recording = RECORDING.lock();
-    if let Some(running) = recording.as_ref().filter(|running| !running.writer.is_finished()) {
-        let path = running.handover.path.display();
-        return Err(io::Error::other(format!("already tracing to {path}; run `warmfs trace stop` first")));
+fn check_idle(recording: &Option<Recording>) -> io::Result<()> {
+    match recording {
+        Some(running) if !running.writer.is_finished() => {
+            let path = running.handover.path.display();
+            Err(io::Error::other(format!("already tracing to {path}; run `warmfs trace stop` first")))
+        }
+        _ => Ok(()),
     }
-    let writer = open()?;
-    let (handover, file) = writer.handover();
-    // What came too late for the last trace.
-    QUEUE.take(u64::MAX);
-    QUEUE.take_dropped();
-    let (running, stopped) = crossbeam_channel::bounded(0);
-    ENABLED.store(true, Relaxed);
-    let spawned = thread::Builder::new().name("trace".into()).spawn(move || {
-        let summary = writer.run(&QUEUE, &stopped);
-        ENABLED.store(false, Relaxed);
-        summary
-    });
-    let writer = spawned.inspect_err(|_| ENABLED.store(false, Relaxed))?;
-    *recording = Some(Recording { handover, file, running, writer });
-    Ok(())
+}
+
+impl Recording {
+    fn spawn(
+        handover: Handover,
+        file: Arc<File>,
+        open: impl FnOnce() -> io::Result<Writer> + Send + 'static,
+    ) -> io::Result<Self> {
+        // What came too late for the last trace.
+        QUEUE.take(u64::MAX);
+        QUEUE.take_dropped();
+        let (running, stopped) = crossbeam_channel::bounded(0);
+        let path = handover.path.display().to_string();
+        ENABLED.store(true, Relaxed);
+        let spawned = thread::Builder::new().name("trace".into()).spawn(move || {
+            let summary = match open() {
+                Ok(writer) => writer.run(&QUEUE, &stopped),
+                Err(error) => {
+                    log::warn!("cannot go on with the trace: {error}");
+                    Summary { path, ended_early: Some(error.to_string()), ..Summary::default() }
+                }
+            };
+            ENABLED.store(false, Relaxed);
+            summary
+        });
+        let writer = spawned.inspect_err(|_| ENABLED.store(false, Relaxed))?;
+        Ok(Self { handover, file, running, writer })
+    }
 }
 
 /// Ends the trace and waits until it is written. `None` if there was none.

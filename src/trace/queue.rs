@@ -15,6 +15,8 @@ const CHUNK: usize = 128;
 pub struct Queue {
     parts: PerCpu<Mutex<Vec<Event>>>,
     taken: AtomicUsize,
+    /// What the writer has left for its next round.
+    later: Mutex<Vec<Event>>,
     dropped: PerCpu<AtomicU64>,
 }
 
@@ -33,17 +35,16 @@ impl Queue {
     /// Removes the events that had ended by `until_ns`, in that order. Later ones stay, or a read could
     /// overtake its open, which was queued on a CPU that had been visited already.
     pub fn take(&self, until_ns: u64) -> Vec<Event> {
-        let mut events = Vec::new();
+        let mut later = self.later.lock();
+        let mut events = std::mem::take(&mut *later);
         for part in self.parts.iter() {
-            let mut part = part.lock();
-            let mut all = std::mem::take(&mut *part);
-            let room = all.len().next_multiple_of(CHUNK);
-            part.extend(all.extract_if(.., |event| event.end_ns > until_ns));
-            self.taken.fetch_sub(room - part.len().next_multiple_of(CHUNK), Relaxed);
-            drop(part);
-            events.append(&mut all);
+            // Requests wait for this lock, so it covers only the swap.
+            let mut queued = std::mem::take(&mut *part.lock());
+            self.taken.fetch_sub(queued.len().next_multiple_of(CHUNK), Relaxed);
+            events.append(&mut queued);
         }
         events.sort_by_key(|event| event.end_ns);
+        *later = events.split_off(events.partition_point(|event| event.end_ns <= until_ns));
         events
     }
 

@@ -86,6 +86,7 @@ pub struct Task {
     start_ns: u64,
     traced: bool,
     scoped: bool,
+    caller: Option<u32>,
     args: Args,
     stage: Option<(Op, u64)>,
     stages: Vec<Stage>,
@@ -94,7 +95,16 @@ pub struct Task {
 impl Task {
     pub fn start(op: Op) -> Self {
         let (start_ns, traced) = (monotonic_ns(), super::enabled());
-        Self { op, start_ns, traced, scoped: false, args: Args::default(), stage: None, stages: Vec::new() }
+        Self {
+            op,
+            start_ns,
+            traced,
+            scoped: false,
+            caller: None,
+            args: Args::default(),
+            stage: None,
+            stages: Vec::new(),
+        }
     }
 
     /// Starts a task about one file.
@@ -109,6 +119,11 @@ impl Task {
         if self.traced {
             fill(&mut self.args);
         }
+    }
+
+    /// Names the thread that waits for this request.
+    pub fn set_caller(&mut self, tid: u32) {
+        self.caller = Some(tid);
     }
 
     /// Begins a child span, which lasts until the next one or the end of the task.
@@ -143,6 +158,9 @@ impl Drop for Task {
         }
         let end_ns = monotonic_ns();
         stats::record(self.op, end_ns - self.start_ns);
+        if let Some(tid) = self.caller.filter(|_| self.op == Op::Read) {
+            stats::callers::note_wait(tid, end_ns - self.start_ns);
+        }
         if self.traced {
             let nests = self.scoped || INLINE_TASK.get() == self.start_ns;
             super::send(Event {

@@ -23,9 +23,9 @@ fn write(writer: Writer, events: impl IntoIterator<Item = Event>) -> Summary {
 }
 
 /// What the keeper has.
-type Kept = (Handover, Arc<File>);
+type HeldTrace = (Handover, Arc<File>);
 
-fn begin(max_size: u64) -> (tempfile::TempDir, PathBuf, Writer, Kept) {
+fn begin(max_size: u64) -> (tempfile::TempDir, PathBuf, Writer, HeldTrace) {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("trace");
     let writer = Writer::create(&path, max_size, json!({})).unwrap();
@@ -33,8 +33,8 @@ fn begin(max_size: u64) -> (tempfile::TempDir, PathBuf, Writer, Kept) {
     (directory, path, writer, handover)
 }
 
-fn reopen((handover, file): &Kept) -> io::Result<Writer> {
-    Writer::resume(serde_json::from_value(json!(handover)).unwrap(), file.try_clone()?)
+fn reopen((handover, file): &HeldTrace) -> io::Result<Writer> {
+    Writer::resume(serde_json::from_value(json!(handover)).unwrap(), file.clone())
 }
 
 fn events_in(path: &Path) -> Vec<Value> {

@@ -58,7 +58,7 @@ impl Writer {
         Ok(writer)
     }
 
-    pub fn resume(handover: Handover, file: File) -> io::Result<Self> {
+    pub fn resume(handover: Handover, file: Arc<File>) -> io::Result<Self> {
         // A flush passes its size by one event at most.
         let window = 2 * FLUSH_SIZE as u64;
         let (file, state) = ArrayFile::reopen(file, window, Checkpoint::last_in)?;

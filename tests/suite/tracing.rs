@@ -141,7 +141,7 @@ fn start_and_stop_record_only_what_lies_between_them() {
     trace(&["start", "mount", "absent/trace"]).expect_error(1, "No such file");
     trace(&["start", "source", "trace"]).expect_code(1);
     mount.read("before");
-    fs::write(sandbox.path("trace"), "older, and readable by all").unwrap();
+    fs::write(sandbox.path("trace"), "").unwrap();
     trace(&["start", "mount", "trace"]).expect_error(0, "opens will not show");
     trace(&["start", "mount", "second"]).expect_error(1, "already tracing");
     mount.read("during");

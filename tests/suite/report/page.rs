@@ -55,7 +55,7 @@ fn page_is_private_and_never_replaces_the_trace() {
     symlink("trace", sandbox.path("link")).unwrap();
     sandbox.warmfs().args(["report", "trace", "--html", "link"]).run().expect_error(1, "it is an input");
     assert_eq!(fs::read(sandbox.path("trace")).unwrap(), trace);
-    let page = save(&sandbox, "page", "older");
+    let page = save(&sandbox, "page", "");
     sandbox.warmfs().args(["report", "trace", "--html", "page"]).succeed();
     assert_eq!(fs::metadata(page).unwrap().mode() & 0o777, 0o600);
 }
