@@ -134,7 +134,7 @@ impl Analysis {
             used: u64,
         }
         if let Some(Sample { fetched, used }) = event.args().filter(|_| self.read_ahead.len() < MAX_TRACKED) {
-            let totals = read_ahead::Totals { bytes_fetched: fetched, bytes_used: used };
+            let totals = read_ahead::Totals { bytes_fetched: fetched, bytes_used: used, ..Default::default() };
             self.read_ahead.insert(shortened(event.process()).to_owned(), totals);
         }
     }
