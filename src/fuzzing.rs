@@ -105,7 +105,7 @@ pub fn checksums((size, damage): (u32, Damage)) {
     sound.resize(sums::length(size) as usize, 0);
     let sums = Sums::read(KEY, file_of(&damaged(sound, &damage)).into()).unwrap();
     assert!(sums.file_size().is_none_or(|found| found == size));
-    assert!(sums.present_bytes().unwrap() <= size);
+    assert!(sums.slots().unwrap().len() as u64 <= size.div_ceil(crate::cache::BLOCK_SIZE));
 }
 
 pub fn ledger((counts, damage): (Vec<(u64, u64)>, Damage)) {

@@ -5,6 +5,7 @@
 
 use std::borrow::Borrow;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
@@ -87,7 +88,10 @@ impl Address {
 #[derive(Clone)]
 pub struct Block {
     data: Bytes,
-    checksum: u64,
+    entry_key: Key,
+    index: u64,
+    /// Computed when first needed: the disk sums a large file piece by piece instead.
+    checksum: OnceLock<u64>,
     /// The size of the allocation that `data` keeps alive.
     footprint: usize,
 }
@@ -113,17 +117,24 @@ pub struct Unchecked<B = Vec<u8>> {
 impl<B: Borrow<Vec<u8>> + AsRef<[u8]> + Send + 'static> Unchecked<B> {
     /// Takes the first `length` bytes as the block at `address`, if they have this checksum.
     pub fn verify(self, address: &Address, length: usize, expected: u64) -> Option<Block> {
+        self.assume_sound(address, length).filter(|block| block.checksum() == expected)
+    }
+
+    /// For a tier that has checksums of its own for a file's bytes.
+    pub(super) fn verify_with(self, address: &Address, is_sound: impl FnOnce(&[u8]) -> bool) -> Option<Block> {
+        self.assume_sound(address, address.length()).filter(|block| is_sound(&block.data))
+    }
+
+    fn assume_sound(self, address: &Address, length: usize) -> Option<Block> {
         const WORTH_A_COPY: usize = 16 << 10;
         let fits = if address.file_size.is_some() { length == address.length() } else { length <= address.length() };
         let range = self.start..self.start.checked_add(length).filter(|_| fits)?;
         let data = self.buffer.as_ref().get(range.clone())?;
-        let block = if length < WORTH_A_COPY {
-            Block::from_source(address, data.to_vec())
-        } else {
-            let (checksum, footprint) = (Block::checksum_of(address, data), self.buffer.borrow().capacity());
-            Block { data: Bytes::from_owner(self.buffer).slice(range), checksum, footprint }
-        };
-        (block.checksum == expected).then_some(block)
+        if length < WORTH_A_COPY {
+            return Some(Block::from_source(address, data.to_vec()));
+        }
+        let footprint = self.buffer.borrow().capacity();
+        Some(Block::new(address, Bytes::from_owner(self.buffer).slice(range), footprint))
     }
 
     /// Reads an entry that is padded to a multiple of `alignment`.
@@ -145,11 +156,12 @@ pub(super) fn entry_size(length: usize, alignment: usize) -> usize {
 
 impl Block {
     pub fn from_source(address: &Address, data: Vec<u8>) -> Self {
-        Self { checksum: Self::checksum_of(address, &data), footprint: data.capacity(), data: data.into() }
+        let footprint = data.capacity();
+        Self::new(address, data.into(), footprint)
     }
 
-    fn checksum_of(address: &Address, data: &[u8]) -> u64 {
-        checksum(&[&address.entry_key().0, &address.index.to_le_bytes(), data])
+    fn new(address: &Address, data: Bytes, footprint: usize) -> Self {
+        Self { data, entry_key: address.entry_key(), index: address.index, checksum: OnceLock::new(), footprint }
     }
 
     pub fn data(&self) -> &Bytes {
@@ -161,7 +173,7 @@ impl Block {
     }
 
     pub(super) fn checksum(&self) -> u64 {
-        self.checksum
+        *self.checksum.get_or_init(|| checksum(&[&self.entry_key.0, &self.index.to_le_bytes(), &self.data]))
     }
 
     /// Appends the entry, padded to a multiple of `alignment`.
@@ -169,7 +181,7 @@ impl Block {
         let trailer_start = out.len() + entry_size(self.data.len(), alignment) - TRAILER_SIZE;
         out.extend_from_slice(&self.data);
         out.resize(trailer_start, 0);
-        out.extend([MAGIC, (self.data.len() as u64).to_le_bytes(), self.checksum.to_le_bytes()].as_flattened());
+        out.extend([MAGIC, (self.data.len() as u64).to_le_bytes(), self.checksum().to_le_bytes()].as_flattened());
     }
 }
 

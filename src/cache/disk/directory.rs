@@ -39,16 +39,18 @@ const LOCKED_WITHIN_NS: u64 = 60_000_000_000;
 pub enum Part {
     Small,
     Sums,
+    Pieces,
     Data,
 }
 
 impl Part {
-    const ALL: [Part; 3] = [Part::Small, Part::Sums, Part::Data];
+    const ALL: [Part; 4] = [Part::Small, Part::Sums, Part::Pieces, Part::Data];
 
     fn suffix(self) -> &'static str {
         match self {
             Part::Small => "",
             Part::Sums => ".sums",
+            Part::Pieces => ".pieces",
             Part::Data => ".data",
         }
     }
@@ -69,7 +71,7 @@ pub struct Entry<'a> {
     directory: &'a Directory,
     key: Key,
     /// In the order of removal: without its checksums, a large file is absent.
-    parts: [Option<(Part, Usage)>; 2],
+    parts: [Option<(Part, Usage)>; 3],
 }
 
 pub fn unusable(cache_dir: &Path) -> String {
@@ -157,6 +159,11 @@ impl Directory {
         }
     }
 
+    /// Opens it for writing, and creates it empty if need be.
+    pub fn create_part(&self, key: Key, part: Part) -> io::Result<File> {
+        Ok(self.open_name(Name::new(key, part.suffix()).as_str(), OFlags::RDWR | OFlags::CREATE)?)
+    }
+
     pub fn stat(&self, key: Key, part: Part) -> rustix::io::Result<Stat> {
         self.stat_name(Name::new(key, part.suffix()).as_str())
     }
@@ -179,8 +186,8 @@ impl Directory {
         let find = |part| Some((part, Usage::of(&self.stat(key, part).ok()?)));
         // A key covers the file's size, so it is never both small and large.
         let parts = match find(Part::Small) {
-            None => [find(Part::Sums), find(Part::Data)],
-            small => [small, None],
+            None => [find(Part::Sums), find(Part::Data), find(Part::Pieces)],
+            small => [small, None, None],
         };
         Entry { directory: self, key, parts }
     }

@@ -1,4 +1,7 @@
 //! A file of several blocks: a sparse data file with each byte at its own offset, and its checksums beside it.
+//!
+//! A whole block is checked against the checksum file, and a part of one against the piece file. Data is written
+//! first, then the block's checksum once all its pieces are there, and last the pieces' checksums.
 
 use std::fs::File;
 use std::io::{ErrorKind, Result};
@@ -10,6 +13,7 @@ use rustix::fs::{OFlags, Stat, fstat};
 use super::buffers::ALIGNMENT;
 use super::directory::{Directory, Part};
 use super::open_files::OpenEntry;
+use super::pieces::Pieces;
 use super::space::Space;
 use super::sums::{Slot, Sums, stamp_of};
 use super::volume::Usage;
@@ -24,13 +28,17 @@ enum Fault {
     /// Not damage: a removal that overlaps the entry's creation can leave the checksums alone.
     NoData,
     Entry,
-    /// The other blocks may be sound.
-    Block(Address),
+    /// The rest of the file may be sound.
+    At(Address),
 }
 
-/// The block, and what the checksum file and the filesystem's map of the data may grow by.
+/// The data, and what the two files of checksums and the filesystem's map of the data may grow by.
 pub fn most_bytes(length: usize) -> u64 {
-    (length.next_multiple_of(ALIGNMENT) + 2 * ALIGNMENT) as u64
+    (length.next_multiple_of(ALIGNMENT) + 4 * ALIGNMENT) as u64
+}
+
+fn blocks(key: Key, file_size: u64) -> impl Iterator<Item = Address> {
+    (0..file_size.div_ceil(BLOCK_SIZE)).map(move |index| Address::in_file(key, file_size, index))
 }
 
 fn read_block(directory: &Directory, data: &File, address: &Address, sum: u64) -> Result<Option<Block>> {
@@ -38,46 +46,126 @@ fn read_block(directory: &Directory, data: &File, address: &Address, sum: u64) -
     Ok(io::read(data, directory.direct, address.offset(), address.length())?.verify(address, address.length(), sum))
 }
 
-/// The entry's open files and the data's attributes, if neither has been unlinked.
-fn still_open(directory: &Directory, key: Key) -> Option<(Sums, Arc<OpenEntry>, Stat)> {
-    let files = directory.open_files.get(key)?;
-    let (sums, data) = (Sums::read(key, files.sums.clone()).ok()?, fstat(&files.data).ok()?);
-    (sums.stat.st_nlink > 0 && data.st_nlink > 0).then_some((sums, files, data))
+fn read_pieces(directory: &Directory, data: &File, address: &Address, pieces: &Pieces) -> Result<Option<Block>> {
+    let _span = Span::start(Op::DiskReadData);
+    let bytes = io::read(data, directory.direct, address.offset(), address.length())?;
+    Ok(bytes.verify_with(address, |data| pieces.agree_with(data)))
 }
 
 pub fn read(directory: &Directory, space: &Space, address: &Address, file_size: u64) -> Result<Found<Block>> {
-    let (index_span, key) = (Span::start(Op::DiskReadIndex), address.key);
-    let (sums, files, data_stat) = match still_open(directory, key) {
-        Some(open) => open,
-        None => {
-            let Some(sums) = Sums::open(directory, key, OFlags::RDONLY)? else {
-                space.note_absent(key);
-                return Ok(Found::Nothing);
-            };
-            let Some(data) = directory.open_part(key, Part::Data, directory.direct)? else {
-                return discard(directory, space, &sums, Fault::NoData);
-            };
-            let (stat, files) = (fstat(&data)?, Arc::new(OpenEntry { key, sums: sums.file.clone(), data }));
-            directory.open_files.keep(files.clone());
-            (sums, files, stat)
+    let key = address.key;
+    // What passes its checksum is right even in an unlinked file, so a small hit spares itself the calls that ask.
+    if let Some(entry) = directory.open_files.get(key)
+        && (!address.is_whole() || entry.is_unchanged())
+    {
+        let found = read_open(directory, space, &entry, address)?;
+        if !matches!(found, Found::Nothing) || (entry.pieces.is_some() && entry.is_unchanged()) {
+            return Ok(found);
         }
+    }
+    let index_span = Span::start(Op::DiskReadIndex);
+    let Some(sums) = Sums::open(directory, key, OFlags::RDONLY)? else {
+        directory.open_files.close(key);
+        space.note_absent(key);
+        return Ok(Found::Nothing);
     };
-    if sums.file_size() != Some(file_size) || data_stat.st_size as u64 != file_size {
+    let Some(data) = directory.open_part(key, Part::Data, directory.direct)? else {
+        return discard(directory, space, &sums, Fault::NoData);
+    };
+    if sums.file_size() != Some(file_size) || data.metadata()?.len() != file_size {
         return discard(directory, space, &sums, Fault::Entry);
     }
-    let sum = match sums.slot(address.index)? {
-        Slot::Present(sum) => sum,
-        slot => {
-            space.index.set_damaged(address, slot == Slot::Damaged);
+    let pieces = directory.open_part(key, Part::Pieces, OFlags::RDONLY)?;
+    let entry = Arc::new(OpenEntry { sums, pieces, data });
+    directory.open_files.keep(entry.clone());
+    drop(index_span);
+    read_open(directory, space, &entry, address)
+}
+
+/// What can vouch for the bytes at an address.
+enum Proof {
+    Block(u64),
+    Pieces(Pieces),
+    None { needs_repair: bool },
+}
+
+fn find_proof(sums: &Sums, piece_file: Option<&File>, address: &Address) -> Result<Proof> {
+    if address.is_whole()
+        && let Slot::Present(sum) = sums.slot(address.index)?
+    {
+        return Ok(Proof::Block(sum));
+    }
+    let pieces = Pieces::read(piece_file, address)?;
+    if pieces.are_present() {
+        return Ok(Proof::Pieces(pieces));
+    }
+    Ok(match sums.slot(address.index)? {
+        Slot::Present(sum) => Proof::Block(sum),
+        slot => Proof::None { needs_repair: slot == Slot::Damaged || pieces.need_repair() },
+    })
+}
+
+fn read_open(directory: &Directory, space: &Space, entry: &OpenEntry, address: &Address) -> Result<Found<Block>> {
+    let index_span = Span::start(Op::DiskReadIndex);
+    let proof = find_proof(&entry.sums, entry.pieces.as_ref(), address)?;
+    drop(index_span);
+    let (checked, block) = match proof {
+        Proof::None { needs_repair } => {
+            space.index.set_damaged(address, needs_repair);
             return Ok(Found::Nothing);
         }
+        Proof::Pieces(pieces) => (*address, read_pieces(directory, &entry.data, address, &pieces)?),
+        Proof::Block(sum) => (address.whole(), read_block(directory, &entry.data, &address.whole(), sum)?),
     };
-    drop(index_span);
-    let Some(block) = read_block(directory, &files.data, address, sum)? else {
-        return discard(directory, space, &sums, Fault::Block(*address));
+    let Some(block) = block else {
+        if !entry.is_unchanged() {
+            return Ok(Found::Nothing);
+        }
+        return discard(directory, space, &entry.sums, Fault::At(checked));
     };
-    space.note_hit(key, Usage::of(&sums.stat), &sums.file);
-    Ok(Found::Sound(block))
+    space.note_hit(address.key, Usage::of(&entry.sums.stat), &entry.sums.file);
+    if checked == *address {
+        return Ok(Found::Sound(block));
+    }
+    // The block was stored without checksums for its pieces. If they cannot be added, it is read whole again.
+    let _ = add_piece_checksums(directory, space, &entry.sums, &checked, &block);
+    let start = (address.offset() - checked.offset()) as usize;
+    let part = block.data().get(start..start + address.length());
+    Ok(part.map_or(Found::Nothing, |part| Found::Sound(Block::from_source(address, part.to_vec()))))
+}
+
+fn add_piece_checksums(
+    directory: &Directory,
+    space: &Space,
+    sums: &Sums,
+    address: &Address,
+    block: &Block,
+) -> Result<()> {
+    let file = directory.create_part(address.key, Part::Pieces)?;
+    // Otherwise the file may belong to a newer entry, which lacks this block.
+    if !sums.is_evicted()? {
+        let bytes_before = allocated(&[&file])?;
+        Pieces::of(address, block.data()).write(&file)?;
+        space.reuse(directory, address.key).commit(allocated(&[&file])?.saturating_sub(bytes_before));
+    }
+    Ok(())
+}
+
+fn allocated(files: &[&File]) -> Result<u64> {
+    files.iter().map(|file| Ok(Usage::of(&fstat(file)?).bytes)).sum()
+}
+
+fn mark_damaged(directory: &Directory, address: &Address) -> Result<()> {
+    let sums = Sums::open(directory, address.key, OFlags::RDWR)?.ok_or(ErrorKind::NotFound)?;
+    if sums.slot(address.index)?.is_present() {
+        sums.set(address.index, Slot::Damaged)?;
+    }
+    if let Some(file) = directory.open_part(address.key, Part::Pieces, OFlags::RDWR)? {
+        let mut pieces = Pieces::read(Some(&file), address)?;
+        pieces.mark_damaged();
+        pieces.write(&file)?;
+    }
+    Ok(())
 }
 
 /// Takes out what is wrong, and tells whether that was damage.
@@ -87,9 +175,8 @@ fn discard<T>(directory: &Directory, space: &Space, sums: &Sums, fault: Fault) -
     if sums.is_evicted()? {
         return Ok(Found::Nothing);
     }
-    let mark = |index| Sums::open(directory, key, OFlags::RDWR).ok()??.set(index, Slot::Damaged).ok();
     match fault {
-        Fault::Block(address) if mark(address.index).is_some() => space.index.set_damaged(&address, true),
+        Fault::At(address) if mark_damaged(directory, &address).is_ok() => space.index.set_damaged(&address, true),
         _ => {
             // The reader of another block may have found the same, and its writer replaced the entry by now.
             let _lock = directory.locks.lock_entry(key);
@@ -102,7 +189,7 @@ fn discard<T>(directory: &Directory, space: &Space, sums: &Sums, fault: Fault) -
     Ok(if fault == Fault::NoData { Found::Nothing } else { Found::Damaged })
 }
 
-/// Checks the blocks that are listed as present, up to the first that is wrong.
+/// Checks the blocks and pieces that are listed as present, up to the first that is wrong.
 fn find_fault(directory: &Directory, sums: &Sums) -> Result<Option<Fault>> {
     let Some(data) = directory.open_part(sums.key(), Part::Data, directory.direct)? else {
         return Ok(Some(Fault::NoData));
@@ -111,28 +198,51 @@ fn find_fault(directory: &Directory, sums: &Sums) -> Result<Option<Fault>> {
     if sums.file_size() != Some(file_size) {
         return Ok(Some(Fault::Entry));
     }
-    for index in 0..file_size.div_ceil(BLOCK_SIZE) {
-        let address = Address::in_file(sums.key(), file_size, index);
-        if let Slot::Present(sum) = sums.slot(index)?
-            && read_block(directory, &data, &address, sum)?.is_none()
-        {
-            return Ok(Some(Fault::Block(address)));
+    let piece_file = directory.open_part(sums.key(), Part::Pieces, OFlags::RDONLY)?;
+    for address in blocks(sums.key(), file_size) {
+        let pieces = Pieces::read(piece_file.as_ref(), &address)?;
+        let is_sound = match sums.slot(address.index)? {
+            Slot::Present(sum) => match read_block(directory, &data, &address, sum)? {
+                Some(block) => pieces.block_checksum() == Some(sum) || pieces.agree_with(block.data()),
+                None => false,
+            },
+            _ if pieces.present_bytes() == 0 => true,
+            _ => read_pieces(directory, &data, &address, &pieces)?.is_some(),
+        };
+        if !is_sound {
+            return Ok(Some(Fault::At(address)));
         }
         directory.watchdog.note_progress();
     }
     Ok(None)
 }
 
-fn slot(directory: &Directory, address: &Address, file_size: u64) -> Option<Slot> {
-    Sums::open_for(directory, address.key, file_size, OFlags::RDONLY).ok()??.slot(address.index).ok()
+fn stored_proof(directory: &Directory, address: &Address, file_size: u64) -> Option<Proof> {
+    let sums = Sums::open_for(directory, address.key, file_size, OFlags::RDONLY).ok()??;
+    let piece_file = directory.open_part(address.key, Part::Pieces, OFlags::RDONLY).ok()?;
+    find_proof(&sums, piece_file.as_ref(), address).ok()
 }
 
 pub fn has(directory: &Directory, address: &Address, file_size: u64) -> bool {
-    matches!(slot(directory, address, file_size), Some(Slot::Present(_)))
+    matches!(stored_proof(directory, address, file_size), Some(Proof::Block(_) | Proof::Pieces(_)))
 }
 
-pub fn cached_bytes(directory: &Directory, key: Key, file_size: u64) -> Option<u64> {
-    Sums::open_for(directory, key, file_size, OFlags::RDONLY).ok()??.present_bytes().ok()
+pub fn has_whole(directory: &Directory, key: Key, file_size: u64) -> bool {
+    matches!(Sums::open_for(directory, key, file_size, OFlags::RDONLY), Ok(Some(sums)) if sums.is_complete())
+}
+
+pub fn cached_bytes(directory: &Directory, key: Key, file_size: u64) -> Result<u64> {
+    let Some(sums) = Sums::open_for(directory, key, file_size, OFlags::RDONLY)? else { return Ok(0) };
+    let piece_file = directory.open_part(key, Part::Pieces, OFlags::RDONLY)?;
+    let mut bytes = 0;
+    for (address, slot) in blocks(key, file_size).zip(sums.slots()?) {
+        bytes += match slot {
+            Slot::Present(_) => address.length() as u64,
+            _ => Pieces::read(piece_file.as_ref(), &address)?.present_bytes(),
+        };
+        directory.watchdog.note_progress();
+    }
+    Ok(bytes)
 }
 
 pub fn write(
@@ -143,38 +253,54 @@ pub fn write(
     block: &Block,
     admission: Admission,
 ) -> Result<bool> {
-    let (key, length) = (address.key, block.data().len());
+    let key = address.key;
+    let length = block.data().len();
+    let is_repair = || matches!(stored_proof(directory, address, file_size), Some(Proof::None { needs_repair: true }));
     let room = match space.reserve(directory, key, most_bytes(length), admission)? {
         Some(room) => room,
-        None if slot(directory, address, file_size) == Some(Slot::Damaged) => space.reuse(directory, key),
+        None if is_repair() => space.reuse(directory, key),
         None => return Ok(false),
     };
+    let pieces = Pieces::of(address, block.data());
     let Some(_lock) = directory.locks.lock_entry(key) else { return Ok(false) };
-    let allocated = |sums: &Stat, data: &Stat| Usage::of(sums).bytes + Usage::of(data).bytes;
-    let (bytes_before, (sums, data, data_before)) = match open_to_write(directory, key, file_size)? {
-        Some(entry) => (allocated(&entry.0.stat, &entry.2), entry),
-        None => match create(directory, key, file_size) {
-            Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(false),
-            created => (0, created?),
-        },
+    let existing = open_to_write(directory, key, file_size)?;
+    let is_new = existing.is_none();
+    let (sums, data, data_before) = match existing.map_or_else(|| create(directory, key, file_size), Ok) {
+        Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(false),
+        opened => opened?,
+    };
+    let piece_file = directory.create_part(key, Part::Pieces)?;
+    let bytes_before = if is_new {
+        0
+    } else {
+        Usage::of(&sums.stat).bytes + Usage::of(&data_before).bytes + allocated(&[&piece_file])?
     };
     {
         let _span = Span::start(Op::DiskWriteData);
         io::write(&data, directory.direct, address.offset(), length, |buffer| buffer.extend_from_slice(block.data()))?;
     }
     let _span = Span::start(Op::DiskWriteIndex);
-    sums.set(address.index, Slot::Present(block.checksum()))?;
-    let (data_after, sums_after) = (fstat(&data)?, fstat(&sums.file)?);
+    let mut block_pieces = Pieces::read(Some(&piece_file).filter(|_| !address.is_whole()), &address.whole())?;
+    block_pieces.overlay(&pieces);
+    if let Some(sum) = block_pieces.block_checksum() {
+        sums.set(address.index, Slot::Present(sum))?;
+    }
+    pieces.write(&piece_file)?;
+    let data_after = fstat(&data)?;
     if data_after.st_nlink == 0 {
         // Evicted meanwhile, perhaps before there were checksums to take along.
         space.evict(directory, key);
         space.request_rescan();
         return Ok(false);
     }
-    if sums.stamp_matches(&data_before) {
+    if !address.is_whole() {
+        // This write may have completed a block whose other pieces it knows only by their checksums.
+        sums.clear_stamp()?;
+    } else if sums.stamp_matches(&data_before) {
         sums.set_stamp(&data_after)?;
     }
-    room.commit(allocated(&sums_after, &data_after).saturating_sub(bytes_before));
+    let bytes_after = Usage::of(&data_after).bytes + allocated(&[&sums.file, &piece_file])?;
+    room.commit(bytes_after.saturating_sub(bytes_before));
     space.index.set_damaged(address, false);
     Ok(true)
 }

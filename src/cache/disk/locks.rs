@@ -4,6 +4,7 @@
 //! for, and the kernel frees those of a dead one. They only save work: checksums keep us right.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::pieces;
 use super::watchdog::Watchdog;
 use crate::cache::{Address, Key};
 use crate::source::process_status;
@@ -23,7 +25,7 @@ const STUCK_PERIOD: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(4);
 const MAX_HELD: usize = 512;
 /// Odd, so that it is no key's.
-const PINS: u64 = 1;
+const PINS: Range<u64> = 1..2;
 
 pub struct Locks {
     file: File,
@@ -31,14 +33,14 @@ pub struct Locks {
     entries: [Mutex<()>; 64],
     stuck: Mutex<Vec<(i32, Instant)>>,
     watchdog: Arc<Watchdog>,
-    /// Positions that could not be unlocked while the disk hung.
-    postponed: Mutex<Vec<u64>>,
+    /// Bytes that could not be unlocked while the disk hung.
+    postponed: Mutex<Vec<Range<u64>>>,
 }
 
 /// Held by this process until dropped.
 pub struct FileLock {
     locks: Arc<Locks>,
-    position: u64,
+    bytes: Range<u64>,
 }
 
 /// Another process holds it.
@@ -48,9 +50,17 @@ pub fn byte_range(kind: i32, start: u64, length: u64) -> libc::flock {
     libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: start as _, l_len: length as _, l_pid: 0 }
 }
 
-/// Slot 0 of a key is its entry, and the rest are its blocks. Even, so that neighbours never merge.
-fn position(key: Key, slot: u64) -> u64 {
-    (key.prefix() >> 3).wrapping_add(slot) * 2
+/// The byte that stands for a key's entry. It is even.
+fn entry_byte(key: Key) -> Range<u64> {
+    let start = (key.prefix() >> 3) * 2;
+    start..start + 1
+}
+
+/// A byte for each piece, so that only fetches that overlap wait for each other.
+fn piece_bytes(address: &Address) -> Range<u64> {
+    let first = entry_byte(address.key).start + 2;
+    let pieces = if address.large_file_size().is_some() { pieces::numbers(address) } else { 0..1 };
+    first + pieces.start..first + pieces.end
 }
 
 impl Locks {
@@ -64,11 +74,11 @@ impl Locks {
     }
 
     pub fn try_lock_block(self: &Arc<Self>, address: &Address) -> Result<FileLock, Contended> {
-        self.try_lock(libc::F_WRLCK, position(address.key, address.index + 1))
+        self.try_lock(libc::F_WRLCK, piece_bytes(address))
     }
 
     pub fn lock_block(self: &Arc<Self>, address: &Address) -> Option<FileLock> {
-        self.wait_for(libc::F_WRLCK, position(address.key, address.index + 1))
+        self.wait_for(libc::F_WRLCK, piece_bytes(address))
     }
 
     /// For changing the pins. The caller keeps this process's other threads out.
@@ -90,42 +100,47 @@ impl Locks {
             start_waiting();
             self.watchdog.lock(among_threads)
         })?;
-        let lock = self.try_lock(libc::F_WRLCK, position(key, 0)).ok().or_else(|| {
+        let lock = self.try_lock(libc::F_WRLCK, entry_byte(key)).ok().or_else(|| {
             start_waiting();
-            self.wait_for(libc::F_WRLCK, position(key, 0))
+            self.wait_for(libc::F_WRLCK, entry_byte(key))
         });
         Some((lock?, guard))
     }
 
     pub fn release_postponed(&self) {
         let postponed = std::mem::take(&mut *self.postponed.lock());
-        postponed.into_iter().for_each(|position| self.unlock(position));
+        postponed.into_iter().for_each(|bytes| self.unlock(bytes));
     }
 
-    fn unlock(&self, position: u64) {
+    fn unlock(&self, bytes: Range<u64>) {
         match self.watchdog.enter() {
             // If it cannot be unlocked, others wait out their patience.
-            Some(_call) => _ = fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(libc::F_UNLCK, position, 1))),
-            None => self.postponed.lock().push(position),
+            Some(_call) => {
+                _ = fcntl(
+                    &self.file,
+                    FcntlArg::F_SETLK(&byte_range(libc::F_UNLCK, bytes.start, bytes.end - bytes.start)),
+                )
+            }
+            None => self.postponed.lock().push(bytes),
         }
     }
 
-    fn try_lock(self: &Arc<Self>, kind: i32, position: u64) -> Result<FileLock, Contended> {
-        match fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(kind, position, 1))) {
+    fn try_lock(self: &Arc<Self>, kind: i32, bytes: Range<u64>) -> Result<FileLock, Contended> {
+        match fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(kind, bytes.start, bytes.end - bytes.start))) {
             Err(Errno::EAGAIN | Errno::EACCES) => Err(Contended),
             // Where locks do not work, each process goes its own way.
-            _ => Ok(FileLock { locks: self.clone(), position }),
+            _ => Ok(FileLock { locks: self.clone(), bytes }),
         }
     }
 
-    fn wait_for(self: &Arc<Self>, kind: i32, position: u64) -> Option<FileLock> {
+    fn wait_for(self: &Arc<Self>, kind: i32, bytes: Range<u64>) -> Option<FileLock> {
         let (began, mut pause) = (Instant::now(), Duration::from_micros(250));
         while !self.watchdog.is_hung() {
-            if let Ok(lock) = self.try_lock(kind, position) {
+            if let Ok(lock) = self.try_lock(kind, bytes.clone()) {
                 return Some(lock);
             }
             self.watchdog.note_progress();
-            let mut holder = byte_range(kind, position, 1);
+            let mut holder = byte_range(kind, bytes.start, bytes.end - bytes.start);
             fcntl(&self.file, FcntlArg::F_GETLK(&mut holder)).ok()?;
             if i32::from(holder.l_type) != libc::F_UNLCK && pause == LONGEST_PAUSE && self.is_stuck(holder.l_pid, began)
             {
@@ -161,6 +176,6 @@ impl FileLock {
 
 impl Drop for FileLock {
     fn drop(&mut self) {
-        self.locks.unlock(self.position);
+        self.locks.unlock(self.bytes.clone());
     }
 }

@@ -85,7 +85,8 @@ fn is_sound(directory: &Directory, key: Key) -> std::io::Result<bool> {
     // One file without the other is no entry, and so no damage: each eviction passes through that state,
     // and so does a writer, who holds the lock meanwhile.
     if let Some(_lock) = directory.locks.lock_entry(key)
-        && directory.stat(key, Part::Sums).is_ok() != directory.stat(key, Part::Data).is_ok()
+        && (directory.stat(key, Part::Sums).is_err() || directory.stat(key, Part::Data).is_err())
+        && directory.stat(key, Part::Small).is_err()
     {
         directory.entry(key).remove();
     }

@@ -17,6 +17,7 @@ pub mod ledger;
 mod locks;
 pub mod maintenance;
 mod open_files;
+pub mod pieces;
 pub mod pins;
 mod small;
 mod space;
@@ -171,7 +172,11 @@ impl Disk {
     pub fn has_whole(&self, key: Key, size: u64) -> bool {
         // Each open of a live mount asks, and the way to a helper and back would cost more than the rest of it.
         let is_known = || self.if_working(|directory| directory.is_known_to_have(key, Part::Small)) == Some(true);
-        size > 0 && (is_known() || self.on_helper(move |disk| disk.cached_bytes(key, size)) == Some(size))
+        let look = move |directory: &Directory| match size {
+            ..=BLOCK_SIZE => directory.stat(key, Part::Small).is_ok(),
+            _ => large::has_whole(directory, key, size),
+        };
+        size > 0 && (is_known() || self.on_helper(move |disk| disk.if_working(look)) == Some(Some(true)))
     }
 
     /// How much of each file seems to be there. Reads none of their data. `None` if the disk hangs.
@@ -186,7 +191,7 @@ impl Disk {
     fn cached_bytes(&self, key: Key, size: u64) -> u64 {
         let cached = |directory: &Directory| match size {
             ..=BLOCK_SIZE => directory.stat(key, Part::Small).ok().map(|_| size),
-            _ => large::cached_bytes(directory, key, size),
+            _ => large::cached_bytes(directory, key, size).ok(),
         };
         self.if_working(cached).flatten().unwrap_or(0)
     }
@@ -252,7 +257,17 @@ impl Disk {
         is_usable && self.space.awaits_scan_for(blocks as u64 * large::most_bytes(BLOCK_SIZE as usize))
     }
 
-    fn is_bypassed(&self) -> bool {
+    /// Tells that a call has outlasted its caller's deadline. No I/O.
+    pub fn timed_out(&self) {
+        self.reads.failed();
+        self.writes.failed();
+        Tier::Disk.count_error();
+        Tier::Disk.note_error(&hung().to_string());
+        Tier::Disk.set_bypassed(self.is_bypassed());
+    }
+
+    /// Whether the disk hangs or keeps failing. No I/O.
+    pub fn is_bypassed(&self) -> bool {
         self.watchdog.is_hung() || self.reads.is_tripped() || self.writes.is_tripped()
     }
 

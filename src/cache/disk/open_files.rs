@@ -6,13 +6,23 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use rustix::process::{Resource, getrlimit};
 
+use super::sums::Sums;
 use crate::cache::Key;
 
-/// Either may have been unlinked since it was opened.
+/// Any of them may have been unlinked since it was opened.
 pub struct OpenEntry {
-    pub key: Key,
-    pub sums: Arc<File>,
+    pub sums: Sums,
+    pub pieces: Option<File>,
     pub data: File,
+}
+
+impl OpenEntry {
+    /// Whether the files still have their names, their lengths and a sound header.
+    pub fn is_unchanged(&self) -> bool {
+        let Ok(sums) = Sums::read(self.sums.key(), self.sums.file.clone()) else { return false };
+        let Ok(data) = rustix::fs::fstat(&self.data) else { return false };
+        sums.stat.st_nlink > 0 && data.st_nlink > 0 && sums.file_size() == Some(data.st_size as u64)
+    }
 }
 
 /// Each key has one place, which it takes from whoever had it.
@@ -31,11 +41,11 @@ impl OpenFiles {
     }
 
     pub fn get(&self, key: Key) -> Option<Arc<OpenEntry>> {
-        self.place(key).load_full().filter(|entry| entry.key == key)
+        self.place(key).load_full().filter(|entry| entry.sums.key() == key)
     }
 
     pub fn keep(&self, entry: Arc<OpenEntry>) {
-        self.place(entry.key).store(Some(entry));
+        self.place(entry.sums.key()).store(Some(entry));
     }
 
     pub fn close(&self, key: Key) {

@@ -13,11 +13,12 @@ use rustix::fs::{OFlags, Stat, fstat};
 
 use super::directory::{Directory, Part};
 use crate::cache::block::{checksum, number_at};
-use crate::cache::{Address, BLOCK_SIZE, Key};
+use crate::cache::{BLOCK_SIZE, Key};
 
 const MAGIC: [u8; 8] = *b"warmsum\x01";
 const STAMP_OFFSET: usize = 24;
 const HEADER_SIZE: usize = 32;
+const NO_STAMP: u64 = 0;
 const ABSENT: u64 = 0;
 const DAMAGED: u64 = u64::MAX;
 
@@ -30,7 +31,20 @@ pub enum Slot {
 }
 
 impl Slot {
-    fn decode(bytes: [u8; 8]) -> Self {
+    pub fn is_present(self) -> bool {
+        matches!(self, Self::Present(_))
+    }
+
+    pub fn encode(self) -> [u8; 8] {
+        let value = match self {
+            Self::Present(sum) => sum,
+            Self::Absent => ABSENT,
+            Self::Damaged => DAMAGED,
+        };
+        value.to_le_bytes()
+    }
+
+    pub fn decode(bytes: [u8; 8]) -> Self {
         match u64::from_le_bytes(bytes) {
             ABSENT => Self::Absent,
             DAMAGED => Self::Damaged,
@@ -120,30 +134,19 @@ impl Sums {
     }
 
     pub fn set(&self, index: u64, slot: Slot) -> Result<()> {
-        let value = match slot {
-            Slot::Present(sum) => sum,
-            Slot::Absent => ABSENT,
-            Slot::Damaged => DAMAGED,
-        };
-        self.file.write_all_at(&value.to_le_bytes(), slot_offset(index))
+        self.file.write_all_at(&slot.encode(), slot_offset(index))
     }
 
-    /// How many bytes the blocks that are present hold.
-    pub fn present_bytes(&self) -> Result<u64> {
-        let file_size = self.file_size().unwrap_or(0);
-        let (blocks, mut chunk, mut bytes) = (file_size.div_ceil(BLOCK_SIZE), [[0; 8]; 512], 0);
-        for first in (0..blocks).step_by(chunk.len()) {
-            let chunk = &mut chunk[..(blocks - first).min(512) as usize];
-            self.file.read_exact_at(chunk.as_flattened_mut(), slot_offset(first))?;
-            let present = (first..).zip(&*chunk).filter(|(_, slot)| matches!(Slot::decode(**slot), Slot::Present(_)));
-            bytes +=
-                present.map(|(index, _)| Address::in_file(self.key, file_size, index).length() as u64).sum::<u64>();
-        }
-        Ok(bytes)
+    /// One for each block. None if the header is damaged.
+    pub fn slots(&self) -> Result<Vec<Slot>> {
+        let blocks = self.file_size().unwrap_or(0).div_ceil(BLOCK_SIZE);
+        let mut bytes = vec![[0; 8]; blocks as usize];
+        self.file.read_exact_at(bytes.as_flattened_mut(), slot_offset(0))?;
+        Ok(bytes.into_iter().map(Slot::decode).collect())
     }
 
     pub fn is_complete(&self) -> bool {
-        self.present_bytes().is_ok_and(|bytes| Some(bytes) == self.file_size())
+        self.header.is_some() && self.slots().is_ok_and(|slots| slots.into_iter().all(Slot::is_present))
     }
 
     /// Eviction takes the checksums first, so a data file that disagrees with these may be gone or a newer one.
@@ -153,6 +156,13 @@ impl Sums {
 
     pub fn stamp_matches(&self, data: &Stat) -> bool {
         self.header.is_some_and(|(_, stamp)| stamp == stamp_of(data))
+    }
+
+    pub fn clear_stamp(&self) -> Result<()> {
+        if self.header.is_some_and(|(_, stamp)| stamp == NO_STAMP) {
+            return Ok(());
+        }
+        self.file.write_all_at(&NO_STAMP.to_le_bytes(), STAMP_OFFSET as u64)
     }
 
     pub fn set_stamp(&self, data: &Stat) -> Result<()> {

@@ -26,7 +26,7 @@ use crate::stats::Tier;
 
 const SCAN_PATIENCE: Duration = Duration::from_secs(60);
 const RESERVE_ATTEMPTS: usize = 4;
-const FILES_PER_WRITE: i128 = 2;
+const FILES_PER_WRITE: i128 = 3;
 /// Between two measurements a process takes at most this part of the free room, so many can do so at once.
 const UNMEASURED_PART: u64 = 64;
 const MAX_UNMEASURED_BYTES: u64 = 64 << 20;

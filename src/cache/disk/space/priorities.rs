@@ -10,7 +10,7 @@ use crate::cache::block::TRAILER_SIZE;
 use crate::cache::disk::directory::Directory;
 use crate::cache::disk::pins::{self, PinLog, RECORD_SIZE, Record};
 use crate::cache::disk::volume::{Headroom, at_least_zero, cost};
-use crate::cache::disk::{hung, sums};
+use crate::cache::disk::{hung, pieces, sums};
 use crate::cache::{BLOCK_SIZE, Key};
 use crate::text::size;
 
@@ -40,7 +40,7 @@ fn footprint(size: u64) -> (u64, u64) {
         (cost(size + TRAILER_SIZE as u64) + RECORD_SIZE, 1)
     } else {
         // One more page for the filesystem's map of the data.
-        (cost(size).saturating_add(cost(sums::length(size)) + RECORD_SIZE + 4096), 2)
+        (cost(size).saturating_add(cost(sums::length(size)) + cost(pieces::length(size)) + RECORD_SIZE + 4096), 3)
     }
 }
 
