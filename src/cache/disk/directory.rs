@@ -25,6 +25,7 @@ use super::volume::{self, Usage};
 use super::watchdog::Watchdog;
 use crate::cache::Key;
 use crate::clock::wall_ns;
+use crate::source::Filesystem;
 
 /// Not a bare "v1", which a user may well have in the directory that they give us.
 const VERSION: &str = "mount-v1";
@@ -64,6 +65,7 @@ pub struct Directory {
     pub watchdog: Arc<Watchdog>,
     /// `O_DIRECT` where the filesystem takes it.
     pub direct: OFlags,
+    pub is_local: bool,
 }
 
 /// The files of one key, as they were found.
@@ -136,7 +138,8 @@ impl Directory {
         let shared_file = |name| open_at(&root, name, OFlags::RDWR | OFlags::CREATE);
         let (ledger, locks) = (Ledger::join(shared_file(LEDGER)?)?, Locks::new(shared_file(LOCKS)?, watchdog.clone()));
         let direct = if open_at(&root, LEDGER, OFlags::DIRECT).is_ok() { OFlags::DIRECT } else { OFlags::empty() };
-        Ok(Self { root, ledger, locks, open_files: OpenFiles::default(), watchdog: watchdog.clone(), direct })
+        let is_local = Filesystem::of(&root)? == Filesystem::Local;
+        Ok(Self { is_local, root, ledger, locks, open_files: OpenFiles::default(), watchdog: watchdog.clone(), direct })
     }
 
     /// Whether the files that we hold open are still the ones in `cache_dir`.
@@ -172,6 +175,16 @@ impl Directory {
     pub fn is_known_to_have(&self, key: Key, part: Part) -> bool {
         let (name, flags) = (Name::new(key, part.suffix()), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC);
         fs::openat2(&self.root, name.as_str(), flags, Mode::empty(), fs::ResolveFlags::CACHED).is_ok()
+    }
+
+    /// `None` where the disk would have to be asked. Opening a file on a network or FUSE filesystem always asks.
+    pub fn open_without_waiting(&self, key: Key, part: Part) -> Option<File> {
+        if !self.is_local {
+            return None;
+        }
+        let name = Name::new(key, part.suffix());
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NOATIME | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        fs::openat2(&self.root, name.as_str(), flags, Mode::empty(), fs::ResolveFlags::CACHED).ok().map(File::from)
     }
 
     pub fn open_name(&self, name: &str, flags: OFlags) -> rustix::io::Result<File> {

@@ -15,7 +15,7 @@ use super::directory::{Directory, Part};
 use super::open_files::OpenEntry;
 use super::pieces::Pieces;
 use super::space::Space;
-use super::sums::{Slot, Sums, stamp_of};
+use super::sums::{self, Slot, Sums, stamp_of};
 use super::volume::Usage;
 use super::{Found, io};
 use crate::cache::store::Admission;
@@ -229,6 +229,12 @@ pub fn has(directory: &Directory, address: &Address, file_size: u64) -> bool {
 
 pub fn has_whole(directory: &Directory, key: Key, file_size: u64) -> bool {
     matches!(Sums::open_for(directory, key, file_size, OFlags::RDONLY), Ok(Some(sums)) if sums.is_complete())
+}
+
+/// Goes only by what the kernel has in memory.
+pub fn is_known_whole(directory: &Directory, key: Key, file_size: u64) -> bool {
+    let file = directory.open_without_waiting(key, Part::Sums);
+    file.is_some_and(|file| sums::is_known_complete(&file, key, file_size))
 }
 
 pub fn cached_bytes(directory: &Directory, key: Key, file_size: u64) -> Result<u64> {

@@ -52,7 +52,6 @@ use super::policy::Eviction;
 use super::store::{PutError, PutErrorKind};
 use super::{Address, BLOCK_SIZE, Key};
 use crate::clock::wall_ns;
-use crate::source::Filesystem;
 use crate::stats::Tier;
 
 /// A call that takes longer counts against the disk like a failure.
@@ -125,7 +124,7 @@ impl Disk {
 
     fn open_directory(&self) -> std::io::Result<()> {
         let directory = Directory::open(&self.cache_dir, &self.watchdog)?;
-        if Filesystem::of(&directory.root)? != Filesystem::Local {
+        if !directory.is_local {
             log::warn!(
                 "the cache directory {} is on a network or FUSE filesystem, which is slow; put --cache-dir on a local disk",
                 self.cache_dir.display()
@@ -177,6 +176,16 @@ impl Disk {
             _ => large::has_whole(directory, key, size),
         };
         size > 0 && (is_known() || self.on_helper(move |disk| disk.if_working(look)) == Some(Some(true)))
+    }
+
+    /// Like [`Disk::has_whole`], but never waits for the disk: false if only the disk could tell.
+    pub fn is_known_whole(&self, key: Key, size: u64) -> bool {
+        let is_known = |directory: &Directory| match size {
+            0 => false,
+            1..=BLOCK_SIZE => directory.is_known_to_have(key, Part::Small),
+            _ => large::is_known_whole(directory, key, size),
+        };
+        self.if_working(is_known) == Some(true)
     }
 
     /// How much of each file seems to be there. Reads none of their data. `None` if the disk hangs.

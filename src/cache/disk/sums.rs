@@ -5,11 +5,12 @@
 //! its present blocks were known to be right. While it matches, passthrough need not read them again.
 
 use std::fs::File;
-use std::io::Result;
+use std::io::{IoSliceMut, Result};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock};
 
 use rustix::fs::{OFlags, Stat, fstat};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 use super::directory::{Directory, Part};
 use crate::cache::block::{checksum, number_at};
@@ -81,6 +82,24 @@ fn decode_header(key: Key, bytes: &[u8], own_length: u64) -> Option<(u64, u64)> 
     let file_size = number_at(bytes, MAGIC.len())?;
     let sound = bytes.starts_with(header(key, file_size).as_flattened()) && own_length == length(file_size);
     Some((file_size, number_at(bytes, STAMP_OFFSET).filter(|_| sound)?))
+}
+
+/// Whether the checksum file lists every block. False if it is not in the page cache.
+pub fn is_known_complete(file: &File, key: Key, file_size: u64) -> bool {
+    let own_length = length(file_size);
+    if !file.metadata().is_ok_and(|found| found.len() == own_length) {
+        return false;
+    }
+    let mut bytes = vec![0; own_length as usize];
+    let read = match preadv2(file, &mut [IoSliceMut::new(&mut bytes)], 0, ReadWriteFlags::NOWAIT) {
+        // Such as tmpfs, which has no disk to wait for.
+        Err(Errno::OPNOTSUPP) => rustix::io::pread(file, &mut bytes[..], 0),
+        read => read,
+    };
+    let (slots, _) = bytes[HEADER_SIZE..].as_chunks();
+    read == Ok(bytes.len())
+        && bytes.starts_with(header(key, file_size).as_flattened())
+        && slots.iter().all(|slot| Slot::decode(*slot).is_present())
 }
 
 pub fn stamp_of(data: &Stat) -> u64 {

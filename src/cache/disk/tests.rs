@@ -342,9 +342,10 @@ fn get_hits_if_all_its_pieces_are_there_however_they_were_stored() {
     put_part(&other, 2 * PIECE_SIZE..BLOCK_SIZE);
     assert!(hits(&disk, BLOCK_SIZE + 70_000..BLOCK_SIZE + 90_000) && hits(&disk, LARGE - 1..LARGE));
     assert!(!disk.has_whole(key(0), LARGE) && disk.verified_file(key(0), LARGE).is_none());
+    assert!(!disk.is_known_whole(key(0), LARGE));
     put_part(&disk, 0..1);
     assert!(hits(&disk, 0..BLOCK_SIZE) && disk.has_whole(key(0), LARGE));
-    assert!(disk.verified_file(key(0), LARGE).is_some());
+    assert!(disk.is_known_whole(key(0), LARGE) && disk.verified_file(key(0), LARGE).is_some());
     assert_eq!(maintenance::verify(cache.path()).unwrap().removed_entries, 0);
 }
 

@@ -19,6 +19,8 @@ pub enum MinFree {
     Share(f64),
     /// 5% of the disk, at most 10 GiB.
     Default,
+    /// The same, and no less than the cache takes: for a directory that the user did not choose.
+    HalfOfRoom,
 }
 
 impl MinFree {
@@ -27,7 +29,7 @@ impl MinFree {
         match self {
             Self::Bytes(bytes) => bytes,
             Self::Share(share) => (capacity as f64 * share) as u64,
-            Self::Default => (capacity / 20).min(10 << 30),
+            Self::Default | Self::HalfOfRoom => (capacity / 20).min(10 << 30),
         }
     }
 }

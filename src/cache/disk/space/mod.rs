@@ -271,7 +271,11 @@ impl Space {
     fn measure(&self, directory: &Directory, write: Option<Write>) -> Result<(u64, u64)> {
         let disk = Headroom::of(&fstatvfs(&directory.root)?, self.limits.min_free);
         let under = |cap| i128::from(cap) - i128::from(directory.ledger.total().bytes());
-        let under_cap = self.limits.size.map_or(i128::MAX, under);
+        let mut under_cap = self.limits.size.map_or(i128::MAX, under);
+        if self.limits.min_free == MinFree::HalfOfRoom {
+            let free = Headroom::of(&fstatvfs(&directory.root)?, MinFree::Bytes(0)).bytes;
+            under_cap = under_cap.min((free - i128::from(directory.ledger.total().bytes())) / 2);
+        }
         let room = under_cap.min(disk.bytes - i128::from(self.reserved.load(Relaxed)));
         let short = match write {
             Some(write) => (i128::from(write.bytes) - room, FILES_PER_WRITE - disk.files),
