@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::table::Table;
 use super::{Caller, Config, Notifier, Result};
+use crate::cache::Key;
 use crate::fetch::{CachedFile, Check, FetchError, Fetcher, Origin, SourceBytes};
 use crate::readahead::ReadAhead;
 use crate::source::{Attrs, Description, Source, SourceFile, User, Version};
@@ -25,12 +26,20 @@ pub trait Opener: Send + Sync + 'static {
 
     /// Readers were given bytes of the file, and a stricter check has since found another version.
     fn changed(&self) {}
+
+    /// A reader is about to be given bytes that may change without the file's version showing it.
+    fn may_change_unseen(&self) {}
 }
 
 impl Context {
     /// Whom to act as for a request.
     pub fn user(&self, caller: Caller) -> User {
         if self.config.allow_other { User::of(caller.uid, caller.gid, caller.tid) } else { User::default() }
+    }
+
+    /// The same for a read, which may go by the groups that the caller had a moment ago.
+    pub fn reader(&self, caller: Caller) -> User {
+        if self.config.allow_other { User::recently_of(caller.uid, caller.gid, caller.tid) } else { User::default() }
     }
 
     /// `is_reachable` says that the mode bits let others search every directory above the file.
@@ -41,10 +50,23 @@ impl Context {
         is_reachable: bool,
         opener: impl Opener,
     ) -> Arc<CachedFile> {
+        let key = self.config.keys.of_file(&self.source, &path, attrs);
+        self.cached_file_with_key(key, path, attrs, is_reachable, opener)
+    }
+
+    /// The same, for a caller who has kept the key.
+    pub fn cached_file_with_key(
+        &self,
+        key: Key,
+        path: Arc<Path>,
+        attrs: &Attrs,
+        is_reachable: bool,
+        opener: impl Opener,
+    ) -> Arc<CachedFile> {
         let (source, filesystem) = (self.source.clone(), self.source.filesystem(attrs));
         let origin = InSource(Arc::new(Versioned { version: source.version(attrs), source, filesystem, opener }));
         Arc::new(CachedFile {
-            key: self.config.keys.of_file(&self.source, &path, attrs),
+            key,
             size: attrs.size,
             path,
             is_public: is_reachable && attrs.others_may_read(),
@@ -83,16 +105,24 @@ impl<O: Opener> InSource<O> {
         length: usize,
         check: Check,
     ) -> std::result::Result<SourceBytes, FetchError> {
-        let (data, expected) = (file.read(offset, length), self.0.clone());
+        let expected = self.0.clone();
+        let is_stamped = file.stamp_next_write(expected.filesystem.mapped_writes, &expected.version, offset, length);
+        let data = file.read(offset, length);
         // An NFS client that has not heard of a truncation pads the file with zeros.
-        let may_be_padded = expected.filesystem.is_network && data.as_ref().is_ok_and(|data| data.ends_with(&[0]));
-        let has_attribute_cache = expected.filesystem.is_network || expected.filesystem.is_fuse;
+        let may_be_padded =
+            expected.filesystem.checks_at_open() && data.as_ref().is_ok_and(|data| data.ends_with(&[0]));
+        let has_attribute_cache = expected.filesystem.checks_at_open() || expected.filesystem.is_fuse;
         let is_strict = check == Check::Strict || may_be_padded || !has_attribute_cache;
         let found = if is_strict { file.stat_uncached() } else { file.stat_version() }?;
         if expected.source.version(&found) != expected.version {
             return Err(FetchError::Changed);
         }
         let data = Some(data?).filter(|data| data.len() == length).ok_or(FetchError::Changed)?;
+        if !is_stamped {
+            expected.opener.may_change_unseen();
+            // Good enough for whoever is waiting, but not for a cache.
+            return Ok(SourceBytes { data, confirm: Some(Box::new(|| false)) });
+        }
         // The source's client may have answered the quick check from its cache, while the bytes came from the server.
         let confirm = move || {
             let is_unchanged = file.stat_uncached().map(|found| expected.source.version(&found) == expected.version);

@@ -32,7 +32,7 @@ pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Op
 use crate::cache::{Key, Namespace};
 pub use crate::source::Result;
 use crate::source::access::ACCESS_ACL;
-use crate::source::{Attrs, Errno, Source, SourceFile, Timestamp, User};
+use crate::source::{Attrs, Errno, Source, SourceFile, Timestamp, User, Version};
 
 pub type Fs = dyn Filesystem;
 
@@ -65,6 +65,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// Whether a user needs the source's leave to open a file before they may have its cached bytes.
+    pub fn checks_hits(&self) -> bool {
+        self.allow_other
+    }
+
     /// Whether the kernel must be told of ACLs. A root with all its powers gets past them anyway.
     pub fn checks_acls(&self) -> bool {
         self.allow_other || !crate::source::daemon_overrides_permissions()
@@ -85,9 +90,24 @@ impl Keys {
         self.is_explicit || attrs.ctime != Timestamp::default()
     }
 
+    /// The version as keys cover it. A namespace that the user named is their word for which image this is.
+    fn version(&self, source: &Source, attrs: &Attrs) -> Version {
+        self.with_image(source, attrs, source.version(attrs))
+    }
+
+    fn with_image(&self, source: &Source, attrs: &Attrs, version: Version) -> Version {
+        let image = if self.is_explicit { 0 } else { source.image_identity(attrs) };
+        Version { inode: version.inode ^ image, ..version }
+    }
+
+    /// For the listing of the directory at `path`, which has `attrs` and is stored as `version`.
+    pub fn of_listing(&self, source: &Source, path: &Path, attrs: &Attrs, version: &Version) -> Key {
+        self.namespace.listing(path, &self.with_image(source, attrs, *version))
+    }
+
     fn of_file(&self, source: &Source, path: &Path, attrs: &Attrs) -> Key {
         let by_inode = attrs.is_hard_linked() && attrs.device == 0 && source.filesystem(attrs).has_stable_inodes;
-        let version = source.version(attrs);
+        let version = self.version(source, attrs);
         if by_inode { self.namespace.inode(&version) } else { self.namespace.file(path, &version) }
     }
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner,
-    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
-    ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow,
-    WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty,
+    ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
+    TimeOrNow, WriteFlags,
 };
 use rustix::fs::{OFlags, SeekFrom, Timespec, Timestamps};
 
@@ -31,6 +31,8 @@ pub struct Adapter {
     dispatcher: &'static Dispatcher,
     terms: Terms,
     ioctl: Ioctl,
+    /// Whether the kernel takes ENOSYS to mean that directories need no opening. Before Linux 5.1 it is an error.
+    can_skip_opendir: bool,
 }
 
 fn id(node: INodeNo) -> NodeId {
@@ -55,7 +57,7 @@ fn timespec(time: Option<TimeOrNow>) -> Timespec {
 
 impl Adapter {
     pub fn new(dispatcher: &'static Dispatcher, terms: Terms, ioctl: Ioctl) -> Self {
-        Self { fs: dispatcher.context.fs.clone(), dispatcher, terms, ioctl }
+        Self { fs: dispatcher.context.fs.clone(), dispatcher, terms, ioctl, can_skip_opendir: false }
     }
 
     /// A request about a node that always needs the source.
@@ -123,6 +125,7 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
+        self.can_skip_opendir = kernel.capabilities().contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
         // The kernel has these, and the values are within fuser's ranges.
         let _ = kernel.add_capabilities(self.terms.capabilities());
         let _ = (kernel.set_max_background(1024), kernel.set_max_write(super::buffers::MAX_WRITE));
@@ -148,6 +151,10 @@ impl Filesystem for Adapter {
         reply: ReplyIoctl,
     ) {
         self.dispatcher.note_id(request);
+        // Python asks this of each file that it opens, and the kernel cannot be told to stop asking us.
+        if command == libc::TCGETS as u32 {
+            return reply.error(fuser::Errno::ENOTTY);
+        }
         match (self.ioctl)(caller_of(request), command, input) {
             Ok(output) => reply.ioctl(0, &output),
             Err(errno) => reply.error(fuser::Errno::from_i32(errno.raw_os_error())),
@@ -200,7 +207,10 @@ impl Filesystem for Adapter {
     ) {
         let times =
             atime.or(mtime).map(|_| Timestamps { last_access: timespec(atime), last_modification: timespec(mtime) });
-        let (changes, handle) = (AttrChanges { mode, uid, gid, size, times }, handle.map(|handle| HandleId(handle.0)));
+        // Where every file is shown as the user's, a chown can only repeat that, and must not take a team's file away.
+        let (uid, gid) = if self.terms.maps_owners { (None, None) } else { (uid, gid) };
+        let changes = AttrChanges { mode, uid, gid, size, times };
+        let handle = handle.map(|handle| HandleId(handle.0));
         self.change(Op::Setattr, request, node, reply, move |fs, caller| {
             fs.set_attrs(caller, id(node), handle, &changes)
         });
@@ -454,7 +464,12 @@ impl Filesystem for Adapter {
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         if !self.fs.needs().sees_changes {
-            return reply.error(fuser::Errno::ENOSYS);
+            if self.can_skip_opendir {
+                return reply.error(fuser::Errno::ENOSYS);
+            }
+            // What a newer kernel assumes after ENOSYS.
+            return reply
+                .opened(FileHandle(HandleId::NONE.0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR);
         }
         self.dispatcher.begin(Op::Opendir, request, Subject::node(node), reply, |call| {
             call.answer_or(self.fs.try_open_directory(id(node)), move |fs, caller| fs.open_directory(caller, id(node)));

@@ -9,15 +9,16 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub const MAX_WRITE: u32 = 1 << 20;
-const PAGE: usize = 4096;
-const FUSER_BUFFER: Range<usize> = 16 << 20..(16 << 20) + 4 * PAGE;
+/// Holds any request but a write, and the headers of a write.
+const SMALL_REQUEST: usize = 16 << 10;
+const FUSER_BUFFER: Range<usize> = 16 << 20..(16 << 20) + SMALL_REQUEST;
 
 /// How much of each buffer a request can fill.
 static USED: AtomicUsize = AtomicUsize::new(0);
 
 /// Call it before fuser starts its threads.
 pub fn prepare(is_read_only: bool) {
-    USED.store(if is_read_only { 2 * PAGE } else { MAX_WRITE as usize + 2 * PAGE }, Relaxed);
+    USED.store(if is_read_only { SMALL_REQUEST } else { MAX_WRITE as usize + SMALL_REQUEST }, Relaxed);
 }
 
 /// Leaves the first `used` bytes of a zeroed buffer in memory, and not the rest of a huge page around them.
@@ -29,7 +30,9 @@ unsafe fn keep_in_memory(start: *mut u8, size: usize, used: usize) {
         for advice in [libc::MADV_NOHUGEPAGE, libc::MADV_DONTNEED] {
             libc::madvise(start.add(skipped).cast(), (size - skipped) / page * page, advice);
         }
-        (0..=used).step_by(PAGE).for_each(|offset| start.add(offset).write_volatile(0));
+        for offset in (0..used).step_by(page).chain([used]) {
+            start.add(offset).write_volatile(0);
+        }
         // Swapping and NUMA balancing would bring the faults back. Either call may be refused, and we go on.
         const MPOL_LOCAL: usize = 4;
         let first = start.map_addr(|address| address / page * page);

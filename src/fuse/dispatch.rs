@@ -153,6 +153,7 @@ impl Dispatcher {
         }
         let path = || self.context.fs.path_of(node, subject.name);
         let mut task = Task::start(op);
+        task.set_caller(caller.tid);
         task.describe(|args| (args.path, args.pid) = (path(), Some(self.process_of(caller.tid))));
         task.run_inline(|task| {
             let owed = Owed { task, reply, entry };

@@ -1,7 +1,7 @@
 //! An open directory of the source: the calls that take a name in it.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
@@ -15,8 +15,21 @@ use crate::stats::Op;
 
 pub struct SourceDir {
     directory: SourceFile,
-    /// For the stats of its children.
-    sync: AtFlags,
+    child_stats: Freshness,
+}
+
+#[derive(Clone, Copy)]
+enum Freshness {
+    Plain,
+    LikeOpen,
+    Uncached,
+}
+
+/// One entry of a directory.
+pub struct Listed<'a> {
+    pub name: &'a OsStr,
+    pub kind: Kind,
+    pub inode: u64,
 }
 
 /// What can be created without opening it.
@@ -59,7 +72,7 @@ impl Xattrs {
 
 impl From<SourceFile> for SourceDir {
     fn from(directory: SourceFile) -> Self {
-        Self { directory, sync: AtFlags::empty() }
+        Self { directory, child_stats: Freshness::Plain }
     }
 }
 
@@ -67,7 +80,12 @@ impl SourceDir {
     /// Has the source's client check what it remembers of the directory, and of each child that is asked for.
     pub fn uncached(self) -> Result<Self> {
         self.directory.stat_uncached()?;
-        Ok(Self { sync: AtFlags::STATX_FORCE_SYNC, ..self })
+        Ok(Self { child_stats: Freshness::Uncached, ..self })
+    }
+
+    /// Makes the stat of each child as fresh as an open of it would be.
+    pub fn like_open(self) -> Self {
+        Self { child_stats: Freshness::LikeOpen, ..self }
     }
 
     /// The same directory, for calls that act as `user`.
@@ -93,8 +111,20 @@ impl SourceDir {
     }
 
     pub fn stat_child(&self, name: &OsStr) -> Result<Attrs> {
+        let (root, dir) = (&self.directory.root, self.directory.descriptor());
+        self.call(Op::SourceStat, name, || match self.child_stats {
+            Freshness::Plain => root.stat(dir, name, AtFlags::empty(), ALL_ATTRS),
+            Freshness::LikeOpen => root.stat_like_open(dir, name),
+            Freshness::Uncached => root.stat(dir, name, AtFlags::STATX_FORCE_SYNC, ALL_ATTRS),
+        })
+    }
+
+    /// The same, and a descriptor through which the child can be opened without another walk of its path.
+    pub fn stat_and_hold_child(&self, name: &OsStr) -> Result<(Attrs, SourceFile)> {
         self.call(Op::SourceStat, name, || {
-            self.directory.root.stat(self.directory.descriptor(), name, self.sync, ALL_ATTRS)
+            let held = self.open(name, OFlags::PATH, Mode::empty())?;
+            let attrs = self.directory.root.stat(held.as_fd(), OsStr::new(""), AtFlags::empty(), ALL_ATTRS)?;
+            Ok((attrs, self.child(held, OFlags::PATH, name)))
         })
     }
 
@@ -147,19 +177,35 @@ impl SourceDir {
 
     /// Calls `each` for every entry but `.` and `..`.
     pub fn list(&self, mut each: impl FnMut(&OsStr, Kind)) -> Result<()> {
+        self.list_while(|name, kind| {
+            each(name, kind);
+            true
+        })
+    }
+
+    /// The same, until `each` returns false.
+    pub fn list_while(&self, mut each: impl FnMut(&OsStr, Kind) -> bool) -> Result<()> {
         self.directory.call(Op::SourceList, &self.directory.user, || {
             // Through the link and not ".", which would need the right to search as well as to read.
             let directory = open::again(self.directory.descriptor(), OFlags::RDONLY | OFlags::DIRECTORY)?;
-            let mut buffer = Vec::with_capacity(128 << 10);
-            let mut entries = RawDir::new(directory, buffer.spare_capacity_mut());
-            while let Some(entry) = entries.next().transpose()? {
-                let name = entry.file_name().to_bytes();
-                if name != b"." && name != b".." {
-                    each(OsStr::from_bytes(name), entry.file_type());
-                }
-            }
-            Ok(())
+            read_entries(directory.as_fd(), |entry| each(entry.name, entry.kind))
         })
+    }
+
+    /// Lists a directory that `Source::open_dir_to_list` gave. That works once.
+    pub fn list_opened(&self, mut each: impl FnMut(Listed)) -> Result<()> {
+        self.directory.call(Op::SourceList, &self.directory.user, || {
+            read_entries(self.directory.descriptor(), |entry| {
+                each(entry);
+                true
+            })
+        })
+    }
+
+    /// Waits until the changes that this machine is making in the directory have ended. The kernel holds the
+    /// directory's lock for each, and takes it to read names.
+    pub fn wait_for_changes(&self) {
+        let _ = self.list_while(|_, _| false);
     }
 
     /// Whether a subdirectory holds nothing but the names under which NFS and libfuse keep files that are
@@ -220,4 +266,16 @@ impl SourceDir {
         let rename = || fs::renameat_with(&self.directory.descriptor, name, &to.directory.descriptor, new_name, flags);
         self.call(Op::SourceChange, name, rename)
     }
+}
+
+fn read_entries(directory: BorrowedFd, mut each: impl FnMut(Listed) -> bool) -> Result<()> {
+    let mut buffer = Vec::with_capacity(128 << 10);
+    let mut entries = RawDir::new(directory, buffer.spare_capacity_mut());
+    while let Some(entry) = entries.next().transpose()? {
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        if name != "." && name != ".." && !each(Listed { name, kind: entry.file_type(), inode: entry.ino() }) {
+            break;
+        }
+    }
+    Ok(())
 }

@@ -10,7 +10,9 @@ mod descriptors;
 mod dir;
 mod file;
 mod filesystems;
+mod images;
 mod lock;
+mod mappings;
 mod mountinfo;
 mod open;
 mod process;
@@ -32,7 +34,7 @@ pub use rustix::io::Errno;
 
 pub use attrs::{Attrs, Kind, Timestamp, Version};
 pub use descriptors::Descriptors;
-pub use dir::{NewEntry, SourceDir, Xattrs};
+pub use dir::{Listed, NewEntry, SourceDir, Xattrs};
 pub use file::{AttrChanges, SourceFile};
 pub use filesystems::{Description, Filesystem};
 pub use lock::{LockKind, RangeLock};
@@ -87,6 +89,11 @@ impl Source {
     /// The filesystem that holds this file. It does no I/O and takes no lock.
     pub fn filesystem(&self, attrs: &Attrs) -> Description {
         self.root.filesystems.known().describe(attrs.device)
+    }
+
+    /// Tells the image that holds the file from others with the same timestamps. 0 for a file that is on none.
+    pub fn image_identity(&self, attrs: &Attrs) -> u64 {
+        self.root.filesystems.image_identity(attrs, || None)
     }
 
     /// By the kernel's table, without a call to the source.
@@ -158,16 +165,7 @@ impl Source {
 
     /// A stat in place of an open. NFS asks its server at each open, and otherwise keeps attributes for up to a minute.
     pub fn stat_like_open(&self, user: &User, path: &Path) -> Result<Attrs> {
-        self.stat_with(user, path, |dir, name| {
-            let stat = |is_network| {
-                let sync = if is_network { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() };
-                self.root.stat(dir, name, sync, ALL_ATTRS)
-            };
-            // Only a stat tells the device, and most files are on the root's.
-            let is_root_network = self.is_network();
-            let attrs = stat(is_root_network)?;
-            if !is_root_network && self.filesystem(&attrs).is_network { stat(true) } else { Ok(attrs) }
-        })
+        self.stat_with(user, path, |dir, name| self.root.stat_like_open(dir, name))
     }
 
     fn stat_with(&self, user: &User, path: &Path, stat: impl Fn(BorrowedFd, &OsStr) -> Result<Attrs>) -> Result<Attrs> {
@@ -193,7 +191,16 @@ impl Source {
     }
 
     pub fn open_dir(&self, user: &User, path: &Arc<Path>) -> Result<SourceDir> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY;
+        self.open_dir_with(user, path, OFlags::PATH)
+    }
+
+    /// Opens it as a program that lists it would, which makes an NFS client check it.
+    pub fn open_dir_to_list(&self, user: &User, path: &Arc<Path>) -> Result<SourceDir> {
+        self.open_dir_with(user, path, OFlags::RDONLY)
+    }
+
+    fn open_dir_with(&self, user: &User, path: &Arc<Path>, flags: OFlags) -> Result<SourceDir> {
+        let flags = flags | OFlags::DIRECTORY;
         self.root.reconnect_if_detached();
         let open = || {
             self.root.with(|root| {

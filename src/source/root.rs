@@ -16,12 +16,15 @@ use super::attrs::{encode_device, parse_device};
 use super::filesystems::Filesystems;
 use super::mountinfo::Mount;
 use super::open::{self, Resolver};
-use super::{Attrs, Description, Errno, Filesystem, Result};
+use super::{ALL_ATTRS, Attrs, Description, Errno, Filesystem, Result};
 use crate::stats::{Op, Tier};
 use crate::trace::Span;
 
 /// How long a call waits for another thread's search for the root.
 const RECONNECT_WAIT: Duration = Duration::from_secs(2);
+
+/// From Linux 6.8.
+const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
 
 /// The device of the mount that this process serves.
 static OWN_DEVICE: OnceLock<Option<u32>> = OnceLock::new();
@@ -147,17 +150,45 @@ impl Root {
 
     /// Stats `name` in `dir`, or `dir` itself if the name is empty.
     pub fn stat(&self, dir: BorrowedFd, name: &OsStr, sync: AtFlags, wanted: StatxFlags) -> Result<Attrs> {
-        let flags = sync | AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-        let attrs = Attrs::from_statx(&fs::statx(dir, name, flags, wanted)?, self.filesystems.known().root_device);
+        let statx = |sync: AtFlags, wanted| {
+            let flags = sync | AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+            fs::statx(dir, name, flags, wanted)
+        };
+        let stat = |sync| Ok(Attrs::from_statx(&statx(sync, wanted)?, self.filesystems.known().root_device));
+        let is_coherent = |attrs: Attrs| self.filesystems.known().describe(attrs.device).is_coherent;
+        // A forced stat always goes to Ceph's server, though its client knows the answer.
+        let is_force_needless = sync == AtFlags::STATX_FORCE_SYNC
+            && self.filesystems.known().has_coherent
+            && stat(AtFlags::STATX_DONT_SYNC).is_ok_and(is_coherent);
+        let found: Result<Attrs> = stat(if is_force_needless { AtFlags::empty() } else { sync });
+        let attrs = found?;
         if attrs.device != 0 {
             if is_own(attrs.device) {
                 return Err(Errno::LOOP);
             }
             self.filesystems.update();
         }
+        // Here, where we may wait, so that making a key later does not.
+        self.filesystems.image_identity(&attrs, || {
+            let stat = statx(AtFlags::STATX_DONT_SYNC, UNIQUE_MOUNT_ID).ok()?;
+            (stat.stx_mask & UNIQUE_MOUNT_ID.bits() != 0).then_some(stat.stx_mnt_id)
+        });
         #[cfg(test)]
         let attrs = self.script.adjust(attrs);
         Ok(attrs)
+    }
+
+    /// As fresh as an open would make it. NFS asks its server then, and otherwise keeps attributes for up to a minute.
+    pub fn stat_like_open(&self, dir: BorrowedFd, name: &OsStr) -> Result<Attrs> {
+        let stat = |is_forced| {
+            let sync = if is_forced { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() };
+            self.stat(dir, name, sync, ALL_ATTRS)
+        };
+        // Only a stat tells the device, and most files are on the root's.
+        let is_forced = self.filesystems.known().root.checks_at_open();
+        let attrs = stat(is_forced)?;
+        let needs_force = self.filesystems.known().describe(attrs.device).checks_at_open();
+        if needs_force && !is_forced { stat(true) } else { Ok(attrs) }
     }
 
     /// Times a call about `path`, or about `name` in it.

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::marker::PhantomData;
+use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
+use lru::LruCache;
 use parking_lot::Mutex;
 use rustix::fs::Mode;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
@@ -13,6 +16,7 @@ use rustix::thread::{
 };
 
 use super::{Attrs, Result, process_status};
+use crate::sharded::Sharded;
 
 /// Whose credentials a call uses. The default is the daemon's own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -62,6 +66,22 @@ impl User {
         let groups = process_status(tid, "Groups").unwrap_or_default();
         let groups = groups.split_whitespace().filter_map(|group| group.parse().ok()).map(Gid::from_raw).collect();
         Self(Some(Arc::new(Credentials { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups })))
+    }
+
+    /// The same, as that thread was up to a second ago. For reads, which are too many to look into /proc for each.
+    pub fn recently_of(uid: u32, gid: u32, tid: u32) -> Self {
+        const LIFETIME: Duration = Duration::from_secs(1);
+        const THREADS_PER_SHARD: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+        type Seen = LruCache<(u32, u32, u32), (User, Instant)>;
+        static SEEN: LazyLock<Sharded<Seen>> = LazyLock::new(|| Sharded::new(|| LruCache::new(THREADS_PER_SHARD)));
+
+        let caller = (uid, gid, tid);
+        if let Some((user, _)) = SEEN.lock(&caller).get(&caller).filter(|(_, seen)| seen.elapsed() < LIFETIME) {
+            return user.clone();
+        }
+        let user = Self::of(uid, gid, tid);
+        SEEN.lock(&caller).put(caller, (user.clone(), Instant::now()));
+        user
     }
 
     pub fn is_daemon(&self) -> bool {

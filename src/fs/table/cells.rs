@@ -10,8 +10,9 @@ use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
+use rustix::fs::FallocateFlags;
 
 use super::Kind;
 use super::shard_of;
@@ -143,10 +144,10 @@ impl Pages {
 
     fn give_back(&self, page: usize) {
         self.word(page * PAGE).store(0, SeqCst);
-        if let Some(segment) = self.segments[page / PAGES_PER_SEGMENT].get() {
-            // SAFETY: nothing refers to the page. If this fails, it only keeps its memory.
-            let _ = unsafe { segment.unchecked_advise_range(UncheckedAdvice::Remove, page * PAGE % SEGMENT, PAGE) };
-        }
+        // Not `MADV_REMOVE`, which rounds up to the machine's own pages and so would erase our neighbours. If this
+        // fails, the page only keeps its memory.
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(&self.memfd, punch, (page * PAGE) as u64, PAGE as u64);
         self.free.lock().0.push(page);
     }
 
