@@ -10,6 +10,8 @@ use super::token::read_trimmed;
 use crate::source::Version;
 
 const MIN_SECRET_LENGTH: usize = 32;
+/// Begins a secret that warmfs made, so that a copy under any name gives the same keys as the original.
+pub(super) const GENERATED_SECRET_PREFIX: &str = "warmfs-own-secret-1:";
 
 /// The content of `--secret-file`. No `Debug`, so that it cannot reach a log.
 pub struct Secret(Vec<u8>);
@@ -30,6 +32,10 @@ impl Secret {
         Ok(Self(secret))
     }
 
+    pub fn is_generated(&self) -> bool {
+        self.0.starts_with(GENERATED_SECRET_PREFIX.as_bytes())
+    }
+
     pub(super) fn derive(&self, context: &str) -> [u8; 32] {
         blake3::derive_key(context, &self.0)
     }
@@ -39,22 +45,47 @@ impl Secret {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(pub(crate) [u8; 16]);
 
+/// Turns a key into one that only holders of a secret can compute, and back. The default changes nothing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct KeyMask([u8; 16]);
+
+impl KeyMask {
+    pub fn of(secret: &Secret) -> Self {
+        Self(Key::from_hash(&secret.derive("warmfs sealed v1 key mask")).0)
+    }
+
+    pub fn toggle(self, key: Key) -> Key {
+        Key(std::array::from_fn(|index| key.0[index] ^ self.0[index]))
+    }
+}
+
 /// Mounts with one namespace share entries.
 #[derive(Clone)]
 pub struct Namespace {
     root: [u8; 32],
     is_sealed: bool,
+    /// Every key must pass through it.
+    mask: KeyMask,
 }
 
 impl Namespace {
     pub fn new(name: &[u8]) -> Self {
-        Self { root: blake3::derive_key("warmfs v1 namespace", name), is_sealed: false }
+        Self { root: blake3::derive_key("warmfs v1 namespace", name), is_sealed: false, mask: KeyMask::default() }
+    }
+
+    /// The keys of [`Namespace::new`], hidden from mounts that lack the secret.
+    pub fn masked(name: &[u8], secret: &Secret) -> Self {
+        Self { mask: KeyMask::of(secret), ..Self::new(name) }
     }
 
     /// Its keys cannot be computed without the secret. Otherwise a plain mount on the same cache
     /// directory could store what a forger sent it under a key that this mount believes.
     pub fn sealed(name: &[u8], secret: &Secret) -> Self {
-        Self { root: blake3::keyed_hash(&secret.derive("warmfs sealed v1 namespace"), name).into(), is_sealed: true }
+        Self {
+            root: blake3::keyed_hash(&secret.derive("warmfs sealed v1 namespace"), name).into(),
+            is_sealed: true,
+            mask: KeyMask::default(),
+        }
     }
 
     pub fn file(&self, path: &Path, version: &Version) -> Key {
@@ -77,11 +108,12 @@ impl Namespace {
 
     /// For the blocks of the long listing with this hash.
     pub fn content(&self, listing: &[u8; 32]) -> Key {
-        if self.is_sealed { self.key_of_hash(b'c', listing) } else { Key::from_hash(listing) }
+        if self.is_sealed { self.key_of_hash(b'c', listing) } else { self.mask.toggle(Key::from_hash(listing)) }
     }
 
     fn key_of_hash(&self, purpose: u8, hash: &[u8; 32]) -> Key {
-        Key::from_hash(blake3::Hasher::new_keyed(&self.root).update(&[purpose]).update(hash).finalize().as_bytes())
+        let hash = blake3::Hasher::new_keyed(&self.root).update(&[purpose]).update(hash).finalize();
+        self.mask.toggle(Key::from_hash(hash.as_bytes()))
     }
 
     fn key(&self, purpose: u8, path: &Path, version: &Version) -> Key {
@@ -90,7 +122,7 @@ impl Namespace {
         for time in [version.mtime, version.ctime] {
             hasher.update(&time.seconds.to_le_bytes()).update(&time.nanoseconds.to_le_bytes());
         }
-        Key::from_hash(hasher.update(path.as_os_str().as_bytes()).finalize().as_bytes())
+        self.mask.toggle(Key::from_hash(hasher.update(path.as_os_str().as_bytes()).finalize().as_bytes()))
     }
 }
 
@@ -146,17 +178,16 @@ mod tests {
         let secret = |byte| Secret::parse(&[byte; 32]).unwrap();
         let version = Version { size: 0, mtime: Timestamp::default(), ctime: Timestamp::default(), inode: 0 };
         let (path, hash) = (Path::new("a"), [1; 32]);
-        let keys = [Namespace::new(b"a"), Namespace::sealed(b"a", &secret(1)), Namespace::sealed(b"a", &secret(2))]
-            .map(|of| {
-                [
-                    of.file(path, &version),
-                    of.inode(&version),
-                    of.listing(path, &version),
-                    of.acls(&hash),
-                    of.content(&hash),
-                ]
-            });
-        assert_eq!(keys.as_flattened().iter().collect::<HashSet<_>>().len(), 15);
+        let keys = [
+            Namespace::new(b"a"),
+            Namespace::sealed(b"a", &secret(1)),
+            Namespace::sealed(b"a", &secret(2)),
+            Namespace::masked(b"a", &secret(1)),
+        ]
+        .map(|of| {
+            [of.file(path, &version), of.inode(&version), of.listing(path, &version), of.acls(&hash), of.content(&hash)]
+        });
+        assert_eq!(keys.as_flattened().iter().collect::<HashSet<_>>().len(), 20);
     }
 
     #[test]
