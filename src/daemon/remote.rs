@@ -1,8 +1,9 @@
 //! The remote and the keys that a mount's settings ask for.
 
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
+
+use tokio::sync::oneshot;
 
 use super::Settings;
 use crate::cache::Namespace;
@@ -25,18 +26,20 @@ pub fn open(settings: &Settings, source: &Source) -> anyhow::Result<(Namespace, 
 }
 
 /// Finds out, while the mount starts, whether the remote is of any use.
-pub struct Check(Option<JoinHandle<Result<(), String>>>);
+pub struct Check(Option<oneshot::Receiver<Result<(), String>>>);
 
 impl Check {
     pub fn start(http: Option<&Arc<Http>>) -> Self {
-        let spawn =
-            |http: Arc<Http>| thread::Builder::new().name("http check".into()).spawn(move || http.check(CHECK_LIMIT));
-        Self(http.cloned().and_then(|http| spawn(http).ok()))
+        let Some(http) = http.cloned() else { return Self(None) };
+        let Ok(runtime) = crate::runtime::handle() else { return Self(None) };
+        let (sender, outcome) = oneshot::channel();
+        runtime.spawn(async move { sender.send(http.check(CHECK_LIMIT).await) });
+        Self(Some(outcome))
     }
 
     /// What to tell the user, if anything. Waits for the answer, which comes within a second of the start.
     pub fn warning(self) -> Option<String> {
-        let cause = self.0?.join().ok()?.err()?;
+        let cause = self.0?.blocking_recv().ok()?.err()?;
         Some(format!("cannot use the remote: {cause}; reading from the source meanwhile"))
     }
 }

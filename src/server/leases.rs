@@ -1,4 +1,6 @@
 //! Leases: the first mount to miss a key fetches it, and the others wait for its PUT. No I/O and no clock.
+//!
+//! A lease lasts while it is renewed. How long to wait for one is the waiter's business.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -6,48 +8,57 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use lru::LruCache;
 use parking_lot::Mutex;
 use rustc_hash::FxBuildHasher;
 use tokio::sync::watch;
 
 use super::entry::Key;
-use super::holders::{Holders, PATIENCE};
 use super::metrics;
-use crate::cache::http::lease::{Holder, MAX_TERM};
+use crate::cache::block::checksum;
+use crate::cache::http::lease::{LeaseId, TERM};
 
 const STRIPES: usize = 256;
+const MAX_LEASES: usize = 32_768;
+const MAX_DATED_ENTRIES: usize = 131_072;
+/// A lapsed lease is kept for a while, since a holder that was only stalled may still fill it.
+const FORGET_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Leases {
-    table: Mutex<Table>,
+    table: Mutex<HashMap<Key, Lease>>,
     /// Finished PUTs, by a hash of the key. Written under the lock of `table`.
     puts: [AtomicU32; STRIPES],
-}
-
-#[derive(Default)]
-struct Table {
-    leases: HashMap<Key, Lease>,
-    holders: Holders,
+    /// The entries whose age a mount may ask for.
+    dated: Mutex<LruCache<Key, Dated>>,
 }
 
 struct Lease {
-    holder: Holder,
+    id: LeaseId,
     granted: Instant,
-    /// Grows each time a holder is too slow: the entry itself may be what takes long.
-    min_term: Duration,
+    expires: Instant,
+    /// Whether the time of the grant is to be remembered with the entry.
+    is_dated: bool,
     /// The body, from its arrival until it is on disk. Dropping this wakes the waiters too.
     body: watch::Sender<Option<Bytes>>,
 }
 
+struct Dated {
+    granted: Instant,
+    /// Of the body that filled the lease. Any other PUT may have replaced it since.
+    checksum: u64,
+}
+
 /// Taken before looking at the disk, to tell whether a PUT has finished since.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Mark(u32);
 
 pub enum Decision {
     Granted,
-    /// Ask again at `until`, unless the body has come or its sender is gone by then.
+    /// Ask again when the lease `expires`, unless the body has come or its sender is gone by then.
     Wait {
         body: watch::Receiver<Option<Bytes>>,
-        until: Instant,
+        granted: Instant,
+        expires: Instant,
     },
     /// The entry may have been stored since the mark.
     LookAgain,
@@ -61,103 +72,118 @@ pub struct Arrival<'a> {
     key: Key,
 }
 
+impl Lease {
+    fn is_filled(&self) -> bool {
+        self.body.borrow().is_some()
+    }
+}
+
 impl Leases {
     pub fn new() -> Self {
-        Self { table: Mutex::default(), puts: [const { AtomicU32::new(0) }; STRIPES] }
+        Self {
+            table: Mutex::default(),
+            puts: [const { AtomicU32::new(0) }; STRIPES],
+            dated: Mutex::new(LruCache::unbounded()),
+        }
     }
 
     pub fn mark(&self, key: Key) -> Mark {
         Mark(self.puts_of(key).load(SeqCst))
     }
 
-    /// Any request shows that its sender is alive.
-    pub fn seen(&self, holder: Holder, now: Instant) {
-        self.table.lock().holders.seen(holder, now);
-    }
-
-    /// For a key that was not on disk after `mark` was taken.
-    pub fn ask(&self, key: Key, mark: Mark, asker: Holder, now: Instant) -> Decision {
-        let Table { leases, holders } = &mut *self.table.lock();
-        let Some(lease) = leases.get_mut(&key) else {
-            if self.mark(key).0 != mark.0 {
+    /// For a key that had no usable entry after `mark` was taken.
+    pub fn ask(&self, key: Key, mark: Mark, id: LeaseId, is_dated: bool, now: Instant) -> Decision {
+        let mut table = self.table.lock();
+        let is_full = table.len() >= MAX_LEASES;
+        let expires = now + TERM;
+        let Some(lease) = table.get_mut(&key) else {
+            if self.mark(key) != mark {
                 return Decision::LookAgain;
             }
-            if !holders.begin_fetch(asker, key, now) {
+            if is_full {
                 return Decision::Refused;
             }
-            leases.insert(
-                key,
-                Lease { holder: asker, granted: now, min_term: Duration::ZERO, body: watch::Sender::new(None) },
-            );
+            table.insert(key, Lease { id, granted: now, expires, is_dated, body: watch::Sender::new(None) });
             metrics::LEASES.count();
             return Decision::Granted;
         };
-        if lease.body.borrow().is_some() {
-            return Decision::Wait { body: lease.body.subscribe(), until: now + MAX_TERM };
-        }
-        let terms =
-            holders.terms(lease.holder, asker, now).filter(|terms| lease.holder != asker && now < terms.silent_at);
-        if let Some(terms) = terms {
-            let term = if terms.lag.is_some() { lease.min_term } else { lease.min_term.max(terms.term) };
-            let (due, age) = (lease.granted + term.min(MAX_TERM), now.saturating_duration_since(lease.granted));
-            if now < due {
-                return Decision::Wait { body: lease.body.subscribe(), until: due.min(terms.silent_at) };
-            }
-            let took = age.max(terms.lag.unwrap_or_default());
-            holders.lapsed(lease.holder, took);
-            lease.min_term = took * PATIENCE;
-        }
-        if !holders.begin_fetch(asker, key, now) {
-            return Decision::Refused;
-        }
-        if lease.holder != asker {
+        // The holder asks again if the answer was lost. A filled lease needs no holder, and ends with its PUT.
+        if lease.id == id || lease.is_filled() {
+            lease.expires = expires;
+        } else if now >= lease.expires {
             metrics::TAKEOVERS.count();
+            *lease = Lease { id, granted: now, expires, is_dated, body: lease.body.clone() };
         }
-        (lease.holder, lease.granted) = (asker, now);
-        Decision::Granted
+        if lease.id == id && !lease.is_filled() {
+            return Decision::Granted;
+        }
+        Decision::Wait { body: lease.body.subscribe(), granted: lease.granted, expires: lease.expires }
     }
 
-    pub fn release(&self, key: Key, holder: Holder) {
-        let Table { leases, holders } = &mut *self.table.lock();
-        holders.end_fetch(holder, key);
-        if leases.get(&key).is_some_and(|lease| lease.holder == holder && lease.body.borrow().is_none()) {
-            leases.remove(&key);
+    pub fn renew(&self, key: Key, id: LeaseId, now: Instant) {
+        if let Some(lease) = self.table.lock().get_mut(&key)
+            && lease.id == id
+        {
+            lease.expires = now + TERM;
         }
     }
 
-    /// `filler` is who sent the PUT, if it had asked for the lease.
-    pub fn arrive(&self, key: Key, filler: Option<Holder>, size: u64, now: Instant) -> Arrival<'_> {
-        if let Some(holder) = filler {
-            self.table.lock().holders.delivered(holder, key, size, now);
+    pub fn release(&self, key: Key, id: LeaseId) {
+        let mut table = self.table.lock();
+        if table.get(&key).is_some_and(|lease| lease.id == id && !lease.is_filled()) {
+            table.remove(&key);
         }
+    }
+
+    pub fn arrive(&self, key: Key) -> Arrival<'_> {
         Arrival { leases: self, key }
     }
 
+    /// When the lease was granted that this very body filled, if that was a dated one.
+    pub fn granted_for(&self, key: Key, body: &[u8]) -> Option<Instant> {
+        let Dated { granted, checksum: expected } = *self.dated.lock().get(&key)?;
+        (checksum(&[body]) == expected).then_some(granted)
+    }
+
     pub fn forget_old(&self, now: Instant) {
-        let Table { leases, holders } = &mut *self.table.lock();
-        holders.forget_old(now);
-        leases.retain(|_, lease| now < lease.granted + MAX_TERM);
+        self.table.lock().retain(|_, lease| now < lease.expires + FORGET_AFTER);
     }
 
     fn puts_of(&self, key: Key) -> &AtomicU32 {
         &self.puts[FxBuildHasher.hash_one(key) as usize % STRIPES]
     }
+
+    fn date(&self, key: Key, granted: Instant, body: &[u8]) {
+        let entry = Dated { granted, checksum: checksum(&[body]) };
+        let mut dated = self.dated.lock();
+        dated.put(key, entry);
+        if dated.len() > MAX_DATED_ENTRIES {
+            dated.pop_lru();
+        }
+    }
 }
 
 impl Arrival<'_> {
     /// Answers the GETs that wait, before the disk has its say: a full store may yet refuse the body.
-    pub fn share(&self, copy: impl FnOnce() -> Bytes) {
-        let sender = self.leases.table.lock().leases.get(&self.key).map(|lease| lease.body.clone());
-        if let Some(sender) = sender {
-            sender.send_replace(Some(copy()));
+    /// `filled` is the lease that the PUT names.
+    pub fn share(&self, filled: Option<LeaseId>, copy: impl FnOnce() -> Bytes) {
+        let table = self.leases.table.lock();
+        let Some(lease) = table.get(&self.key) else { return };
+        let sender = lease.body.clone();
+        let granted = (lease.is_dated && filled == Some(lease.id)).then_some(lease.granted);
+        drop(table);
+        let body = copy();
+        if let Some(granted) = granted {
+            self.leases.date(self.key, granted, &body);
         }
+        sender.send_replace(Some(body));
     }
 }
 
 impl Drop for Arrival<'_> {
     fn drop(&mut self) {
         let mut table = self.leases.table.lock();
-        table.leases.remove(&self.key);
+        table.remove(&self.key);
         self.leases.puts_of(self.key).fetch_add(1, SeqCst);
     }
 }
@@ -166,15 +192,14 @@ impl Drop for Arrival<'_> {
 mod tests {
     use super::*;
 
-    const A: Holder = 1;
-    const B: Holder = 2;
-    const C: Holder = 3;
+    const A: LeaseId = 1;
+    const B: LeaseId = 2;
+    const C: LeaseId = 3;
 
     /// Blocks are numbers, and times are milliseconds.
     struct Cluster {
         leases: Leases,
         start: Instant,
-        dead: Vec<Holder>,
     }
 
     fn key(block: u32) -> Key {
@@ -183,33 +208,23 @@ mod tests {
 
     impl Cluster {
         fn new() -> Self {
-            Self { leases: Leases::new(), start: Instant::now(), dead: Vec::new() }
+            Self { leases: Leases::new(), start: Instant::now() }
         }
 
         fn at(&self, time: u64) -> Instant {
-            let now = self.start + Duration::from_millis(time);
-            [A, B, C]
-                .into_iter()
-                .filter(|holder| !self.dead.contains(holder))
-                .for_each(|holder| self.leases.seen(holder, now));
-            now
+            self.start + Duration::from_millis(time)
         }
 
-        fn ask(&self, time: u64, asker: Holder, block: u32) -> Decision {
-            self.leases.ask(key(block), self.leases.mark(key(block)), asker, self.at(time))
+        fn ask(&self, time: u64, id: LeaseId, block: u32) -> Decision {
+            self.leases.ask(key(block), self.leases.mark(key(block)), id, true, self.at(time))
         }
 
-        fn is_granted(&self, time: u64, asker: Holder, block: u32) -> bool {
-            matches!(self.ask(time, asker, block), Decision::Granted)
+        fn is_granted(&self, time: u64, id: LeaseId, block: u32) -> bool {
+            matches!(self.ask(time, id, block), Decision::Granted)
         }
 
-        fn put(&self, time: u64, holder: Holder, block: u32) {
-            self.leases.arrive(key(block), Some(holder), 100, self.at(time));
-        }
-
-        fn fetch(&self, from: u64, to: u64, holder: Holder, block: u32) {
-            assert!(self.is_granted(from, holder, block));
-            self.put(to, holder, block);
+        fn put(&self, id: LeaseId, block: u32, body: &'static str) {
+            self.leases.arrive(key(block)).share(Some(id), || body.into());
         }
     }
 
@@ -218,7 +233,7 @@ mod tests {
         let cluster = Cluster::new();
         assert!(cluster.is_granted(0, A, 0));
         let Decision::Wait { body, .. } = cluster.ask(1, B, 0) else { panic!("not held") };
-        cluster.leases.arrive(key(0), Some(A), 100, cluster.at(2)).share(|| "body".into());
+        cluster.put(A, 0, "body");
         assert_eq!(body.borrow().as_deref(), Some(&b"body"[..]));
         assert!(cluster.is_granted(3, C, 0));
     }
@@ -227,8 +242,8 @@ mod tests {
     fn miss_that_a_put_has_overtaken_gets_no_lease() {
         let cluster = Cluster::new();
         let mark = cluster.leases.mark(key(0));
-        cluster.fetch(0, 1, A, 0);
-        assert!(matches!(cluster.leases.ask(key(0), mark, B, cluster.at(2)), Decision::LookAgain));
+        cluster.put(A, 0, "body");
+        assert!(matches!(cluster.leases.ask(key(0), mark, B, false, cluster.at(2)), Decision::LookAgain));
     }
 
     #[test]
@@ -242,69 +257,29 @@ mod tests {
     }
 
     #[test]
-    fn dead_holder_loses_all_its_leases_after_a_second_however_patient_the_waiter() {
-        let mut cluster = Cluster::new();
-        cluster.fetch(0, 5000, B, 9);
-        assert!(cluster.is_granted(5000, A, 0) && cluster.is_granted(5100, A, 1));
-        cluster.dead.push(A);
-        assert!(!cluster.is_granted(6000, B, 0));
-        assert!(cluster.is_granted(6100, B, 0) && cluster.is_granted(6100, B, 1));
+    fn lease_lasts_while_its_holder_renews_it() {
+        let cluster = Cluster::new();
+        assert!(cluster.is_granted(0, A, 0));
+        for time in (900..=90_000).step_by(900) {
+            assert!(!cluster.is_granted(time, B, 0));
+            cluster.leases.renew(key(0), A, cluster.at(time));
+            cluster.leases.forget_old(cluster.at(time));
+        }
+        cluster.leases.renew(key(0), C, cluster.at(90_900));
+        assert!(cluster.is_granted(91_000, B, 0));
     }
 
     #[test]
-    fn slow_holder_is_waited_for_once_and_again_when_it_has_recovered() {
+    fn only_the_body_that_filled_a_lease_has_its_age() {
         let cluster = Cluster::new();
-        cluster.fetch(0, 5, A, 8);
-        cluster.fetch(0, 5, B, 9);
-        assert!(cluster.is_granted(10, A, 0) && !cluster.is_granted(1000, B, 0));
-        cluster.fetch(1010, 1015, B, 0);
-        cluster.put(2000, A, 0);
-        assert!(cluster.is_granted(2000, A, 1));
-        cluster.fetch(2001, 2005, B, 1);
-        cluster.put(2010, A, 1);
-        assert!(cluster.is_granted(2010, A, 2) && !cluster.is_granted(2011, B, 2));
-    }
+        assert!(cluster.is_granted(5, A, 0));
+        cluster.put(A, 0, "body");
+        assert_eq!(cluster.leases.granted_for(key(0), b"body"), Some(cluster.at(5)));
+        assert_eq!(cluster.leases.granted_for(key(0), b"replaced"), None);
 
-    #[test]
-    fn holder_that_is_slow_within_its_term_is_passed_over_too() {
-        let cluster = Cluster::new();
-        cluster.fetch(0, 5, B, 9);
-        cluster.fetch(0, 700, A, 0);
-        assert!(cluster.is_granted(700, A, 1) && cluster.is_granted(701, B, 1));
-    }
-
-    #[test]
-    fn source_that_is_slow_for_all_costs_one_second_fetch() {
-        let cluster = Cluster::new();
-        assert!(cluster.is_granted(0, A, 0) && cluster.is_granted(1000, B, 0));
-        assert!(!cluster.is_granted(2900, C, 0));
-        cluster.put(3000, A, 0);
-        assert!(cluster.is_granted(3000, A, 1));
-        assert!(!cluster.is_granted(3001, C, 1) && !cluster.is_granted(3001, B, 1));
-        cluster.put(4000, B, 0);
-        assert!(!cluster.is_granted(5900, C, 1) && !cluster.is_granted(5900, B, 1));
-    }
-
-    #[test]
-    fn quick_listing_of_one_mount_makes_no_other_impatient() {
-        const LISTER: Holder = 4;
-        let cluster = Cluster::new();
-        cluster.fetch(0, 2, LISTER, 9);
-        assert!(cluster.is_granted(10, A, 0) && cluster.is_granted(1010, B, 0));
-        cluster.put(3000, A, 0);
-        assert!(cluster.is_granted(3000, A, 1) && !cluster.is_granted(5000, C, 1));
-    }
-
-    #[test]
-    fn holder_of_blocks_is_not_measured_against_a_listing() {
-        let cluster = Cluster::new();
-        // Its one block is too long ago to be among its times.
-        assert!(cluster.is_granted(0, B, 8));
-        cluster.leases.arrive(key(8), Some(B), 1 << 20, cluster.at(0));
-        (9..20).for_each(|listing| cluster.fetch(0, 2, B, listing));
-        assert!(cluster.is_granted(10, A, 0) && cluster.is_granted(10, A, 1));
-        cluster.leases.arrive(key(0), Some(A), 1 << 20, cluster.at(500));
-        assert!(!cluster.is_granted(510, B, 1) && !cluster.is_granted(510, C, 1));
+        assert!(cluster.is_granted(0, A, 1) && cluster.is_granted(2000, B, 1));
+        cluster.put(A, 1, "late");
+        assert_eq!(cluster.leases.granted_for(key(1), b"late"), None);
     }
 
     #[test]
@@ -313,6 +288,6 @@ mod tests {
         let granted = (0..40_000).filter(|block| cluster.is_granted(0, A, *block)).count();
         assert!((1000..40_000).contains(&granted));
         cluster.leases.forget_old(cluster.at(31_000));
-        assert!(cluster.leases.table.lock().leases.is_empty() && cluster.is_granted(31_000, B, 50_000));
+        assert!(cluster.leases.table.lock().is_empty() && cluster.is_granted(31_000, B, 50_000));
     }
 }

@@ -7,7 +7,6 @@
 mod budget;
 mod chunks;
 pub mod entry;
-mod holders;
 mod leases;
 mod ledger;
 mod listener;

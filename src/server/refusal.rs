@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 
-use crate::cache::http::lease::{self, Reply};
+use crate::cache::http::lease::Reply;
 use crate::stats::Tier;
 use crate::text;
 use crate::trace::Task;
@@ -57,7 +57,7 @@ impl Refusal {
                 if reply == Reply::Granted {
                     Tier::Disk.count_miss();
                 }
-                response.headers_mut().insert(lease::HEADER, HeaderValue::from_static(reply.as_str()));
+                reply.write(response.headers_mut());
             }
             Self::Busy => log::warn!("refused a request, since the bodies in flight have used up the memory for them"),
             Self::Unauthorized => {

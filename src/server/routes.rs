@@ -26,7 +26,7 @@ use super::metrics;
 use super::refusal::Refusal;
 use super::socket::Target;
 use super::store::{Download, Store, Upload};
-use crate::cache::http::lease::{self, Holder, Reply, Verb};
+use crate::cache::http::lease::{self, LeaseId, Reply, Verb};
 use crate::cache::token::TokenFile;
 use crate::stats::{Op, Tier};
 use crate::trace::Task;
@@ -42,8 +42,21 @@ pub struct Service {
     pub idle_timeout: Duration,
 }
 
-/// The first chunk of a body, and the rest if there is more.
-type Found = (Bytes, Option<Download>);
+/// What a GET asks for.
+struct Wanted {
+    key: Key,
+    asked: Instant,
+    /// The entry's lease must have been granted at most this long before `asked`.
+    max_age: Option<Duration>,
+}
+
+struct Found {
+    /// The body's first chunk.
+    first: Bytes,
+    rest: Option<Download>,
+    /// Of the lease that it filled, if the request limits that.
+    age: Option<Duration>,
+}
 
 impl Service {
     pub fn into_router(self) -> Router {
@@ -65,55 +78,80 @@ impl Service {
     /// What an authorized request says about a lease.
     fn admit(&self, headers: &HeaderMap) -> Result<Option<lease::Request>, Refusal> {
         self.authorize(headers)?;
-        let request = headers.get(lease::HEADER).and_then(|value| lease::Request::parse(value.as_bytes()));
-        Ok(request.inspect(|request| self.leases.seen(request.holder, Instant::now())))
+        Ok(lease::Request::read(headers))
     }
 
     async fn find(&self, key: Key, account: &Arc<Account>) -> Result<Found, Refusal> {
         let share = first_share(account, Direction::Sending, CHUNK_SIZE).await?;
         if let Some(whole) = self.store.get_without_waiting(key) {
-            return Ok((account.send(whole, share), None));
+            return Ok(Found { first: account.send(whole, share), rest: None, age: None });
         }
-        let (store, account) = (self.store.clone(), account.clone());
+        let store = self.store.clone();
+        let account = account.clone();
         let found =
             on_disk(move || Ok(store.get(key)?.map(|(download, first)| (download, account.send(first, share)))));
         let (download, first) = found.await?.ok_or(Refusal::Missing)?;
-        Ok((first, (!download.is_finished()).then_some(download)))
+        Ok(Found { first, rest: (!download.is_finished()).then_some(download), age: None })
     }
 
-    /// On a miss, makes `asker` the one to fetch the entry, or waits up to `hold` for whoever is.
+    /// Takes an entry that is too old for `wanted` as missing.
+    async fn find_recent(&self, wanted: &Wanted, account: &Arc<Account>) -> Result<Found, Refusal> {
+        let found = self.find(wanted.key, account).await?;
+        // Only bodies of one chunk are dated, and a longer one may begin alike.
+        if wanted.max_age.is_some() && found.rest.is_some() {
+            return Err(Refusal::Missing);
+        }
+        Ok(Found { age: self.age_of(wanted, &found.first)?, ..found })
+    }
+
+    /// The age of the lease that `body` filled, if `wanted` limits it.
+    fn age_of(&self, wanted: &Wanted, body: &[u8]) -> Result<Option<Duration>, Refusal> {
+        let Some(max_age) = wanted.max_age else { return Ok(None) };
+        let granted = self.leases.granted_for(wanted.key, body).ok_or(Refusal::Missing)?;
+        let age = wanted.asked.saturating_duration_since(granted);
+        if age <= max_age { Ok(Some(age)) } else { Err(Refusal::Missing) }
+    }
+
+    /// On a miss, grants the lease `id`, or waits up to `hold` for whoever is fetching the entry.
     async fn find_or_lease(
         &self,
-        key: Key,
+        wanted: &Wanted,
         account: &Arc<Account>,
-        asker: Holder,
+        id: LeaseId,
         hold: Duration,
     ) -> Result<Found, Refusal> {
-        let (deadline, mut was_held) = (Instant::now() + hold, false);
+        let deadline = wanted.asked + hold;
+        let mut was_held = false;
         loop {
-            let mark = self.leases.mark(key);
-            match self.find(key, account).await {
+            let mark = self.leases.mark(wanted.key);
+            match self.find_recent(wanted, account).await {
                 Err(Refusal::Missing) => {}
                 found => return found,
             }
-            match self.leases.ask(key, mark, asker, Instant::now()) {
+            let decision = self.leases.ask(wanted.key, mark, id, wanted.max_age.is_some(), Instant::now());
+            let (mut body, granted, expires) = match decision {
                 Decision::Granted => return Err(Refusal::Leased(Reply::Granted)),
                 Decision::Refused => return Err(Refusal::Missing),
-                Decision::LookAgain => {}
-                Decision::Wait { mut body, until } => {
-                    if !std::mem::replace(&mut was_held, true) {
-                        metrics::HELD.count();
-                    }
-                    let _ = timeout_at(until.min(deadline).into(), body.wait_for(Option::is_some)).await;
-                    let arrived = body.borrow().clone();
-                    if let Some(whole) = arrived {
-                        let share = first_share(account, Direction::Sending, whole.len()).await?;
-                        return Ok((account.send(whole, share), None));
-                    }
-                }
+                Decision::LookAgain => continue,
+                Decision::Wait { body, granted, expires } => (body, granted, expires),
+            };
+            if !hold.is_zero() && !was_held {
+                was_held = true;
+                metrics::HELD.count();
+            }
+            let is_usable = |body: &Option<Bytes>| body.as_ref().is_some_and(|body| self.age_of(wanted, body).is_ok());
+            if Instant::now() < deadline {
+                let _ = timeout_at(expires.min(deadline).into(), body.wait_for(is_usable)).await;
+            }
+            let arrived = body.borrow().clone();
+            if let Some(whole) = arrived
+                && let Ok(age) = self.age_of(wanted, &whole)
+            {
+                let share = first_share(account, Direction::Sending, whole.len()).await?;
+                return Ok(Found { first: account.send(whole, share), rest: None, age });
             }
             if Instant::now() >= deadline {
-                return Err(Refusal::Leased(Reply::Pending));
+                return Err(Refusal::Leased(Reply::Pending { age: granted.elapsed() }));
             }
         }
     }
@@ -125,7 +163,7 @@ impl Service {
         body: &mut Chunks,
         account: &Arc<Account>,
     ) -> Result<(), Refusal> {
-        let filler = self.admit(headers)?.map(|request| request.holder);
+        let filled = self.admit(headers)?.map(|request| request.id);
         if headers.contains_key(header::CONTENT_RANGE) {
             return Err(Refusal::Partial);
         }
@@ -138,9 +176,10 @@ impl Service {
             share = account.take(Direction::Receiving, body.chunk_size()).await;
             chunk = body.next(account).await?;
         }
-        let (arrival, share) = (self.leases.arrive(key, filler, body.received(), Instant::now()), Arc::new(share));
+        let arrival = self.leases.arrive(key);
+        let share = Arc::new(share);
         if chunk.len() as u64 == body.received() {
-            arrival.share(|| keeping(Bytes::copy_from_slice(&chunk), share.clone()));
+            arrival.share(filled, || keeping(Bytes::copy_from_slice(&chunk), share.clone()));
         }
         Ok(on_disk(move || upload.commit(chunk).map(|()| drop(share))).await?)
     }
@@ -161,11 +200,16 @@ async fn get(
     Extension(account): Extension<Arc<Account>>,
     request: Request,
 ) -> Response {
-    let ((request, _), key) = (request.into_parts(), Key::of(&target.0));
+    let (request, _) = request.into_parts();
+    let key = Key::of(&target.0);
+    let asked = Instant::now();
     let lease = match service.admit(&request.headers) {
-        Ok(Some(lease::Request { verb: Verb::Renew, .. })) => return StatusCode::NO_CONTENT.into_response(),
-        Ok(Some(lease::Request { verb: Verb::Release, holder })) => {
-            service.leases.release(key, holder);
+        Ok(Some(lease::Request { verb: Verb::Renew, id })) => {
+            service.leases.renew(key, id, asked);
+            return StatusCode::NO_CONTENT.into_response();
+        }
+        Ok(Some(lease::Request { verb: Verb::Release, id })) => {
+            service.leases.release(key, id);
             return StatusCode::NO_CONTENT.into_response();
         }
         Ok(lease) => lease,
@@ -173,24 +217,30 @@ async fn get(
     };
     let mut task = start(Op::ServeGet, &target);
     let found = match lease {
-        Some(lease::Request { verb: Verb::Ask { hold }, holder }) => {
-            service.find_or_lease(key, &account, holder, hold).await
+        Some(lease::Request { verb: Verb::Ask { hold, max_age }, id }) => {
+            service.find_or_lease(&Wanted { key, asked, max_age }, &account, id, hold).await
+        }
+        Some(lease::Request { verb: Verb::Check { max_age }, .. }) => {
+            service.find_recent(&Wanted { key, asked, max_age: Some(max_age) }, &account).await
         }
         _ => service.find(key, &account).await,
     };
-    let (first, rest) = match found {
+    let Found { first, rest, age } = match found {
         Ok(found) => found,
         Err(refusal) => return refusal.answer(task),
     };
     let length = rest.as_ref().map_or(first.len() as u64, Download::length);
     let sent = if request.method == Method::HEAD { 0 } else { length };
     Tier::Disk.count_hit(sent as usize);
-    task.describe(|args| (args.status, args.size) = (Some(StatusCode::OK.as_u16()), Some(sent)));
-    let headers = [
+    describe_success(&mut task, StatusCode::OK, sent);
+    let mut headers = HeaderMap::from_iter([
         (header::CONTENT_LENGTH, HeaderValue::from(length)),
         (header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream")),
         (header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")),
-    ];
+    ]);
+    if let Some(age) = age {
+        lease::write_age(age, &mut headers);
+    }
     let Some(download) = rest else { return (headers, first).into_response() };
     // Damage further on breaks the connection, so the client sees a body short of its stated length.
     let rest = stream::try_unfold((download, task, account), |(mut download, task, account)| async {
@@ -215,9 +265,7 @@ async fn put(
     match service.receive(Key::of(&target.0), &request.headers, &mut body, &account).await {
         Ok(()) => {
             Tier::Disk.count_written(body.received() as usize);
-            task.describe(|args| {
-                (args.status, args.size) = (Some(StatusCode::CREATED.as_u16()), Some(body.received()))
-            });
+            describe_success(&mut task, StatusCode::CREATED, body.received());
             // For a replacement too: pfio takes nothing else for success.
             StatusCode::CREATED.into_response()
         }
@@ -236,6 +284,13 @@ fn start(op: Op, target: &Target) -> Task {
     let mut task = Task::start(op);
     task.describe(|args| args.path = Some(Path::new(OsStr::from_bytes(&target.0)).into()));
     task
+}
+
+fn describe_success(task: &mut Task, status: StatusCode, size: u64) {
+    task.describe(|args| {
+        args.status = Some(status.as_u16());
+        args.size = Some(size);
+    });
 }
 
 async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {

@@ -1,15 +1,20 @@
 //! Why a request to the remote failed, and what the user can do about it.
 
-use std::io;
+use std::error::Error;
 
-use ureq::http::StatusCode;
+use reqwest::StatusCode;
 
-use crate::cache::store::PutErrorKind;
+use crate::cache::store::{PutError, PutErrorKind};
 
+/// No message holds the URL, which may hold a password.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
+    #[error("no answer within --remote-timeout")]
+    TimedOut,
+    #[error("cannot connect to the server that --remote names: {0}")]
+    Connect(String),
     #[error("{0}")]
-    Request(#[from] RequestError),
+    Broken(String),
     #[error("the server answered {}{}", .0, advice(*.0))]
     Status(StatusCode),
     #[error("the server's answer is longer than the entry")]
@@ -18,53 +23,36 @@ pub enum Failure {
     Bypassed,
 }
 
-/// No whole answer came. No message holds the URL, which may hold a password.
-#[derive(Debug, thiserror::Error)]
-pub enum RequestError {
-    #[error("no answer within --remote-timeout")]
-    TimedOut,
-    #[error("cannot connect to the server that --remote names: {0}")]
-    Connect(String),
-    #[error("{0}")]
-    Broken(String),
-}
-
-impl From<io::Error> for RequestError {
-    fn from(error: io::Error) -> Self {
-        ureq::Error::from(error).into()
+impl From<reqwest::Error> for Failure {
+    fn from(error: reqwest::Error) -> Self {
+        let error = error.without_url();
+        // The outer errors only name the layers that it passed.
+        let mut cause: &dyn Error = &error;
+        while let Some(inner) = cause.source() {
+            cause = inner;
+        }
+        if error.is_connect() { Self::Connect(cause.to_string()) } else { Self::Broken(cause.to_string()) }
     }
 }
 
-impl From<ureq::Error> for RequestError {
-    fn from(error: ureq::Error) -> Self {
-        match error {
-            ureq::Error::Timeout(_) => Self::TimedOut,
-            ureq::Error::Io(error) if error.kind() == io::ErrorKind::TimedOut => Self::TimedOut,
-            ureq::Error::Io(error) => Self::Broken(error.to_string()),
-            ureq::Error::Other(error) => {
-                error.downcast().map_or_else(|other| Self::Broken(other.to_string()), |own| *own)
-            }
-            other => Self::Broken(other.to_string()),
-        }
+impl From<Failure> for PutError {
+    fn from(failure: Failure) -> Self {
+        Self { kind: failure.put_error_kind(), message: failure.of_put() }
     }
 }
 
 impl Failure {
-    pub(super) fn is_timeout(&self) -> bool {
-        matches!(self, Self::Request(RequestError::TimedOut))
-    }
-
-    pub(super) fn put_error_kind(&self) -> PutErrorKind {
+    fn put_error_kind(&self) -> PutErrorKind {
         match self {
             Self::Bypassed => PutErrorKind::Bypassed,
-            Self::Request(RequestError::TimedOut) => PutErrorKind::TimedOut,
+            Self::TimedOut => PutErrorKind::TimedOut,
             Self::Status(status) if !matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => PutErrorKind::Refused,
             _ => PutErrorKind::Transient,
         }
     }
 
     /// The message, with the advice that applies to a PUT alone.
-    pub(super) fn of_put(&self) -> String {
+    fn of_put(&self) -> String {
         let Self::Status(status) = self else { return self.to_string() };
         let advice = match status.as_u16() {
             401 | 403 => ", or use --remote-read-only",

@@ -46,8 +46,6 @@ impl Seal {
             self.key(address)?.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()?.len();
         let fits = if address.file_size.is_some() { length == address.length() } else { length <= address.length() };
         entry.truncate(length);
-        // Where the server did not state the length, the buffer is as long as the longest entry.
-        entry.shrink_to(length + 2 * OVERHEAD);
         fits.then(|| Block::from_source(address, entry))
     }
 

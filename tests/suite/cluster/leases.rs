@@ -153,41 +153,38 @@ impl Cluster {
 }
 
 #[test]
-fn holder_that_is_killed_or_stopped_delays_the_others_once() {
+fn holder_that_is_killed_or_stopped_loses_its_leases() {
     for signal in [Signal::KILL, Signal::STOP] {
         let sandbox = Sandbox::new();
         let server = Serve::start(&sandbox.cache, &[]);
-        let cluster = Cluster::start(&sandbox, 8, &[&server.url(), &server.url()]);
-        let stats = warmfs().args(["stats", "--json"]).arg(&cluster.mounts[0].path).run().json();
-        let _readers: Vec<_> = (0..8).map(|file| cluster.stall_on(file)).collect();
-        let before = ["held", "lease_takeovers"].map(|name| metric(&server, name));
+        let cluster = Cluster::start(&sandbox, 4, &[&server.url(), &server.url()]);
+        let worker = Pid::from_raw(cluster.mounts[0].worker_pid() as i32).unwrap();
+        let _readers: Vec<_> = (0..4).map(|file| cluster.stall_on(file)).collect();
         // So that no keeper starts another.
         cluster.mounts[0].signal(signal);
-        let _already_gone = kill_process(Pid::from_raw(stats["pid"].as_i64().unwrap() as i32).unwrap(), signal);
+        let _already_gone = kill_process(worker, signal);
         cluster.data.read_epoch(&cluster.mounts[1].path, 0);
-        assert!(metric(&server, "held") - before[0] <= 1, "{signal:?}");
-        assert_eq!(metric(&server, "lease_takeovers") - before[1], 8, "{signal:?}");
+        // On a busy machine the waiter may give up on the oldest before they lapse.
+        assert!((1..=4).contains(&metric(&server, "lease_takeovers")), "{signal:?}");
         assert_eq!(cluster.mounts[1].stats().tier("http", "errors"), 0);
         cluster.sources[0].heal();
     }
 }
 
 #[test]
-fn holder_that_alone_is_slow_is_not_waited_for_at_each_block() {
+fn holder_whose_source_hangs_keeps_its_leases_and_is_waited_for_once() {
     let _turn = take_precedence();
     let sandbox = Sandbox::new();
     let server = Serve::start(&sandbox.cache, &[]);
-    let cluster = Cluster::start(&sandbox, 12, &[&server.url(), &server.url()]);
-    let before = ["held", "lease_takeovers"].map(|name| metric(&server, name));
-    let race = |(file, (name, content)): (usize, &(_, Vec<u8>))| {
-        let reader = cluster.stall_on(file);
-        assert!(cluster.mounts[1].read(name) == *content);
-        reader
-    };
-    let _readers: Vec<_> = cluster.data.files.iter().enumerate().map(race).collect();
-    // Once, unless a busy machine makes the waiter slow too.
-    assert!(metric(&server, "held") - before[0] <= 4);
-    assert_eq!(metric(&server, "lease_takeovers") - before[1], 12);
+    let cluster = Cluster::start(&sandbox, 8, &[&server.url(), &server.url()]);
+    let _readers: Vec<_> = (0..8).map(|file| cluster.stall_on(file)).collect();
+    let (name, content) = cluster.data.files.last().unwrap();
+    assert!(cluster.mounts[1].read(name) == *content);
+    let held = metric(&server, "held");
+    assert!(held > 0);
+    // The other leases are older, so the waiter's patience with them has run out too.
+    cluster.data.read_epoch(&cluster.mounts[1].path, 0);
+    assert_eq!([metric(&server, "held"), metric(&server, "lease_takeovers")], [held, 0]);
     cluster.sources[0].heal();
 }
 
@@ -218,8 +215,7 @@ fn source_that_takes_longer_than_a_hold_is_still_read_about_once() {
     let cluster = Cluster::start(&sandbox, 3, &[front.url().as_str(); 4]);
     cluster.sources.iter().for_each(|source| source.set_bandwidth(4 * KIB as u64));
     together(&cluster.mounts, |_, mount| cluster.data.read_epoch(&mount.path, 0));
-    // Without leases, 12. It takes one second fetch to learn that the source is what is slow, and one more if a
-    // busy machine makes a holder late.
+    // Without leases, 12. A busy machine may make a holder late.
     assert!(source_bytes(&cluster.mounts) <= 5 * 8 * KIB as u64, "{}", source_bytes(&cluster.mounts));
     assert!(cluster.mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
 }

@@ -85,3 +85,26 @@ fn request_without_the_token_takes_no_lease() {
     let headers = ["Authorization: Bearer s3cret", "Warmfs-Lease: ask 2 0"];
     assert_eq!(outcome(&Client::of(&server).request("GET", "/key", &headers, b"")), (404, Some("granted")));
 }
+
+#[test]
+fn entry_is_recent_only_if_it_filled_a_lease_that_is_young_enough() {
+    let sandbox = Sandbox::new();
+    let server = Serve::start(&sandbox.cache, &[]);
+    let send = |method: &str, lease: &str, body: &[u8]| {
+        Client::of(&server).request(method, "/key", &[&format!("Warmfs-Lease: {lease}")], body)
+    };
+    assert_eq!(Client::of(&server).put("/key", "undated"), 201);
+    assert_eq!(outcome(&send("GET", "check 1 600000", b"")), (404, None));
+    let began = Instant::now();
+    assert_eq!(outcome(&send("GET", "ask 1 0 600000", b"")), (404, Some("granted")));
+    assert_eq!(send("PUT", "fill 1", b"dated").status, 201);
+
+    let hit = send("GET", "ask 2 0 600000", b"");
+    let age: u128 = hit.header("warmfs-lease-age").unwrap().parse().unwrap();
+    assert!(hit.body == b"dated" && (1..=began.elapsed().as_millis() + 1).contains(&age));
+    assert_eq!(send("GET", "check 2 600000", b"").body, b"dated");
+
+    assert_eq!(outcome(&send("GET", "ask 2 0 0", b"")), (404, Some("granted")));
+    assert_eq!(send("PUT", "fill 1", b"late").status, 201);
+    assert_eq!(outcome(&send("GET", "check 3 600000", b"")), (404, None));
+}

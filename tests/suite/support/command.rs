@@ -13,15 +13,25 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use super::sandbox;
 use super::wait::{PATIENCE, poll};
 
 pub const WARMFS: &str = env!("CARGO_BIN_EXE_warmfs");
 
-/// The binary under test. Its default cache directory is unusable, so that no test can reach the user's own.
+const USER_SETTINGS: [&str; 8] = [
+    "WARMFS_CACHE_DIR",
+    "WARMFS_DISK_SIZE",
+    "WARMFS_REMOTE",
+    "WARMFS_SECRET_FILE",
+    "WARMFS_TOKEN_FILE",
+    "PFIO_HTTP_BEARER_TOKEN_PATH",
+    "NOTIFY_SOCKET",
+    "TMPDIR",
+];
+
+/// The binary under test.
 pub fn warmfs() -> Command {
-    let mut command = program(WARMFS);
-    command.env("XDG_CACHE_HOME", "/dev/null/no-cache");
-    command
+    program(WARMFS)
 }
 
 /// In a process of its own: another test's child could hold our descriptor, and keep the copy from running.
@@ -29,12 +39,14 @@ pub fn copy_binary(to: &Path) {
     program("cp").arg(WARMFS).arg(to).succeed();
 }
 
-/// Any program, without the settings of whoever runs the tests.
+/// Any program, without the settings, the cache or the secret of whoever runs the tests.
 pub fn program(name: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(name);
-    for variable in ["WARMFS_TOKEN_FILE", "PFIO_HTTP_BEARER_TOKEN_PATH", "NOTIFY_SOCKET"] {
+    for variable in USER_SETTINGS {
         command.env_remove(variable);
     }
+    let home = sandbox::home();
+    command.env("XDG_CACHE_HOME", home.join("xdg-cache")).env("XDG_CONFIG_HOME", home.join("xdg-config"));
     command.env("LC_ALL", "C.UTF-8");
     command
 }
@@ -60,6 +72,8 @@ impl User {
     pub fn program(self, name: impl AsRef<OsStr>) -> Command {
         let groups: Vec<_> = self.groups.iter().chain([&self.gid]).map(u32::to_string).collect();
         let mut command = program("setpriv");
+        let home = sandbox::home().join(format!("homes/{}", self.uid));
+        command.env("XDG_CACHE_HOME", home.join("xdg-cache")).env("XDG_CONFIG_HOME", home.join("xdg-config"));
         command.args([format!("--reuid={}", self.uid), format!("--regid={}", self.gid)]);
         command.arg(format!("--groups={}", groups.join(","))).arg(name).current_dir("/");
         command

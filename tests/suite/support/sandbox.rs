@@ -3,7 +3,7 @@
 //! The namespace belongs to the test's thread and to the threads and programs that it starts *afterwards*, so
 //! make the sandbox first, and read `/proc/thread-self` where you would read `/proc/self`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_change, unmount};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
 
@@ -25,6 +25,16 @@ tac /proc/self/mounts | while read -r _ point _; do
     printf -v point %b "${point//\\/\\0}"
     case $point in "$1"/*) umount --force --lazy --no-canonicalize --internal-only "$point" ;; esac
 done"#;
+
+/// Where warmfs keeps its cache if the home directory will not do.
+const VAR_TMP: &str = "/var/tmp";
+
+thread_local!(static ROOT: RefCell<Option<PathBuf>> = const { RefCell::new(None) });
+
+/// What stands in for the home directory: this thread's sandbox, or else a directory of the build.
+pub(super) fn home() -> PathBuf {
+    ROOT.with_borrow(Clone::clone).unwrap_or_else(|| env!("CARGO_TARGET_TMPDIR").into())
+}
 
 pub struct Sandbox {
     /// `source`, `cache` and `mountpoint` start as empty directories.
@@ -44,6 +54,14 @@ impl Sandbox {
         enter_private_namespace();
         let root = TempDir::with_prefix_in("warmfs-test-", std::env::temp_dir().canonicalize().unwrap()).unwrap();
         fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+        for name in ["homes", "var-tmp"] {
+            fs::create_dir(root.path().join(name)).unwrap();
+            fs::set_permissions(root.path().join(name), Permissions::from_mode(0o1777)).unwrap();
+        }
+        let is_needed = root.path().starts_with(VAR_TMP) || super::WARMFS.starts_with(VAR_TMP);
+        assert!(!is_needed, "these tests hide {VAR_TMP}; keep $TMPDIR and the build elsewhere");
+        mount_bind(root.path().join("var-tmp"), VAR_TMP).unwrap();
+        ROOT.set(Some(root.path().to_owned()));
         let mut watchdog = program("bash");
         watchdog.args(["-c", WATCHDOG, "watchdog"]).arg(root.path()).stdin(Stdio::piped()).process_group(0);
         let [source, cache, mountpoint] = ["source", "cache", "mount"].map(|name| root.path().join(name));
@@ -84,10 +102,11 @@ impl Sandbox {
         SlowSource::mount(&self.source, &self.directory("slow"), options).expect("mounting the slow source")
     }
 
-    /// The binary, run in the sandbox, with a default cache directory there too.
+    /// The binary, run in the sandbox, with its default cache directory and secret there too.
     pub fn warmfs(&self) -> Command {
         let mut command = warmfs();
-        command.env("XDG_CACHE_HOME", self.path("xdg-cache")).current_dir(&self.root);
+        command.env("XDG_CACHE_HOME", self.path("xdg-cache")).env("XDG_CONFIG_HOME", self.path("xdg-config"));
+        command.current_dir(&self.root);
         command
     }
 
@@ -116,6 +135,8 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         let _ = self.watchdog.stdin.take().unwrap().write_all(b"done\n");
         let _ = self.watchdog.wait();
+        let _ = unmount(VAR_TMP, UnmountFlags::DETACH);
+        ROOT.set(None);
     }
 }
 
@@ -139,7 +160,7 @@ fn release_inherited_mounts() {
             && (kind == "fuse.warmfs" || source == "slowfs")
             && !needed.iter().any(|path| path.starts_with(point))
         {
-            let _ = rustix::mount::unmount(point, rustix::mount::UnmountFlags::DETACH);
+            let _ = unmount(point, UnmountFlags::DETACH);
         }
     }
 }
