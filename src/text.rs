@@ -24,6 +24,11 @@ pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
+/// A share such as `12.5%`.
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
 /// A latency such as `1.2ms`.
 pub fn latency(microseconds: f64) -> String {
     format!("{:.1?}", Duration::from_nanos((microseconds * 1e3) as u64))

@@ -1,139 +1,139 @@
-//! What to try: first for the bottleneck, then for waste, which burdens the source even if nobody waits.
+//! The rules of advice, which `warmfs report` and the closing lines of `warmfs run` share.
+//!
+//! A rule names a cause and what ends it. None advises what was passed, and one that gives up a check says so.
+//! A test in tests/suite/report follows each, and finds the cause gone.
 
-use super::sections::percent;
-use super::verdict::{NEGLIGIBLE_SHARE, waits_for_file_locks};
-use super::waits::{Cause, Kind, Ledger};
-use super::{Report, rules};
-use crate::cache::policy::Eviction;
-use crate::text::size;
+use super::evidence::{Evidence, NEGLIGIBLE_SHARE};
+use super::waits::{Cause, Kind};
+use crate::stats::Op;
+use crate::text::{latency, percent, size};
 
+/// A job that waited less than this, all threads together, is not worth a change of flags.
+const NEGLIGIBLE_WAIT_US: f64 = 250_000.0;
+/// Less than this is no burden on a source.
+const NEGLIGIBLE_BYTES: u64 = 1 << 20;
+/// A job that opens fewer files reads no dataset: it lists a directory, or loads a checkpoint.
+const MANY_FILES: u64 = 100;
 /// The least gain in hit rate that is worth advising.
 const WORTHWHILE_GAIN: f64 = 0.05;
-/// Reading this many times what was asked for is more than rounding up to blocks explains.
-const AMPLIFIED: f64 = 3.0;
+/// No local SSD takes this long for an entry.
+const SLOW_DISK_US: f64 = 3000.0;
+/// What an entry may take on the disk beyond its bytes.
+const ENTRY_OVERHEAD: u64 = 8 << 10;
 
-pub fn advice(report: &Report, ledger: &Ledger) -> Vec<String> {
-    let mut advice = Vec::new();
-    if report.is_slowed() && !report.is_immutable() {
-        advice.extend(rules::lookup_advice(report.waits.share(report.lookups_us)));
+/// The more a remedy is likely to gain, the earlier it stands.
+const RULES: [fn(&Evidence) -> Option<String>; 13] = [
+    writes,
+    lookahead,
+    cache_too_small,
+    names_on_a_live_mount,
+    checks_on_an_immutable_mount,
+    unused_read_ahead,
+    slow_remote,
+    slow_disk,
+    file_locks,
+    contention,
+    cold_cache,
+    no_remote,
+    pfio,
+];
+
+pub fn advice(evidence: &Evidence) -> Vec<String> {
+    // A tier that fails is a fault, whether or not this job felt it.
+    let mut advice = Vec::from_iter(evidence.failure.clone());
+    if evidence.bottleneck != Cause::None && evidence.waits().total_us >= NEGLIGIBLE_WAIT_US {
+        advice.extend(RULES.iter().filter_map(|rule| rule(evidence)));
     }
-    advice.extend(amplification_advice(report));
-    if advice.is_empty() || report.bottleneck != Cause::None {
-        advice.extend(bottleneck_advice(report, ledger));
-    }
-    let is_about_blocks = !waits_for_file_locks(ledger) && !ledger.is_pfio();
-    let contention = if is_about_blocks { report.waits.share(report.waits.lock_us) } else { 0.0 };
-    if contention >= NEGLIGIBLE_SHARE && ![Cause::Lock, Cause::None].contains(&report.bottleneck) {
-        let share = percent(contention);
-        advice.push(format!("Another {share} was for blocks that a second mount on this cache was fetching."));
-    }
-    let mode = report.settings.as_ref().and_then(|settings| settings.read_ahead.as_deref());
-    advice.extend(rules::read_ahead_advice(report.read_ahead, report.is_immutable() && mode != Some("sequential")));
     advice
 }
 
-fn bottleneck_advice(report: &Report, ledger: &Ledger) -> Vec<String> {
-    let is_server = report.operations.keys().all(|name| name.starts_with("serve:"));
-    match report.bottleneck {
-        Cause::None if report.waits.total_us == 0.0 => {
-            vec!["Reads that the page cache answers never show. If the job ran, look at decoding and compute.".into()]
-        }
-        Cause::None => {
-            vec!["Look at decoding and compute: `warmfs trace merge` puts the job's own trace beside this.".into()]
-        }
-        cause if ledger.is_pfio() => vec![pfio_advice(cause).into()],
-        Cause::Source => source_advice(report, ledger),
-        Cause::Http => http_advice(report),
-        Cause::Disk => vec![
-            "Put --cache-dir on a faster disk, or on one that nothing else is using.".into(),
-            format!(
-                "Leave more memory free for the page cache{}.",
-                if is_server { "" } else { ", or raise --memory-size" }
-            ),
-        ],
-        Cause::Lock if waits_for_file_locks(ledger) => {
-            vec!["See the busiest callers for who waits, and hold flock and fcntl locks for less time.".into()]
-        }
-        Cause::Lock => vec![
-            "Run `warmfs prefetch` once before starting jobs that share a cache directory.".into(),
-            "Let them read in different orders, so that they fetch different blocks at once.".into(),
-        ],
-    }
+fn is_mostly_writes(evidence: &Evidence) -> bool {
+    evidence.bottleneck == Cause::Source
+        && evidence.ledger[Kind::SourceWrite].all_us > evidence.ledger.source_us() / 2.0
 }
 
-/// Small reads, scattered over a large file, each wait for a whole block.
-fn amplification_advice(report: &Report) -> Option<String> {
-    let asked = report.tiers.values().map(|tier| tier.bytes_read).fold(0, u64::saturating_add);
-    let (fetched, set) = (report.source.bytes_awaited, &report.working_set);
-    let times = fetched as f64 / asked as f64;
-    if asked == 0 || times < AMPLIFIED || fetched - asked < 4 * rules::NEGLIGIBLE_BYTES {
+/// Whether the job waited for what only a fetch from elsewhere, or a check there, could give it.
+fn waited_for_reading(evidence: &Evidence) -> bool {
+    matches!(evidence.bottleneck, Cause::Source | Cause::Http) && !is_mostly_writes(evidence)
+}
+
+/// Whether the source's bytes, and not only its names, are what the job lacked.
+fn waited_for_source_data(evidence: &Evidence) -> bool {
+    let has_data = evidence.ledger[Kind::SourceData].all_us >= evidence.ledger.source_us() / 10.0;
+    evidence.bottleneck == Cause::Source && !is_mostly_writes(evidence) && has_data && evidence.lookup_share() <= 0.9
+}
+
+fn writes(evidence: &Evidence) -> Option<String> {
+    let advice = "Most of the waiting was for writes, which go straight to the source. \
+                  Write to a local disk what need not outlive the job.";
+    is_mostly_writes(evidence).then(|| advice.into())
+}
+
+fn lookahead(evidence: &Evidence) -> Option<String> {
+    let hints = evidence.read_ahead;
+    let was_passed = evidence.flags?.lookahead;
+    if !waited_for_reading(evidence) {
         return None;
     }
-    let disk_size = report.settings.as_ref().and_then(|settings| settings.disk_size);
-    let remedy = if fetched as f64 > 1.5 * set.bytes as f64 && disk_size.is_none_or(|size| size < set.disk_bytes) {
-        format!("Blocks were fetched again and again: --disk-size {} would keep them.", size_flag(set.disk_bytes))
-    } else {
-        "Small reads each fetched a block. Unless the job comes back for the rest, use --max-file-size 1MiB, \
-         which leaves larger files uncached."
-            .into()
+    if hints.hinted_files > 0 {
+        let is_late = hints.hinted_late > hints.hinted_ready / 4;
+        return is_late.then(|| {
+            format!(
+                "{} hinted files came late: the job takes them faster than they can be fetched. \
+                 Run `warmfs prefetch` on its directory beforehand.",
+                hints.hinted_late
+            )
+        });
+    }
+    if was_passed {
+        let why = "Lookahead could not help: no DataLoader named a file. It needs a dataset with an index, \
+                   whose samples are files. Any other can call warmfs.hint().";
+        return Some(why.into());
+    }
+    let advice = "PyTorch waited for its files. With `warmfs run --lookahead`, each DataLoader's are fetched \
+                  before it asks.";
+    evidence.pytorch_waited.then(|| advice.into())
+}
+
+fn cache_too_small(evidence: &Evidence) -> Option<String> {
+    if !waited_for_reading(evidence) {
+        return None;
+    }
+    kept_out(evidence).into_iter().chain(predicted_gain(evidence)).reduce(|cause, gain| format!("{cause} {gain}"))
+}
+
+/// A full cache keeps what it has, which may be another job's.
+fn kept_out(evidence: &Evidence) -> Option<String> {
+    let bytes = evidence.bytes_without_room;
+    if bytes < NEGLIGIBLE_BYTES {
+        return None;
+    }
+    let remedy = match evidence.flags?.disk_size {
+        Some(cap) => {
+            let overhead = evidence.count(Op::DiskPut).saturating_mul(ENTRY_OVERHEAD);
+            format!("raise --disk-size to {}", size_flag(cap.saturating_add(bytes).saturating_add(overhead)))
+        }
+        None => "move it to a disk with more room".into(),
     };
     Some(format!(
-        "The job asked for {} and waited for {} from the source, {times:.0} times as much. {remedy}",
-        size(asked),
-        size(fetched)
+        "The disk cache was full, and kept {} out. Make room with `warmfs cache clear`, or {remedy}.",
+        size(bytes)
     ))
 }
 
-fn source_advice(report: &Report, ledger: &Ledger) -> Vec<String> {
-    if ledger[Kind::SourceWrite].all_us > ledger.source_us() / 2.0 {
-        return vec![
-            "Most of it is writes, which go straight to the source. Keep scratch files on a local disk.".into(),
-        ];
+fn predicted_gain(evidence: &Evidence) -> Option<String> {
+    let (flags, (working_set, predictions)) = (evidence.flags?, evidence.replayed?);
+    let now = predictions.iter().find(|point| Some(point.cache_size) == flags.disk_size)?;
+    if working_set.repeated_share - now.hit_rate < WORTHWHILE_GAIN {
+        return None;
     }
-    let mut advice = Vec::from_iter(size_advice(report));
-    // A live mount checks names with the source whatever its caches hold.
-    let is_mostly_lookups = rules::lookup_advice(report.waits.share(report.lookups_us)).is_some();
-    let is_only_lookups = report.waits.share(report.lookups_us) > 0.9;
-    let has_little_data = is_only_lookups || ledger[Kind::SourceData].all_us < ledger.source_us() / 10.0;
-    if !report.is_immutable() && is_mostly_lookups && has_little_data {
-        return advice;
-    }
-    if report.settings.as_ref().is_some_and(|settings| settings.read_ahead.as_deref() == Some("off")) {
-        advice.push("Read-ahead is off. With --read-ahead auto, data is fetched before the job asks for it.".into());
-    }
-    advice.push("Fill the cache before the job starts: `warmfs prefetch --from-trace` takes this trace.".into());
-    if report.settings.as_ref().is_some_and(|settings| !settings.remote) {
-        advice.push("If other machines read the same files, share one cache with --remote.".into());
-    }
-    advice
-}
-
-fn http_advice(report: &Report) -> Vec<String> {
-    let mut advice = Vec::from_iter(size_advice(report));
-    let mean = |name: &str| report.operations.get(name).map(|operation| operation.mean_us);
-    advice.push(if mean("cache.http:get:body") > mean("cache.http:get:request") {
-        "Most of it is receiving bodies: check the bandwidth to the server.".into()
-    } else {
-        "Most of it passes before the first byte: check the server's load, and the distance to it.".into()
-    });
-    if mean("source:read").is_some_and(|source| Some(source) < mean("cache.http:get")) {
-        advice.push("The source answers faster than the server: drop --remote, or lower --remote-timeout.".into());
-    }
-    advice
-}
-
-fn size_advice(report: &Report) -> Option<String> {
-    let settings = report.settings.as_ref()?;
-    let now = report.predicted_hit_rates.iter().find(|point| Some(point.cache_size) == settings.disk_size)?;
-    let (best, needed) = (report.working_set.repeated_share, size_flag(report.working_set.disk_bytes));
-    let mut advice = (best - now.hit_rate >= WORTHWHILE_GAIN).then(|| {
-        format!(
-            "Raise --disk-size to {needed}: the hit rate would go from {} to {}.",
-            percent(now.hit_rate),
-            percent(best)
-        )
-    })?;
-    if settings.eviction() == Eviction::Lru && now.epoch_hit_rate - now.hit_rate >= WORTHWHILE_GAIN {
+    let mut advice = format!(
+        "Raise --disk-size to {}: the hit rate would go from {} to {}.",
+        size_flag(working_set.disk_bytes),
+        percent(now.hit_rate),
+        percent(working_set.repeated_share)
+    );
+    if now.epoch_hit_rate - now.hit_rate >= WORTHWHILE_GAIN {
         advice += &format!(" At today's size, --eviction epoch would give {}.", percent(now.epoch_hit_rate));
     }
     Some(advice)
@@ -145,11 +145,110 @@ fn size_flag(bytes: u64) -> String {
     format!("{}{}", bytes.div_ceil(1 << (10 * power)), ["", "KiB", "MiB", "GiB", "TiB"][power])
 }
 
-fn pfio_advice(cause: Cause) -> &'static str {
-    match cause {
+fn is_mostly_lookups(evidence: &Evidence) -> bool {
+    evidence.bottleneck == Cause::Source && evidence.lookup_share() >= 0.5
+}
+
+fn names_on_a_live_mount(evidence: &Evidence) -> Option<String> {
+    let reads_a_dataset = evidence.count(Op::Open) >= MANY_FILES && !evidence.changed_files();
+    (!evidence.flags?.immutable && reads_a_dataset && is_mostly_lookups(evidence)).then(|| {
+        format!(
+            "Checking names took {} of the waiting. If no file changes while the job runs, use --immutable: \
+             it checks each once, so it misses later changes, and refuses writes.",
+            percent(evidence.lookup_share())
+        )
+    })
+}
+
+fn checks_on_an_immutable_mount(evidence: &Evidence) -> Option<String> {
+    let flags = evidence.flags?;
+    let checks = evidence.count(Op::SourceStat);
+    // Until listings and data are stored, there is nothing to trust.
+    let is_warm = evidence.count(Op::SourceList) == 0 && evidence.count(Op::SourceRead) < checks / 10;
+    let could_skip_checks = flags.immutable && !flags.trust_listings && !evidence.changed_files();
+    (could_skip_checks && is_warm && checks >= MANY_FILES && is_mostly_lookups(evidence)).then(|| {
+        format!(
+            "Checking files took {} of the waiting. If none is ever edited in place, use --trust-listings: \
+             it checks only directories, so it misses such an edit, even one made before the job.",
+            percent(evidence.lookup_share())
+        )
+    })
+}
+
+fn unused_read_ahead(evidence: &Evidence) -> Option<String> {
+    let (flags, totals) = (evidence.flags?, evidence.read_ahead);
+    let is_wasted = totals.bytes_unused() >= NEGLIGIBLE_BYTES && totals.bytes_unused() > totals.bytes_used;
+    if !is_wasted || totals.hinted_files > 0 {
+        return None;
+    }
+    // `sequential` ends only the guesses across files, and those fetch few blocks of each.
+    let fetched_many_files = evidence.count(Op::SourceRead) <= 2 * evidence.count(Op::SourceOpen);
+    let mode = match flags.read_ahead.as_deref()? {
+        "off" => return None,
+        "auto" if flags.immutable && fetched_many_files => "sequential",
+        _ => "off",
+    };
+    Some(format!(
+        "Of the {} read ahead, {} went unused. Unless a later job reads it, use --read-ahead {mode}.",
+        size(totals.bytes_fetched),
+        size(totals.bytes_unused())
+    ))
+}
+
+fn slow_remote(evidence: &Evidence) -> Option<String> {
+    let get_us = evidence.mean_us(Op::HttpGet).filter(|_| evidence.bottleneck == Cause::Http)?;
+    let remedy = if evidence.mean_us(Op::SourceRead).is_some_and(|read_us| read_us < get_us) {
+        "The source answers sooner, so go without the remote"
+    } else if evidence.mean_us(Op::HttpGetBody) > evidence.mean_us(Op::HttpGetRequest) {
+        "Most of that is the body, so it needs more bandwidth"
+    } else {
+        "Most of that is before the first byte, so it needs a nearer or less busy server"
+    };
+    Some(format!("The remote takes {} for an entry. {remedy}.", latency(get_us)))
+}
+
+fn slow_disk(evidence: &Evidence) -> Option<String> {
+    let get_us = evidence.mean_us(Op::DiskGet).or(evidence.mean_us(Op::ServeGet))?;
+    (evidence.bottleneck == Cause::Disk && get_us >= SLOW_DISK_US).then(|| {
+        format!("The cache's disk takes {} for an entry. Move the cache to a faster or less busy one.", latency(get_us))
+    })
+}
+
+fn file_locks(evidence: &Evidence) -> Option<String> {
+    let advice = "The job's processes wait for each other's flock and fcntl locks. Hold them for less time.";
+    (evidence.bottleneck == Cause::Lock && evidence.ledger.waits_for_file_locks()).then(|| advice.into())
+}
+
+fn contention(evidence: &Evidence) -> Option<String> {
+    let share = evidence.waits().share(evidence.waits().lock_us);
+    let is_about_blocks = !evidence.ledger.waits_for_file_locks() && !evidence.ledger.is_pfio();
+    (is_about_blocks && share >= NEGLIGIBLE_SHARE).then(|| {
+        format!(
+            "{} of the waiting was for blocks that another job on this cache was fetching. \
+             Run `warmfs prefetch` once before them.",
+            percent(share)
+        )
+    })
+}
+
+fn cold_cache(evidence: &Evidence) -> Option<String> {
+    let has_room = evidence.flags?.disk_size != Some(0) && cache_too_small(evidence).is_none();
+    let advice = "Fill the cache before the job starts: `warmfs prefetch --from-trace` takes this trace.";
+    (evidence.replayed.is_some() && has_room && waited_for_source_data(evidence)).then(|| advice.into())
+}
+
+/// Every first job waits for the source, so this is no matter for its closing lines.
+fn no_remote(evidence: &Evidence) -> Option<String> {
+    let advice = "If other machines read the same files, share one cache with --remote.";
+    (evidence.replayed.is_some() && !evidence.flags?.remote && waited_for_source_data(evidence)).then(|| advice.into())
+}
+
+fn pfio(evidence: &Evidence) -> Option<String> {
+    let advice = match evidence.bottleneck {
         Cause::Http => "Check the cache server's load and the network, or cache on a local disk in front of it.",
         Cause::Disk => "Put the cache file on a faster disk.",
         Cause::Lock => "Each put locks out every reader: fill the cache once, then preserve and preload it.",
         Cause::Source | Cause::None => "Cache the dataset locally, with pfio's file cache or a warmfs mount.",
-    }
+    };
+    evidence.ledger.is_pfio().then(|| advice.into())
 }

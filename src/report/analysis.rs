@@ -7,15 +7,18 @@ use serde::Deserialize;
 
 use super::attribution::{Attribution, Findings};
 use super::event::{Event, SpanArgs};
+use super::evidence::{self, Evidence};
 use super::passes::Passes;
 use super::ranking::{Load, Ranking};
 use super::remote::RemoteFailures;
 use super::replay::Replay;
 use super::timeline::Timeline;
 use super::waits::Cause;
-use super::{Caller, Report, Settings, SlowFile, TierUse, advice, reader, verdict};
+use super::{Caller, Report, SlowFile, TierUse, advice, reader, verdict};
 use crate::cache::policy::Eviction;
-use crate::stats::{Latencies, Op, Tier, read_ahead};
+use crate::stats::{Flags, Latencies, Op, Tier, read_ahead};
+use crate::text::required_whole;
+use crate::trace::read_ahead_sample::{self, ReadAheadSample};
 
 /// Other tools put step numbers in their span names. Those past the limit share one row.
 const MAX_OPERATIONS: usize = 1000;
@@ -57,9 +60,13 @@ struct Analysis {
     /// Each process gives a running total.
     dropped: HashMap<String, u64>,
     read_ahead: HashMap<String, read_ahead::Totals>,
+    bytes_without_room: u64,
+    pytorch_waited: bool,
     was_resumed: bool,
     ended_early: Option<String>,
-    settings: Option<Settings>,
+    settings: Option<Flags>,
+    /// Notices and counters of our own that cannot be read.
+    malformed_notices: u64,
 }
 
 impl Default for Distribution {
@@ -87,7 +94,7 @@ impl Analysis {
         let track = || format!("{} {}", shortened(event.process()), shortened(event.thread()));
         match (&*event.phase, event.ts.map(|time| time.nanoseconds), event.dur.map(|time| time.nanoseconds)) {
             ("M", ..) => self.metadata(event),
-            ("C", ..) if event.name == "read-ahead bytes" => self.read_ahead(event),
+            ("C", ..) if event.name == read_ahead_sample::NAME => self.read_ahead(event),
             ("X", Some(start_ns), Some(duration_ns @ 0..)) => {
                 self.span(&event.name, event, start_ns, start_ns + duration_ns)
             }
@@ -110,33 +117,52 @@ impl Analysis {
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Notice {
+            #[serde(deserialize_with = "required_whole")]
             dropped_events: u64,
             reason: String,
+            #[serde(deserialize_with = "required_whole")]
             recorded_ns: u64,
+            #[serde(deserialize_with = "required_whole")]
+            bytes_without_room: u64,
+            pytorch_waited: bool,
         }
-        let notice = || event.args::<Notice>().unwrap_or_default();
         match &*event.name {
-            "warmfs_settings" if self.settings.is_none() => self.settings = event.args(),
-            "warmfs_checkpoint" => self.recorded_ns = self.recorded_ns.max(notice().recorded_ns),
+            "warmfs_settings" if self.settings.is_none() => {
+                // A server's settings name no source, and none of the flags that advice is about.
+                self.settings = self.own_args(event).filter(|flags: &Flags| !flags.source.is_empty());
+            }
+            "warmfs_checkpoint" => {
+                let notice: Notice = self.own_args(event).unwrap_or_default();
+                self.recorded_ns = self.recorded_ns.max(notice.recorded_ns);
+                self.bytes_without_room = self.bytes_without_room.max(notice.bytes_without_room);
+                self.pytorch_waited |= notice.pytorch_waited;
+            }
             "warmfs_resumed" => self.was_resumed = true,
-            "warmfs_ended_early" => self.ended_early = Some(shortened(&notice().reason).to_owned()),
+            "warmfs_ended_early" => {
+                let notice: Notice = self.own_args(event).unwrap_or_default();
+                self.ended_early = Some(shortened(&notice.reason).to_owned());
+            }
             "warmfs_dropped" if self.dropped.len() < MAX_TRACKED => {
-                self.dropped.insert(shortened(event.process()).to_owned(), notice().dropped_events);
+                let notice: Notice = self.own_args(event).unwrap_or_default();
+                self.dropped.insert(shortened(event.process()).to_owned(), notice.dropped_events);
             }
             _ => {}
         }
     }
 
     fn read_ahead(&mut self, event: &Event) {
-        #[derive(Deserialize)]
-        struct Sample {
-            fetched: u64,
-            used: u64,
+        if let Some(sample) = self.own_args::<ReadAheadSample>(event)
+            && self.read_ahead.len() < MAX_TRACKED
+        {
+            self.read_ahead.insert(shortened(event.process()).to_owned(), sample.into());
         }
-        if let Some(Sample { fetched, used }) = event.args().filter(|_| self.read_ahead.len() < MAX_TRACKED) {
-            let totals = read_ahead::Totals { bytes_fetched: fetched, bytes_used: used, ..Default::default() };
-            self.read_ahead.insert(shortened(event.process()).to_owned(), totals);
-        }
+    }
+
+    /// The `args` of an event that only warmfs writes, so that another shape is worth a warning.
+    fn own_args<'a, T: Deserialize<'a>>(&mut self, event: &Event<'a>) -> Option<T> {
+        let args = event.args();
+        self.malformed_notices += u64::from(args.is_none());
+        args
     }
 
     fn span(&mut self, name: &str, event: &Event, start_ns: i64, end_ns: i64) {
@@ -156,6 +182,7 @@ impl Analysis {
             self.attribution.request(name, event, &args, tier, (start_ns, end_ns));
         } else {
             self.attribution.work(name, event, (start_ns, end_ns));
+            self.fetch(name, event, start_ns, end_ns);
         }
         self.remote_failures.add(name, event);
     }
@@ -192,34 +219,74 @@ impl Analysis {
         }
         let tier = Tier::ALL.into_iter().find(|tier| is_read && Some(tier.name()) == args.tier)?;
         self.tiers[tier as usize].add(microseconds, size);
-        self.timeline.add(tier, start_ns, end_ns, size);
+        if tier <= Tier::Disk {
+            self.timeline.add(tier, start_ns, end_ns, size);
+        }
         Some(tier)
     }
 
+    /// Counts what the source or the remote really sent, which may be far more than was asked for.
+    fn fetch(&mut self, name: &str, event: &Event, start_ns: i64, end_ns: i64) {
+        let tier = match name {
+            _ if name == Op::SourceRead.name() => Tier::Source,
+            _ if name == Op::HttpGet.name() => Tier::Http,
+            _ => return,
+        };
+        let Some(args) = event.args::<SpanArgs>() else {
+            self.malformed_spans += 1;
+            return;
+        };
+        let Some(size) = args.size else { return };
+        self.timeline.add(tier, start_ns, end_ns, size);
+        if let Some(offset) = args.offset {
+            self.passes.fetch((event.process(), &args.path_bytes()), offset, size);
+        }
+    }
+
+    fn dropped_events(&self) -> u64 {
+        self.dropped.values().copied().fold(0, u64::saturating_add)
+    }
+
+    fn warnings(&self, path: &Path, cut_off: bool) -> Vec<String> {
+        let name = path.display();
+        let mut warnings = Vec::new();
+        if self.was_resumed {
+            warnings.push(format!("the daemon was replaced during {name}, and a moment of it may be missing"));
+        }
+        if cut_off {
+            warnings.push(reader::cut_off_warning(path));
+        }
+        if let Some(reason) = &self.ended_early {
+            warnings.push(format!("{name} ended before its run did: {reason}"));
+        }
+        if let count @ 1.. = self.malformed_spans {
+            warnings.push(format!(
+                "{name} has {count} spans without a usable `ts`, `dur` or `args`, so its totals are low"
+            ));
+        }
+        if let count @ 1.. = self.malformed_notices {
+            warnings
+                .push(format!("{name} has {count} settings or counters that cannot be read, so advice may be wrong"));
+        }
+        if let count @ 1.. = self.dropped_events() {
+            warnings.push(format!("{name} lacks {count} dropped events, so its totals are low"));
+        }
+        warnings
+    }
+
     fn report(self, path: &Path, cut_off: bool, cache_sizes: &[u64]) -> Report {
+        let warnings = self.warnings(path, cut_off);
+        let dropped_events = self.dropped_events();
         let replay = Replay::new(self.passes);
-        let eviction = self.settings.as_ref().map_or(Eviction::Epoch, Settings::eviction);
+        let eviction = self.settings.as_ref().and_then(|flags| clap::ValueEnum::from_str(&flags.eviction, true).ok());
+        let eviction = eviction.unwrap_or(Eviction::Epoch);
         let sizes = cache_sizes.iter().copied().chain(self.settings.as_ref().and_then(|settings| settings.disk_size));
-        let dropped_events = self.dropped.into_values().fold(0, u64::saturating_add);
         let spans: u64 = self.operations.values().filter_map(|(latencies, _)| Some(latencies.summary()?.count)).sum();
         let has_opens = self.operations.contains_key(Op::Open.name());
         let no_prediction = replay.lack(has_opens, dropped_events as f64 / spans.max(1) as f64);
         let duration_s = self.extent_ns.map_or(0.0, |(first, last)| last.abs_diff(first) as f64 / 1e9);
-        let Findings { all, foreground, lookups_us, source_bytes, workers } = self.attribution.finish();
+        let Findings { all, foreground, source_bytes, workers } = self.attribution.finish();
         let read_ahead = self.read_ahead.into_values().fold(read_ahead::Totals::default(), read_ahead::Totals::plus);
-        let warnings = [
-            self.was_resumed.then(|| {
-                format!("the daemon was replaced during {}, and a moment of it may be missing", path.display())
-            }),
-            cut_off.then(|| reader::cut_off_warning(path)),
-            self.ended_early.map(|reason| format!("{} ended before its run did: {reason}", path.display())),
-            (self.malformed_spans > 0).then(|| {
-                let (path, count) = (path.display(), self.malformed_spans);
-                format!("{path} has {count} spans without a usable `ts`, `dur` or `args`, so its totals are low")
-            }),
-            (dropped_events > 0)
-                .then(|| format!("{} lacks {dropped_events} dropped events, so its totals are low", path.display())),
-        ];
         let tier_use = |tier: Tier| {
             let Load { requests, bytes_read, wait_us, .. } = self.tiers[tier as usize];
             (tier.name(), TierUse { hits: requests, bytes_read, wait_us })
@@ -240,7 +307,7 @@ impl Analysis {
             bottleneck: Cause::None,
             verdict: String::new(),
             advice: Vec::new(),
-            warnings: warnings.into_iter().flatten().collect(),
+            warnings,
             duration_s,
             recorded_s: duration_s.max(self.recorded_ns as f64 / 1e9),
             workers,
@@ -248,11 +315,13 @@ impl Analysis {
             failed_requests: self.failed_requests,
             cut_off,
             waits: foreground.waits(),
-            lookups_us,
+            lookups_us: evidence::lookups_us(&operations),
             lock_against_io: all.lock_against_io(),
             tiers: Tier::ALL.into_iter().map(tier_use).collect(),
             source: source_bytes,
             read_ahead,
+            bytes_without_room: self.bytes_without_room,
+            pytorch_waited: self.pytorch_waited,
             operations,
             slowest_files: self.files.longest().into_iter().map(slow_file).collect(),
             slowest_files_approximate: self.files.approximate,
@@ -264,10 +333,21 @@ impl Analysis {
             distributions,
             timeline: self.timeline,
         };
-        report.bottleneck = verdict::bottleneck(&report, &foreground);
+        if report.is_slowed() {
+            report.bottleneck = evidence::bottleneck(&foreground, report.workers.waiting_share);
+        }
         report.verdict = verdict::verdict(&report, &foreground);
-        // First, since it may be why the source was read at all.
-        report.advice = self.remote_failures.advice().into_iter().chain(advice::advice(&report, &foreground)).collect();
+        report.advice = advice::advice(&Evidence {
+            flags: report.settings.as_ref(),
+            ledger: &foreground,
+            bottleneck: report.bottleneck,
+            operations: &report.operations,
+            read_ahead,
+            bytes_without_room: report.bytes_without_room,
+            pytorch_waited: report.pytorch_waited,
+            failure: self.remote_failures.advice(),
+            replayed: Some((&report.working_set, &report.predicted_hit_rates)),
+        });
         report
     }
 }

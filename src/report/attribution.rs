@@ -18,7 +18,6 @@ pub struct Attribution {
     awaited: Awaited,
     /// The awaited work that requests other than reads claimed.
     claimed_for_names_us: f64,
-    lookups_us: f64,
     source_bytes: SourceBytes,
     callers: Workers,
     /// Of pfio or of a server, which count where the trace has no request to a mount.
@@ -35,7 +34,6 @@ pub struct SourceBytes {
 pub struct Findings {
     pub all: Ledger,
     pub foreground: Ledger,
-    pub lookups_us: f64,
     pub source_bytes: SourceBytes,
     pub workers: WorkerTime,
 }
@@ -50,9 +48,6 @@ impl Attribution {
         let (kind, microseconds) = (Kind::of_request(name, tier), during.1.abs_diff(during.0) as f64 / 1e3);
         self.all.add(kind, microseconds);
         self.foreground.add(kind, microseconds);
-        if super::rules::is_lookup(name) {
-            self.lookups_us += microseconds;
-        }
         let (process, path) = (event.process(), args.path_bytes());
         // `close` returns without waiting for it.
         if name != Op::Release.name() {
@@ -72,7 +67,9 @@ impl Attribution {
             claimed.extend(self.awaited.request(process, parent(&path), during));
             self.claimed_for_names_us += claimed.iter().map(Work::microseconds).sum::<f64>();
         }
-        claimed.into_iter().for_each(|work| self.count_awaited(work));
+        for work in claimed {
+            self.count_awaited(work);
+        }
     }
 
     /// Any other span.
@@ -89,7 +86,8 @@ impl Attribution {
         self.source_bytes.bytes_read = self.source_bytes.bytes_read.saturating_add(bytes);
         // Without a path, nothing says that it was not awaited.
         let path = args.path_bytes();
-        if let Some(work) = if path.is_empty() { Some(work) } else { self.awaited.work(event.process(), &path, work) } {
+        let awaited = if path.is_empty() { Some(work) } else { self.awaited.work(event.process(), &path, work) };
+        if let Some(work) = awaited {
             self.count_awaited(work);
         }
     }
@@ -112,7 +110,7 @@ impl Attribution {
                 unexplained -= self.foreground.take_up(&self.all, kind, unexplained);
             }
         }
-        let Self { all, foreground, lookups_us, source_bytes, callers, .. } = self;
-        Findings { all, foreground, lookups_us, source_bytes, workers: callers.time() }
+        let Self { all, foreground, source_bytes, callers, .. } = self;
+        Findings { all, foreground, source_bytes, workers: callers.time() }
     }
 }

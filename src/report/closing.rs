@@ -2,37 +2,69 @@
 
 use std::time::Duration;
 
-use super::rules;
-use crate::stats::{Snapshot, Tier};
+use super::advice::advice;
+use super::evidence::{self, Evidence};
+use super::waits::{Kind, Ledger};
+use crate::stats::{Flags, Op, Snapshot, Tier};
 use crate::text::{latency, printable, size};
 
-/// What `warmfs run` prints at its end. Each line ends in a newline.
-pub fn summary(snapshot: &Snapshot, wall_time: Duration, flags: &crate::stats::Flags) -> String {
-    closing_lines(snapshot, wall_time, flags.immutable)
+/// Whoever wants the rest records a trace.
+const MAX_ADVICE: usize = 2;
+
+/// One line of figures, and advice if the job waited. Each line ends in a newline.
+pub fn summary(snapshot: &Snapshot, wall_time: Duration, flags: &Flags) -> String {
+    let ledger = ledger(snapshot);
+    let waited_us = ledger.waits().total_us;
+    // The counters do not tell the workers apart, but none of them waited longer than all together.
+    let waiting_share = waited_us / (wall_time.as_secs_f64() * 1e6);
+    let evidence = Evidence {
+        flags: Some(flags),
+        ledger: &ledger,
+        bottleneck: evidence::bottleneck(&ledger, waiting_share.min(1.0)),
+        operations: &snapshot.operations,
+        read_ahead: snapshot.read_ahead,
+        bytes_without_room: snapshot.tier(Tier::Disk).bytes_without_room,
+        pytorch_waited: snapshot.pytorch_waited,
+        failure: bypassed_tier(snapshot),
+        replayed: None,
+    };
+    let mut lines = vec![figures(snapshot, waited_us, wall_time)];
+    lines.extend(advice(&evidence).into_iter().take(MAX_ADVICE));
+    lines.iter().map(|line| format!("warmfs: {line}\n")).collect()
 }
 
-/// Bytes by tier, the time waited, and at most one piece of advice. Each line ends in a newline.
-pub fn closing_lines(snapshot: &Snapshot, wall_time: Duration, is_immutable: bool) -> String {
-    let tiers = Tier::ALL.map(|tier| format!("{} {}", tier.name(), size(snapshot.tier(tier).bytes_read)));
-    let mut bytes = format!("read from {}", tiers.join(", "));
-    if snapshot.read_ahead.bytes_fetched > 0 {
-        bytes += &format!("; read-ahead: {}", snapshot.read_ahead);
-    }
-    let time_in = |counts: fn(&str) -> bool| {
-        let operations = snapshot.operations.iter().filter(|(name, _)| counts(name));
-        operations.map(|(_, of)| of.mean_us * of.count as f64).sum::<f64>()
-    };
-    let waited_us = time_in(|name| name.starts_with("fs:"));
-    let waited = format!("waited {}, summed over all threads, in a run of {wall_time:.1?}", latency(waited_us));
-    let restarts = (snapshot.restarts > 0).then(|| "these figures count from the daemon's last restart".to_owned());
+pub fn closing_lines(snapshot: &Snapshot, wall_time: Duration, immutable: bool) -> String {
+    summary(snapshot, wall_time, &Flags { immutable, ..Flags::default() })
+}
 
-    // The counters do not tell the workers apart, but none of them waited longer than all together.
-    let may_be_slowed = waited_us >= rules::HEALTHY_SHARE * wall_time.as_secs_f64() * 1e6;
-    let lookup_share = if may_be_slowed && !is_immutable { time_in(rules::is_lookup) / waited_us } else { 0.0 };
-    let advice = bypassed_tier(snapshot)
-        .or_else(|| rules::lookup_advice(lookup_share))
-        .or_else(|| rules::read_ahead_advice(snapshot.read_ahead, is_immutable));
-    [bytes, waited].into_iter().chain(restarts).chain(advice).map(|line| format!("warmfs: {line}\n")).collect()
+/// Counters cannot tell which work a request waited for, so all of it is taken to explain the requests' time.
+fn ledger(snapshot: &Snapshot) -> Ledger {
+    let mut ledger = Ledger::default();
+    // `close` returns without waiting for the release.
+    for (name, summary) in snapshot.operations.iter().filter(|(name, _)| *name != Op::Release.name()) {
+        let kind = if name.starts_with("fs:") { Some(Kind::of_request(name, None)) } else { Kind::of_work(name) };
+        if let Some(kind) = kind {
+            ledger.add_calls(kind, summary.count, summary.mean_us);
+        }
+    }
+    if ledger.requests_us() == 0.0 { Ledger::default() } else { ledger }
+}
+
+fn figures(snapshot: &Snapshot, waited_us: f64, wall_time: Duration) -> String {
+    let mut read = format!("read {} from the source", size(snapshot.tier(Tier::Source).bytes_read));
+    for (tier, name) in [(Tier::Http, "the remote"), (Tier::Disk, "the disk cache")] {
+        let bytes = snapshot.tier(tier).bytes_read;
+        if bytes > 0 {
+            read += &format!(", {} from {name}", size(bytes));
+        }
+    }
+    let mut parts = vec![read];
+    parts.extend(crate::stats::hints_ready(snapshot.read_ahead));
+    parts.push(format!("threads waited {} in a run of {wall_time:.1?}", latency(waited_us)));
+    if snapshot.restarts > 0 {
+        parts.push("counted since the daemon's last restart".into());
+    }
+    parts.join("; ")
 }
 
 fn bypassed_tier(snapshot: &Snapshot) -> Option<String> {
@@ -47,48 +79,66 @@ mod tests {
 
     use super::*;
 
-    /// Of a run of ten seconds that waited a quarter of a second to read 3 MiB, and `lookups_s` for lookups.
-    fn lines(lookups_s: f64, is_immutable: bool, change: impl FnOnce(&mut Value)) -> Vec<String> {
-        let took = |seconds: f64| {
-            json!(crate::stats::LatencySummary { count: 100, mean_us: seconds * 1e4, ..Default::default() })
-        };
+    fn took(count: u64, seconds: f64) -> Value {
+        json!(crate::stats::LatencySummary { count, mean_us: seconds * 1e6 / count as f64, ..Default::default() })
+    }
+
+    /// Of a run of ten seconds whose reads waited `waited_s` for one large file.
+    fn lines(waited_s: f64, flags: Value, change: impl FnOnce(&mut Value)) -> Vec<String> {
         let mut snapshot = json!({
             "tiers": {"disk": {"bytes_read": 1 << 20}, "source": {"bytes_read": 2 << 20}},
-            "operations": {"fs:read": took(0.25), "fs:lookup": took(lookups_s), "source:read": took(60.0)},
+            "operations": {"fs:read": took(500, waited_s), "source:open": took(1, 0.01), "source:read": took(900, 60.0)},
         });
         change(&mut snapshot);
-        let text = closing_lines(&serde_json::from_value(snapshot).unwrap(), Duration::from_secs(10), is_immutable);
+        let (snapshot, flags) = (serde_json::from_value(snapshot).unwrap(), serde_json::from_value(flags).unwrap());
+        let text = summary(&snapshot, Duration::from_secs(10), &flags);
         text.lines().map(|line| line.strip_prefix("warmfs: ").unwrap().to_owned()).collect()
     }
 
-    #[test]
-    fn healthy_run_gets_its_figures_and_no_advice() {
-        let bytes = "read from memory 0 B, disk 1.0 MiB, http 0 B, source 2.0 MiB";
-        assert_eq!(lines(0.5, false, |_| ()), [bytes, "waited 750.0ms, summed over all threads, in a run of 10.0s"]);
+    fn wasteful(snapshot: &mut Value) {
+        snapshot["read_ahead"] = json!({"bytes_fetched": 8 << 20, "bytes_used": 1 << 20});
     }
 
     #[test]
-    fn lookups_are_named_on_a_live_mount_only() {
-        assert!(lines(4.75, false, |_| ())[2].starts_with("Checking names took 95.0%"));
-        assert_eq!(lines(4.75, true, |_| ()).len(), 2);
+    fn job_that_hardly_waited_gets_one_line_whatever_else_is_amiss() {
+        let found = lines(0.5, json!({"read_ahead": "auto"}), |snapshot| {
+            wasteful(snapshot);
+            snapshot["pytorch_waited"] = true.into();
+            snapshot["tiers"]["disk"]["bytes_without_room"] = (1 << 30).into();
+        });
+        let figures =
+            "read 2.0 MiB from the source, 1.0 MiB from the disk cache; threads waited 500.0ms in a run of 10.0s";
+        assert_eq!(found, [figures]);
     }
 
     #[test]
-    fn read_ahead_is_named_only_if_most_of_it_went_unused() {
-        let using = |used: u64, is_immutable| {
-            lines(0.0, is_immutable, |all| {
-                all["read_ahead"] = json!({"bytes_fetched": 8 << 20, "bytes_used": used << 20})
+    fn waste_within_one_file_is_never_told_sequential_nor_what_was_passed() {
+        let under = |mode: &str| lines(5.0, json!({"immutable": true, "read_ahead": mode}), wasteful);
+        assert!(under("auto")[1].ends_with("use --read-ahead off."));
+        assert!(under("sequential")[1].ends_with("use --read-ahead off."));
+        assert_eq!(under("off").len(), 1);
+    }
+
+    #[test]
+    fn lookahead_is_advised_once_and_then_accounted_for() {
+        let with = |lookahead: bool, ready: u64, late: u64| {
+            lines(5.0, json!({"lookahead": lookahead}), |snapshot| {
+                snapshot["pytorch_waited"] = true.into();
+                snapshot["read_ahead"] =
+                    json!({"hinted_files": ready + late, "hinted_ready": ready, "hinted_late": late});
             })
         };
-        assert!(using(1, true)[2].contains("7.0 MiB went unused") && using(1, true)[2].contains("sequential"));
-        assert!(using(1, false)[2].contains("--read-ahead off"));
-        assert!(using(6, true).len() == 2 && using(6, true)[0].ends_with("8.0 MiB fetched, 6.0 MiB used"));
+        assert!(with(false, 0, 0)[1].contains("--lookahead"));
+        assert!(with(true, 0, 0)[1].contains("no DataLoader named a file"));
+        assert!(with(true, 10, 90)[1].starts_with("90 hinted files came late"));
+        let [figures] = &with(true, 99, 1)[..] else { panic!("advice for a job whose hints held") };
+        assert!(figures.contains("99 of 100 hinted reads were ready in time"), "{figures}");
     }
 
     #[test]
-    fn bypassed_tier_comes_before_other_advice() {
+    fn bypassed_tier_is_told_to_any_job() {
         let found =
-            lines(5.0, false, |all| all["tiers"]["http"] = json!({"bypassed": true, "last_error": "no\nanswer"}));
-        assert_eq!(found[2..], ["The http tier was being bypassed: no\\nanswer"]);
+            lines(0.0, json!({}), |all| all["tiers"]["http"] = json!({"bypassed": true, "last_error": "no\nanswer"}));
+        assert_eq!(found[1..], ["The http tier was being bypassed: no\\nanswer"]);
     }
 }

@@ -2,9 +2,9 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::sections::{Section, percent};
+use super::sections::Section;
 use super::{Report, plots};
-use crate::text::printable;
+use crate::text::{percent, printable};
 
 /// A table with more columns than this takes the page's whole width.
 const NARROW_COLUMNS: usize = 5;

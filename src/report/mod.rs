@@ -9,17 +9,18 @@ mod attribution;
 mod awaited;
 mod closing;
 mod event;
+mod evidence;
 mod files;
 mod html;
 mod merge;
 mod output;
 mod passes;
 mod plots;
+mod ranges;
 mod ranking;
 mod reader;
 mod remote;
 mod replay;
-mod rules;
 mod sections;
 mod timeline;
 mod verdict;
@@ -29,7 +30,7 @@ mod workers;
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub use analysis::analyse;
 pub use closing::{closing_lines, summary};
@@ -37,8 +38,7 @@ pub use files::files_read;
 pub use merge::merge;
 pub use output::Output;
 
-use crate::cache::policy::Eviction;
-use crate::stats::{LatencySummary, read_ahead};
+use crate::stats::{Flags, LatencySummary, read_ahead};
 
 /// This is the JSON of `warmfs report`.
 #[derive(Serialize)]
@@ -56,7 +56,7 @@ pub struct Report {
     dropped_events: u64,
     failed_requests: u64,
     cut_off: bool,
-    settings: Option<Settings>,
+    settings: Option<Flags>,
     waits: waits::Waits,
     /// The part of the waiting that was for names and attributes.
     lookups_us: f64,
@@ -64,6 +64,9 @@ pub struct Report {
     tiers: BTreeMap<&'static str, TierUse>,
     source: attribution::SourceBytes,
     read_ahead: read_ahead::Totals,
+    /// What a full disk tier did not keep.
+    bytes_without_room: u64,
+    pytorch_waited: bool,
     operations: BTreeMap<String, LatencySummary>,
     slowest_files: Vec<SlowFile>,
     slowest_files_approximate: bool,
@@ -76,17 +79,6 @@ pub struct Report {
     distributions: BTreeMap<String, analysis::Distribution>,
     #[serde(skip)]
     timeline: timeline::Timeline,
-}
-
-/// What the traced mount was started with, as far as advice depends on it.
-#[derive(Deserialize, Serialize)]
-struct Settings {
-    source: String,
-    immutable: bool,
-    disk_size: Option<u64>,
-    eviction: String,
-    remote: bool,
-    read_ahead: Option<String>,
 }
 
 /// The reads that one tier answered.
@@ -113,17 +105,7 @@ struct Caller {
     load: ranking::Load,
 }
 
-impl Settings {
-    fn eviction(&self) -> Eviction {
-        clap::ValueEnum::from_str(&self.eviction, true).unwrap_or(Eviction::Epoch)
-    }
-}
-
 impl Report {
-    fn is_immutable(&self) -> bool {
-        self.settings.as_ref().is_some_and(|settings| settings.immutable)
-    }
-
     pub fn json(&self, baseline: Option<&Report>) -> serde_json::Result<String> {
         #[derive(Serialize)]
         struct Compared<'a> {

@@ -7,16 +7,20 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use super::ranges::Ranges;
+
 pub const BLOCK_SIZE: u64 = 1 << 20;
 const MAX_PASSES: usize = 1 << 20;
 const MAX_FILES: usize = 100_000;
-const MAX_BLOCK_GROUPS: usize = 400_000;
+const MAX_RANGES: usize = 400_000;
 /// A smaller sample would predict badly, so the replay ends early instead.
 const MIN_FILES: usize = 4096;
 /// The kernel's read-ahead requests finish out of order, by up to about this much.
 const MAX_HOLES: u64 = 8 * BLOCK_SIZE;
+/// No request or fetch comes near the upper end.
+const PLAUSIBLE_LENGTHS: std::ops::RangeInclusive<u64> = 1..=1024 * BLOCK_SIZE;
 
-/// One use of a file. Amounts are bytes of whole blocks.
+/// One use of a file.
 #[derive(Clone, Copy)]
 pub struct Pass {
     pub file: u64,
@@ -30,8 +34,10 @@ pub struct Pass {
 #[derive(Default)]
 pub struct File {
     pub size: u64,
-    /// The blocks that were ever read.
-    pub footprint: u64,
+    /// What programs ever asked for.
+    asked: Ranges,
+    /// That, and what else of the file the source sent.
+    stored: Ranges,
     /// Over the finished passes that read something.
     read_bytes: u64,
     read_passes: u64,
@@ -51,22 +57,35 @@ struct Current {
 pub struct Passes {
     pub files: HashMap<u64, File>,
     pub finished: Vec<Pass>,
-    /// Which blocks were read: a bit for each, by file and group of 64.
-    blocks: HashMap<(u64, u64), u64>,
+    /// How many ranges the files hold between them.
+    ranges: usize,
     /// One in two to this power of the small files is kept.
     pub thinning: u32,
     pub ended_early: bool,
 }
 
 impl File {
+    pub fn asked_bytes(&self) -> u64 {
+        self.asked.bytes()
+    }
+
+    /// What the source sends, and the cache keeps, for this many bytes that a program asks for.
+    pub fn as_sent(&self, bytes: u64) -> u64 {
+        let sent = (u128::from(bytes) * u128::from(self.stored.bytes())).checked_div(self.asked.bytes().into());
+        sent.map_or(bytes, |sent| sent.try_into().unwrap_or(u64::MAX))
+    }
+
+    fn ranges(&self) -> usize {
+        self.asked.count() + self.stored.count()
+    }
+
     /// What an open that shows no reads is taken to have read: as much as the others did, or else the whole file.
     pub fn usual_bytes(&self) -> u64 {
         self.read_bytes.checked_div(self.read_passes).unwrap_or(self.size)
     }
 
     fn finish_pass(&mut self, file: u64) -> Option<Pass> {
-        let Current { start_ns, from, to, new_bytes, .. } = self.current.take()?;
-        let bytes = to.next_multiple_of(BLOCK_SIZE).min(self.size) - (from - from % BLOCK_SIZE);
+        let Current { start_ns, returned_bytes: bytes, new_bytes, .. } = self.current.take()?;
         self.read_bytes += bytes;
         self.read_passes += u64::from(bytes > 0);
         Some(Pass { file, start_ns, bytes, new_bytes })
@@ -95,8 +114,7 @@ impl Passes {
     }
 
     pub fn read(&mut self, name: impl Hash, start_ns: i64, file_size: u64, offset: u64, length: u64) {
-        // No request of the kernel's comes near this.
-        if !(1..=1024 * BLOCK_SIZE).contains(&length) {
+        if !PLAUSIBLE_LENGTHS.contains(&length) {
             return;
         }
         let Some(key) = self.track(name, file_size.max(offset.saturating_add(length))) else { return };
@@ -106,16 +124,22 @@ impl Passes {
             self.finished.extend(file.finish_pass(key));
         }
         let first = Current { from: offset, to: offset + length, returned_bytes: length, ..Current::new(start_ns) };
-        let current = file.current.insert(current.unwrap_or(first));
-        for block in offset / BLOCK_SIZE..(offset + length).div_ceil(BLOCK_SIZE) {
-            let (group, bit) = (self.blocks.entry((key, block / 64)).or_default(), 1 << (block % 64));
-            if *group & bit == 0 {
-                *group |= bit;
-                let bytes = BLOCK_SIZE.min(file.size - block * BLOCK_SIZE);
-                current.new_bytes += bytes;
-                file.footprint += bytes;
-            }
+        self.ranges -= file.ranges();
+        file.current.insert(current.unwrap_or(first)).new_bytes += file.asked.insert(offset..offset + length);
+        file.stored.insert(offset..offset + length);
+        self.ranges += file.ranges();
+    }
+
+    /// The source has sent this range, whether or not anyone asked for it.
+    pub fn fetch(&mut self, name: impl Hash, offset: u64, length: u64) {
+        if !PLAUSIBLE_LENGTHS.contains(&length) {
+            return;
         }
+        let Some(key) = self.track(name, offset.saturating_add(length)) else { return };
+        let file = self.files.entry(key).or_default();
+        self.ranges -= file.ranges();
+        file.stored.insert(offset..offset + length);
+        self.ranges += file.ranges();
     }
 
     /// Ends the passes under way, and puts all in order of time.
@@ -149,7 +173,7 @@ impl Passes {
         while !self.ended_early
             && (self.finished.len() + self.files.len() >= MAX_PASSES
                 || self.files.len() >= MAX_FILES
-                || self.blocks.len() >= MAX_BLOCK_GROUPS)
+                || self.ranges >= MAX_RANGES)
         {
             if self.files.len() < 2 * MIN_FILES {
                 self.ended_early = true;
@@ -158,7 +182,7 @@ impl Passes {
             self.thinning += 1;
             self.files.retain(|&key, file| is_kept(self.thinning, key, file.size));
             self.finished.retain(|pass| self.files.contains_key(&pass.file));
-            self.blocks.retain(|(key, _), _| self.files.contains_key(key));
+            self.ranges = self.files.values().map(File::ranges).sum();
         }
     }
 }

@@ -5,9 +5,8 @@ use maud::{Markup, html};
 use super::Report;
 use super::analysis::Distribution;
 use super::replay::Prediction;
-use super::sections::percent;
 use crate::stats::Tier;
-use crate::text;
+use crate::text::{self, percent};
 
 const MAX_DISTRIBUTIONS: usize = 9;
 const MAX_LABEL_LENGTH: usize = 26;
@@ -94,10 +93,9 @@ pub fn throughput(report: &Report) -> Option<Markup> {
         }
     }
     let times = ticks(frame.x_max, 10.0, &[(1e-3, " ms"), (1.0, " s"), (60.0, " min"), (3600.0, " h")]);
-    let total =
-        |tier: Tier| (tier.name(), format!("{} {}", tier.name(), text::size(report.tiers[tier.name()].bytes_read)));
+    let total = |tier: Tier| (tier.name(), format!("{} {}", tier.name(), text::size(report.timeline.total(tier))));
     Some(html! {
-        (frame.draw("Bytes read per second, by tier", &times, &byte_ticks(peak, "/s"), html! { @for bar in bars { (bar) } }))
+        (frame.draw("Bytes that each tier sent per second", &times, &byte_ticks(peak, "/s"), html! { @for bar in bars { (bar) } }))
         (legend(Tier::ALL.map(total)))
     })
 }
@@ -106,7 +104,7 @@ pub fn throughput(report: &Report) -> Option<Markup> {
 pub fn latencies(report: &Report) -> Option<Markup> {
     const DECADES: [&str; 10] = ["100ns", "1µs", "10µs", "100µs", "1ms", "10ms", "100ms", "1s", "10s", "100s"];
     let mut shown = Vec::from_iter(&report.operations);
-    shown.sort_by(|(_, a), (_, b)| (b.mean_us * b.count as f64).total_cmp(&(a.mean_us * a.count as f64)));
+    shown.sort_by(|(_, a), (_, b)| b.total_us().total_cmp(&a.total_us()));
     shown.truncate(MAX_DISTRIBUTIONS);
     let decade = |microseconds| Distribution::position(microseconds) as usize / Distribution::BINS_PER_DECADE;
     let first = shown.iter().map(|(_, of)| decade(of.min_us)).min()?;

@@ -1,6 +1,6 @@
 //! Predicts the disk tier's hit rate at other sizes, by replaying passes through the real eviction policy.
 //!
-//! The cache starts empty, and nothing stands before it. A file that is partly resident hits in
+//! Reads count as the bytes that the source sent for them. The cache starts empty, and nothing stands before it. A file that is partly resident hits in
 //! proportion, which is exact for whole-file passes and right on average for scattered reads.
 
 use std::collections::HashMap;
@@ -90,8 +90,10 @@ impl Replay {
                 files.len() - 1
             });
             let file = &mut files[index];
-            let bytes = if pass.bytes == 0 { recorded.usual_bytes() } else { pass.bytes };
-            let new_bytes = pass.new_bytes.min(recorded.footprint.saturating_sub(file.seen));
+            let bytes = recorded.as_sent(if pass.bytes == 0 { recorded.usual_bytes() } else { pass.bytes });
+            let new_bytes = recorded
+                .as_sent(pass.new_bytes)
+                .min(recorded.as_sent(recorded.asked_bytes()).saturating_sub(file.seen));
             let repeated = bytes.saturating_sub(new_bytes).min(file.seen);
             let since_first = pass.start_ns.abs_diff(passes.finished[0].start_ns);
             let time_ns = since_first.max(uses.last().map_or(0, |last| last.time_ns) + 1);
@@ -252,14 +254,15 @@ mod tests {
     }
 
     #[test]
-    fn glance_at_a_huge_file_counts_only_the_block_it_read() {
+    fn glance_at_a_huge_file_counts_only_what_the_source_sent() {
         let replay = shuffled_epochs(1, 3, |passes, epoch, file, now| {
             passes.open(file, now, 1 << 40);
             if epoch == 1 {
+                passes.fetch(file, 1 << 39, 1 << 16);
                 passes.read(file, now, 1 << 40, 1 << 39, 100);
             }
         });
-        assert_eq!(replay.working_set.bytes, BLOCK_SIZE);
+        assert_eq!(replay.working_set.bytes, 1 << 16);
     }
 
     #[test]

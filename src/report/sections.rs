@@ -5,17 +5,13 @@ use std::collections::BTreeSet;
 use super::ranking::Load;
 use super::{Report, change_percent};
 use crate::stats::{LatencySummary, Op, Tier};
-use crate::text::{self, latency, printable, size};
+use crate::text::{self, latency, percent, printable, size};
 
 pub struct Section {
     pub title: &'static str,
     pub note: String,
     /// The first is the header. Names from the trace are already printable.
     pub rows: Vec<Vec<String>>,
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.1}%", share * 100.0)
 }
 
 fn section(title: &'static str, note: &str, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Section {
@@ -66,7 +62,8 @@ impl Report {
         if let Some(baseline) = baseline {
             sections.extend([self.totals_against(baseline), self.operations_against(baseline)]);
         }
-        sections.extend([self.causes(), self.tiers(), self.source_reads(), self.lock_against_io(), self.cache_sizes()]);
+        sections.extend([self.causes(), self.tiers(), self.source_reads(), self.hints()]);
+        sections.extend([self.lock_against_io(), self.cache_sizes()]);
         sections.extend([self.operations(), self.files(), self.callers()]);
         sections.retain(|section| section.rows.len() > 1);
         sections
@@ -87,14 +84,14 @@ impl Report {
             let share = percent(of.bytes_read as f64 / total);
             vec![tier.name().into(), of.hits.to_string(), size(of.bytes_read), share, latency(of.wait_us)]
         });
-        let note = "Reads that the page cache answered never reach warmfs.";
+        let note = "What programs asked for. Reads that the page cache answered never reach warmfs.";
         section("Reads by tier", note, &["tier", "hits", "bytes", "share", "time"], rows)
     }
 
     fn source_reads(&self) -> Section {
         let (source, ahead) = (self.source, self.read_ahead);
         let from_source =
-            [("read from the source", source.bytes_read), ("of that, while a request waited", source.bytes_awaited)];
+            [("sent by the source", source.bytes_read), ("of that, while a request waited", source.bytes_awaited)];
         let read_ahead = [("read ahead", ahead.bytes_fetched), ("of that, used", ahead.bytes_used)];
         let rows = [from_source, read_ahead].into_iter().filter(|pair| pair[0].1 > 0).flatten();
         let note = "Prefetch counts only in the first. Read-ahead may come from the remote.";
@@ -104,6 +101,15 @@ impl Report {
             &["", "bytes"],
             rows.map(|(label, bytes)| vec![label.into(), size(bytes)]),
         )
+    }
+
+    fn hints(&self) -> Section {
+        let hints = self.read_ahead;
+        let counts =
+            [("hinted", hints.hinted_files), ("ready in time", hints.hinted_ready), ("late", hints.hinted_late)];
+        let rows = counts.into_iter().filter(|_| hints.hinted_files > 0);
+        let rows = rows.map(|(label, count)| vec![label.into(), count.to_string()]);
+        section("Hints", "From lookahead, warmfs.hint and `prefetch --follow`.", &["", "files"], rows)
     }
 
     fn lock_against_io(&self) -> Section {

@@ -1,4 +1,4 @@
-//! Bytes read over time, in a bounded number of intervals that widen as the trace goes on.
+//! The bytes that each tier sent over time, in a bounded number of intervals that widen as the trace goes on.
 
 use std::collections::BTreeMap;
 
@@ -29,6 +29,10 @@ impl Timeline {
         for index in covered {
             self.bytes.entry(index).or_default()[tier as usize] += share;
         }
+    }
+
+    pub fn total(&self, tier: Tier) -> u64 {
+        self.bytes.values().map(|tiers| tiers[tier as usize]).sum::<f64>().round() as u64
     }
 
     pub fn interval_seconds(&self) -> f64 {

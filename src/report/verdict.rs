@@ -1,16 +1,9 @@
 //! Says how much of its time a worker waited, and names the bottleneck in plain words.
 
 use super::Report;
-use super::rules::HEALTHY_SHARE;
-use super::sections::percent;
-use super::waits::{Cause, Kind, Ledger};
-use crate::text::latency;
-
-/// Two processes that race over the same files take turns fetching, so each one's lock wait tops out
-/// near half. Contention is named from this share on, though the source may have the larger one.
-const CONTENDED_SHARE: f64 = 0.25;
-/// A cause that took less of a worker's time than this is not worth anyone's.
-pub const NEGLIGIBLE_SHARE: f64 = 0.05;
+use super::evidence::HEALTHY_SHARE;
+use super::waits::{Cause, Ledger};
+use crate::text::{latency, percent};
 
 impl Report {
     /// Whether the workers waited long enough for a remedy to matter.
@@ -33,25 +26,14 @@ impl Report {
     }
 }
 
-pub fn bottleneck(report: &Report, ledger: &Ledger) -> Cause {
-    let waits = report.waits;
-    let largest = waits.by_cause().into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or((Cause::None, 0.0));
-    let contended = waits.share(waits.lock_us) >= CONTENDED_SHARE && ledger.is_slow(Cause::Lock);
-    let (cause, microseconds) = if contended { (Cause::Lock, waits.lock_us) } else { largest };
-    let share_of_time = report.workers.waiting_share * waits.share(microseconds);
-    if report.is_slowed() && share_of_time >= NEGLIGIBLE_SHARE && ledger.is_slow(cause) { cause } else { Cause::None }
-}
-
-pub fn waits_for_file_locks(ledger: &Ledger) -> bool {
-    ledger[Kind::FileLock].all_us > ledger[Kind::OtherProcess].all_us
-}
-
 pub fn verdict(report: &Report, ledger: &Ledger) -> String {
     let waits = report.waits;
     let lead = format!("Workers waited {} of their time", percent(report.workers.waiting_share));
     let caused = waits.by_cause().into_iter().find(|(cause, _)| *cause == report.bottleneck);
     let culprit = match report.bottleneck {
-        Cause::None if waits.total_us == 0.0 => return "This trace shows no waiting on warmfs or pfio.".into(),
+        Cause::None if waits.total_us == 0.0 => {
+            return "This trace shows no waiting on warmfs or pfio, or the page cache answered every read.".into();
+        }
         Cause::None if report.is_slowed() => return format!("{lead}, but no one tier or lock is slow."),
         Cause::None if report.workers.waiting_share >= HEALTHY_SHARE => {
             return format!("{lead}, but only for a moment. No tier or lock holds the job up.");
@@ -61,7 +43,7 @@ pub fn verdict(report: &Report, ledger: &Ledger) -> String {
         Cause::Http => "The HTTP cache is",
         Cause::Disk => "The cache's disk is",
         Cause::Lock if ledger.is_pfio() => "The file cache's lock is",
-        Cause::Lock if waits_for_file_locks(ledger) => "The job's own file locks are",
+        Cause::Lock if ledger.waits_for_file_locks() => "The job's own file locks are",
         Cause::Lock => "Contention for blocks that another was fetching is",
     };
     let share = percent(waits.share(caused.map_or(0.0, |(_, microseconds)| microseconds)));

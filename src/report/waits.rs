@@ -128,9 +128,15 @@ impl Index<Kind> for Ledger {
 
 impl Ledger {
     pub fn add(&mut self, kind: Kind, microseconds: f64) {
+        self.add_calls(kind, 1, microseconds);
+    }
+
+    pub fn add_calls(&mut self, kind: Kind, count: u64, mean_us: f64) {
         let time = &mut self.0[kind as usize];
-        time.all_us += microseconds;
-        time.slow_us += if microseconds >= SLOW_CALL_US { microseconds } else { 0.0 };
+        time.all_us += count as f64 * mean_us;
+        if mean_us >= SLOW_CALL_US {
+            time.slow_us += count as f64 * mean_us;
+        }
     }
 
     /// Adds up to `limit_us` of the time of this kind that `whole` has and this lacks, and says how much.
@@ -161,7 +167,11 @@ impl Ledger {
         (self[DiskGet].all_us - self[OtherProcess].all_us).max(self[DiskIo].all_us)
     }
 
-    fn requests_us(&self) -> f64 {
+    pub fn waits_for_file_locks(&self) -> bool {
+        self[FileLock].all_us > self[OtherProcess].all_us
+    }
+
+    pub fn requests_us(&self) -> f64 {
         self.sum(&[MemoryRead, DiskRead, SlowerRead, NameRequest, FileLock])
     }
 
@@ -178,8 +188,10 @@ impl Ledger {
     }
 
     pub fn waits(&self) -> Waits {
-        let (source, http, disk, lock) =
-            (self.source_us(), self[Http].all_us, self.disk_us(), self[OtherProcess].all_us);
+        let source = self.source_us();
+        let http = self[Http].all_us;
+        let disk = self.disk_us();
+        let lock = self[OtherProcess].all_us;
         if self.is_pfio() {
             // An archive's calls contain those of the filesystem that holds it.
             let source = self[PfioArchive].all_us.max(self[PfioFilesystem].all_us);
@@ -189,10 +201,13 @@ impl Ledger {
         if self.requests_us() == 0.0 {
             return Waits::of(0.0, [source, http, disk, lock]);
         }
+        // Time behind another thread, whose own wait is in one of the tiers.
         let second_hand = self.sum(&[OtherReader, Queue]);
+        // Reads that the disk answered explain its time first.
         let local = self[DiskRead].all_us.min(disk + lock + second_hand);
         let local_left = (disk + lock - local).max(0.0);
         let tiers = source + http + local_left;
+        // The other requests are shared out among what is left.
         let rest = self.sum(&[SlowerRead, NameRequest]).min(tiers + second_hand);
         let local = local + rest * share(local_left, tiers);
         // With no I/O in the trace to explain it, a wait for another reader is all that can be said.

@@ -27,6 +27,12 @@ pub struct LatencySummary {
     pub mean_us: f64,
 }
 
+impl LatencySummary {
+    pub fn total_us(&self) -> f64 {
+        self.mean_us * self.count as f64
+    }
+}
+
 impl Default for Latencies {
     fn default() -> Self {
         let histogram = Histogram::new(2).expect("two significant digits are within the crate's range");

@@ -47,6 +47,12 @@ pub fn set_restarts(restarts: u64) {
     RESTARTS.store(restarts, Relaxed);
 }
 
+/// How well hints worked, in words. `None` if there were none.
+pub fn hints_ready(totals: read_ahead::Totals) -> Option<String> {
+    let reads = totals.hinted_ready.saturating_add(totals.hinted_late);
+    (totals.hinted_files > 0).then(|| format!("{} of {reads} hinted reads were ready in time", totals.hinted_ready))
+}
+
 fn summary(op: Op) -> Option<LatencySummary> {
     let mut all = Latencies::default();
     for histograms in HISTOGRAMS.iter() {

@@ -24,6 +24,9 @@ impl Snapshot {
         for (name, help, value) in [
             ("read_ahead_fetched_bytes_total", "Bytes fetched before anyone asked for them.", ahead.bytes_fetched),
             ("read_ahead_used_bytes_total", "Bytes read ahead that were then asked for.", ahead.bytes_used),
+            ("hinted_files_total", "Files that a job said it would read.", ahead.hinted_files),
+            ("hinted_ready_total", "First reads of hinted files that found their bytes there.", ahead.hinted_ready),
+            ("hinted_late_total", "First reads of hinted files that had to wait.", ahead.hinted_late),
             ("restarts_total", "Times that the process which answers requests was replaced.", self.restarts),
         ] {
             text += &format!("# HELP warmfs_{name} {help}\n# TYPE warmfs_{name} counter\nwarmfs_{name} {value}\n");
@@ -47,7 +50,7 @@ impl Snapshot {
             for (quantile, microseconds) in [(0.5, of.p50_us), (0.95, of.p95_us), (0.99, of.p99_us)] {
                 text += &format!("{name}{{{label},quantile=\"{quantile}\"}} {}\n", microseconds / 1e6);
             }
-            text += &format!("{name}_sum{{{label}}} {}\n", of.mean_us * of.count as f64 / 1e6);
+            text += &format!("{name}_sum{{{label}}} {}\n", of.total_us() / 1e6);
             text += &format!("{name}_count{{{label}}} {}\n", of.count);
         }
         text

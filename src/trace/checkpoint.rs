@@ -19,6 +19,8 @@ pub struct Checkpoint {
     pub dropped: u64,
     pub tracks: u32,
     pub read_ahead: read_ahead::Totals,
+    pub bytes_without_room: u64,
+    pub pytorch_waited: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ended_early: Option<String>,
 }

@@ -36,7 +36,10 @@ impl ArrayFile {
         }
         // Where locks do not work, the trace still should.
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Err(io::Error::other("another process is tracing to it; choose another name"));
+            return Err(io::Error::new(
+                io::ErrorKind::ResourceBusy,
+                "another process is tracing to it; choose another name",
+            ));
         }
         Ok(Self { file, end: 0 })
     }

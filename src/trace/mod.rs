@@ -7,6 +7,7 @@ pub mod checkpoint;
 mod file;
 pub mod own_output;
 mod queue;
+pub mod read_ahead_sample;
 mod span;
 #[cfg(test)]
 mod tests;

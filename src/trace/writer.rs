@@ -9,16 +9,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::checkpoint::{self, Checkpoint};
 use super::file::ArrayFile;
 use super::queue::Queue;
+use super::read_ahead_sample::{self, ReadAheadSample};
 use super::span::{Args, Event};
 use super::tracks::Tracks;
 use super::{Handover, Summary};
 use crate::clock;
-use crate::stats::{Op, Tier, read_ahead};
+use crate::stats::{Op, Tier, callers, read_ahead};
 
 /// The writer polls, since waking it for each event would cost every read a system call.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -38,6 +39,7 @@ pub struct Writer {
     sampled_ns: u64,
     sampled_bytes: [u64; 4],
     sampled_read_ahead: read_ahead::Totals,
+    sampled_without_room: u64,
     sampled_idle: bool,
 }
 
@@ -78,6 +80,7 @@ impl Writer {
             sampled_ns: clock::monotonic_ns(),
             sampled_bytes: Tier::ALL.map(|tier| tier.totals().bytes_read),
             sampled_read_ahead: read_ahead::totals(),
+            sampled_without_room: Tier::Disk.totals().bytes_without_room,
             sampled_idle: false,
         }
     }
@@ -177,10 +180,15 @@ impl Writer {
             let fill = [Tier::Memory, Tier::Disk]
                 .map(|tier| (tier.name().to_owned(), json!(totals[tier as usize].used_bytes)));
             // A counter holds its value until the next sample, so a rate belongs at its interval's start.
-            self.counter("throughput MB/s", self.sampled_ns, Map::from_iter(rates));
-            self.counter("cache fill bytes", now, Map::from_iter(fill));
+            self.counter("throughput MB/s", self.sampled_ns, Value::from_iter(rates));
+            self.counter("cache fill bytes", now, Value::from_iter(fill));
         }
-        (self.sampled_ns, self.sampled_bytes, self.sampled_idle) = (now, bytes, idle);
+        self.sampled_ns = now;
+        self.sampled_bytes = bytes;
+        self.sampled_idle = idle;
+        let without_room = totals[Tier::Disk as usize].bytes_without_room;
+        self.state.bytes_without_room += without_room - std::mem::replace(&mut self.sampled_without_room, without_room);
+        self.state.pytorch_waited |= callers::pytorch_waited();
         self.sample_read_ahead(now);
     }
 
@@ -188,15 +196,12 @@ impl Writer {
         let now = read_ahead::totals();
         let before = std::mem::replace(&mut self.sampled_read_ahead, now);
         if now != before {
-            let total = &mut self.state.read_ahead;
-            total.bytes_fetched += now.bytes_fetched - before.bytes_fetched;
-            total.bytes_used += now.bytes_used - before.bytes_used;
-            let values = [("fetched".into(), total.bytes_fetched.into()), ("used".into(), total.bytes_used.into())];
-            self.counter("read-ahead bytes", now_ns, Map::from_iter(values));
+            self.state.read_ahead = self.state.read_ahead.plus(now.minus(before));
+            self.counter(read_ahead_sample::NAME, now_ns, json!(ReadAheadSample::from(self.state.read_ahead)));
         }
     }
 
-    fn counter(&mut self, name: &str, at_ns: u64, args: Map<String, Value>) {
+    fn counter(&mut self, name: &str, at_ns: u64, args: Value) {
         self.line(&json!({"name": name, "ph": "C", "ts": at_ns / 1000, "pid": self.state.pid, "tid": 0, "args": args}));
     }
 

@@ -47,10 +47,16 @@ fn table_json_and_prometheus_give_the_same_counts() {
 
     assert_eq!((&json.0["version"], &json.0["restarts"]), (&env!("CARGO_PKG_VERSION").into(), &0.into()));
     assert!(fs::read_to_string(format!("/proc/{}/cmdline", json.0["pid"])).unwrap().contains("warmfs"));
-    assert_eq!(json.0["read_ahead"], serde_json::json!({"bytes_fetched": 0, "bytes_used": 0}));
+    for counter in ["bytes_fetched", "bytes_used", "hinted_files", "hinted_ready", "hinted_late"] {
+        assert_eq!(json.0["read_ahead"][counter], 0);
+    }
     assert!(json.0["tiers"]["disk"]["bypassed"] == false && json.0["tiers"]["disk"]["last_error"].is_null());
 
-    let table = stats(&sandbox, &[]).succeed();
+    let brief = stats(&sandbox, &[]).succeed();
+    assert_eq!(row(&brief, "source")[..3], ["source", "3.0", "KiB"]);
+    assert_eq!(brief.lines().count(), 5, "a healthy mount has only its tiers to show:\n{brief}");
+
+    let table = stats(&sandbox, &["--all"]).succeed();
     assert_eq!(row(&table, "source")[..7], ["source", "3", "0", "0", "0", "3.0", "KiB"]);
     assert_eq!(row(&table, "fs:read")[1], "4");
     assert_eq!(row(&table, "read-ahead:")[1..4], ["0", "B", "fetched,"]);

@@ -10,8 +10,8 @@ use std::thread;
 use serde_json::Value;
 
 use crate::support::{
-    Call, Dataset, Fault, KIB, MIB, Mount, Nginx, Run, Sandbox, SlowOptions, Span, Trace, drop_pages, seeded_bytes,
-    settle, wait_until,
+    Call, Dataset, Fault, KIB, MIB, Mount, Nginx, Run, Sandbox, SlowOptions, SlowSource, Span, Trace, drop_pages,
+    seeded_bytes, settle, wait_until,
 };
 
 fn bytes(spans: &[Span], keep: impl Fn(&Value) -> bool) -> u64 {
@@ -189,6 +189,32 @@ fn full_disk_ends_the_trace_and_not_the_mount() {
     mount.unmount();
     assert!(Trace::read(&small.join("trace")).spans().len() > 20);
     sandbox.warmfs().args(["report", "small/trace"]).run().expect_error(0, "No space left");
+}
+
+#[test]
+fn trace_whose_disk_hangs_holds_up_no_request() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "content");
+    let disk = SlowSource::mount(&sandbox.directory("backing"), &sandbox.directory("disk"), SlowOptions::default());
+    let disk = disk.unwrap();
+    let mount = sandbox.mount(&["--trace", "disk/trace"]);
+    disk.inject(Call::Write, "trace", Fault::Hang);
+    make_spans(&mount, 10);
+    wait_until("the writer hangs", || disk.hung_calls() > 0);
+    make_spans(&mount, 100);
+    assert_eq!(mount.read("file"), b"content");
+    disk.heal();
+
+    // A successor reads the end of the trace before it goes on with it.
+    wait_until("all is written", || !Trace::read(&sandbox.path("backing/trace")).named("fs:read").is_empty());
+    disk.inject(Call::Stat, "trace", Fault::Hang);
+    rustix::process::kill_process(mount.find_worker().unwrap(), rustix::process::Signal::KILL).unwrap();
+    wait_until("the successor's writer hangs", || disk.hung_calls() > 0);
+    assert!(!mount.join("while-hung").exists());
+    disk.heal();
+    mount.unmount();
+    let lookups = Trace::read(&sandbox.path("backing/trace")).named("fs:lookup");
+    assert!(lookups.iter().any(|lookup| lookup.args["path"] == "while-hung"), "the trace was given up");
 }
 
 #[test]

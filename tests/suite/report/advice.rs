@@ -1,15 +1,11 @@
 //! Advice on traces of real mounts, and that following it helps: by what the source is then asked for.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
-use rand::prelude::*;
 use serde_json::Value;
 
 use super::report;
 use crate::support::{
-    Answer, Call, Dataset, KIB, MIB, Mount, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, drop_pages,
-    seeded_bytes, settle,
+    Answer, Dataset, KIB, Mount, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, drop_pages, seeded_bytes,
+    settle,
 };
 
 /// A source, and a job that is run on it again and again.
@@ -48,29 +44,10 @@ fn advised_value<'a>(report: &'a Value, words: &str) -> &'a str {
 }
 
 #[test]
-fn live_mount_that_waits_for_lookups_is_told_the_flags_that_end_them() {
-    let sandbox = Sandbox::new();
-    let dataset = Dataset::create(&sandbox.source, 1, 6, KIB..=KIB);
-    let trial = Trial::new(sandbox, 1);
-    // So many that the first, which fetches the data, is far below a tenth of the waiting.
-    let job = |mount: &Mount| (0..100).for_each(|epoch| dataset.read_epoch(&mount.path, epoch));
-    let calls = || trial.slow.count(Call::Stat);
-    let found = trial.run(&["--ttl", "0"], job);
-    assert_eq!(advice_with(&found, "--ttl"), found["advice"][0].as_str(), "{found:#}");
-    assert!(advice_with(&found, "--immutable").is_some() && advice_with(&found, "prefetch").is_none(), "{found:#}");
-    let before = calls();
-    trial.run(&["--ttl", "1h"], job);
-    assert!(calls() * 3 < before, "{} against {before}", calls());
-    let found = trial.run(&["--immutable"], job);
-    assert!(calls() * 3 < before, "{} against {before}", calls());
-    assert_eq!(advice_with(&found, "--ttl"), None);
-}
-
-#[test]
 fn advised_disk_size_prefetch_and_remote_each_spare_the_job_the_source() {
     let sandbox = Sandbox::new();
     let dataset = Dataset::create(&sandbox.source, 1, 30, 240 * KIB..=240 * KIB);
-    let trial = Trial::new(sandbox, 2);
+    let trial = Trial::new(sandbox, 5);
     let job = |mount: &Mount| {
         for epoch in 0..3 {
             dataset.read_epoch(&mount.path, epoch);
@@ -80,11 +57,12 @@ fn advised_disk_size_prefetch_and_remote_each_spare_the_job_the_source() {
     let on_disk = |size| ["--immutable", "--memory-size", "0", "--disk-size", size];
     let found = trial.run(&on_disk("200KiB"), job);
     assert!(trial.slow.bytes_read() > 2 * dataset.bytes());
+    assert_eq!(advice_with(&found, "prefetch"), None, "it would not fit");
+
+    let found = trial.run(&on_disk(advised_value(&found, "Raise --disk-size to ")), job);
+    assert!(trial.slow.bytes_read() <= dataset.bytes() * 5 / 4, "{}", trial.slow.bytes_read());
     assert!(advice_with(&found, "prefetch --from-trace").is_some() && advice_with(&found, "--remote").is_some());
     std::fs::rename(trial.sandbox.path("trace"), trial.sandbox.path("first")).unwrap();
-
-    trial.run(&on_disk(advised_value(&found, "Raise --disk-size to ")), job);
-    assert!(trial.slow.bytes_read() <= dataset.bytes() * 5 / 4, "{}", trial.slow.bytes_read());
 
     trial.run(&["--immutable"], |mount| {
         trial.sandbox.warmfs().args(["prefetch", "mount", "--from-trace", "first"]).succeed();
@@ -101,32 +79,12 @@ fn advised_disk_size_prefetch_and_remote_each_spare_the_job_the_source() {
 }
 
 #[test]
-fn scattered_rows_that_each_fetch_a_block_are_told_how_to_read_less() {
-    let sandbox = Sandbox::new();
-    sandbox.write("table", seeded_bytes(1, 24 * MIB));
-    let trial = Trial::new(sandbox, 1);
-    let job = |mount: &Mount| {
-        let (file, mut random) = (File::open(mount.join("table")).unwrap(), StdRng::seed_from_u64(1));
-        for _ in 0..12 {
-            file.read_exact_at(&mut [0; 4 * KIB], random.random_range(1..6000) * 4096).unwrap();
-        }
-    };
-    let found = trial.run(&["--immutable"], job);
-    let before = trial.slow.bytes_read();
-    assert!(advice_with(&found, "times as much").is_some(), "{found:#}");
-    let found =
-        trial.run(&["--immutable", "--max-file-size", advised_value(&found, "the rest, use --max-file-size ")], job);
-    assert!(trial.slow.bytes_read() * 10 < before, "{} against {before}", trial.slow.bytes_read());
-    assert_eq!(advice_with(&found, "times as much"), None);
-}
-
-#[test]
 fn read_ahead_that_goes_unused_is_shown_and_the_advised_mode_ends_it() {
     let sandbox = Sandbox::new();
     for index in 0..600 {
         sandbox.write(format!("{index:03}"), seeded_bytes(index, 32 * KIB));
     }
-    let trial = Trial::new(sandbox, 5);
+    let trial = Trial::new(sandbox, 10);
     let counted = std::cell::RefCell::new(Value::Null);
     let job = |mount: &Mount| {
         (0..60).for_each(|index| drop(mount.read(format!("{:03}", index * 277 % 600))));
@@ -140,7 +98,7 @@ fn read_ahead_that_goes_unused_is_shown_and_the_advised_mode_ends_it() {
     assert_eq!(found["read_ahead"]["bytes_used"], counted.borrow()["bytes_used"]);
     assert!(trial.sandbox.warmfs().args(["report", "trace"]).succeed().contains("of that, used"));
 
-    let found = trial.run(&["--immutable", "--read-ahead", advised_value(&found, "later, use --read-ahead ")], job);
+    let found = trial.run(&["--immutable", "--read-ahead", advised_value(&found, "use --read-ahead ")], job);
     assert_eq!((trial.slow.bytes_read(), advice_with(&found, "unused")), (asked, None));
 }
 

@@ -1,8 +1,10 @@
 //! `warmfs report` and `warmfs trace merge`.
 
 mod advice;
+mod closing;
 mod merge;
 mod mounts;
+mod outputs;
 mod page;
 mod reading;
 mod verdicts;

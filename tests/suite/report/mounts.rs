@@ -116,6 +116,13 @@ fn two_mounts_contending_for_cold_blocks_are_told_so() {
     let [first, second, both] = ["first.json", "second.json", "both.json"].map(|name| report(&sandbox.path(name)));
     assert!(first["bottleneck"] == "lock" || second["bottleneck"] == "lock", "{first:#}\n{second:#}");
     assert_eq!(both["bottleneck"], "lock", "{both:#}");
+    assert!(both["advice"].to_string().contains("`warmfs prefetch` once before them"), "{both:#}");
+
+    // The cache is now as `prefetch` would have left it.
+    let mount = sandbox.mount_with(slow.path(), &sandbox.mountpoint, &cache, &["--immutable", "--trace", "later"]);
+    dataset.read_epoch(&mount.path, 1);
+    mount.unmount();
+    assert_eq!(report(&sandbox.path("later"))["waits"]["lock_us"], 0.0);
 }
 
 /// Records epochs with room for everything, then runs them again with the size that was asked about.

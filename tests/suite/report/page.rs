@@ -13,7 +13,7 @@ const NAME: &str = "</td></svg><script>document.title=1</script><img src=x>\"&am
 fn save_trace(sandbox: &Sandbox) {
     let events = [
         read(NAME, "source", 0.0, 9000.0),
-        span("source:read", 0.0, 8000.0, json!({})),
+        span("source:read", 0.0, 8000.0, json!({"size": 1000})),
         span(NAME, 0.0, 10.0, json!({})),
         read(NAME, "memory", 9000.0, 10.0),
     ];

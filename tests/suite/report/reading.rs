@@ -1,7 +1,7 @@
 //! What a report says about a trace whose contents are known, and about damaged ones.
 
 use rand::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{gzipped, metadata, number, read, report, save, span, text_of};
 use crate::support::{Run, Sandbox, WARMFS, shell};
@@ -56,6 +56,38 @@ fn gzip_pipes_and_rewritten_numbers_read_like_the_plain_file() {
     let piped =
         shell(r#"gzip < "$2" | "$1" report --json /dev/stdin"#).arg(WARMFS).arg(sandbox.path("trace")).run().json();
     assert_eq!(piped["tiers"], expected["tiers"]);
+}
+
+#[test]
+fn every_number_may_be_written_as_a_float_or_a_string_and_any_other_is_warned_of() {
+    fn rewritten(value: &Value, rewrite: fn(u64) -> Value) -> Value {
+        match value {
+            Value::Array(items) => items.iter().map(|item| rewritten(item, rewrite)).collect(),
+            Value::Object(members) => members.iter().map(|(key, item)| (key, rewritten(item, rewrite))).collect(),
+            _ => value.as_u64().map_or(value.clone(), rewrite),
+        }
+    }
+    let sandbox = Sandbox::new();
+    let settings = json!({
+        "source": "/data", "immutable": true, "disk_size": 40_960, "eviction": "lru", "remote": false, "read_ahead": "auto",
+    });
+    let totals = json!({"fetched": 9 << 20, "used": 12});
+    let mut events = vec![
+        metadata("warmfs_settings", settings),
+        metadata("warmfs_dropped", json!({"dropped_events": 1})),
+        metadata("warmfs_checkpoint", json!({"recorded_ns": 900_000_000})),
+        json!({"name": "read-ahead bytes", "ph": "C", "ts": 1, "pid": 1, "tid": 0, "args": totals}),
+        span("source:read", 0.0, 390e3, json!({"offset": 0, "size": 1000})),
+    ];
+    events.extend((0..40).map(|index| read(&format!("f{}", index % 20), "source", f64::from(index) * 1e4, 1e4)));
+    let events = Value::from(events);
+    let report_of = |events: Value| report(&save(&sandbox, "trace", events.to_string()));
+    let expected = report_of(events.clone());
+    assert!(["--disk-size", "--read-ahead"].iter().all(|flag| expected["advice"].to_string().contains(flag)));
+    assert_eq!(report_of(rewritten(&events, |number| json!(number as f64))), expected);
+    assert_eq!(report_of(rewritten(&events, |number| json!(number.to_string()))), expected);
+    let fractions = report_of(rewritten(&events, |number| json!(number as f64 + 0.5)));
+    assert!(fractions["warnings"].to_string().contains("4 settings or counters"), "{fractions:#}");
 }
 
 #[test]

@@ -41,13 +41,13 @@ fn background_work_is_not_blamed_for_reads_that_did_not_wait_for_it() {
 #[test]
 fn lesser_contention_is_mentioned_beside_the_bottleneck() {
     let events = [
-        call("fs:lookup", 8500.0),
-        call("source:stat", 8500.0),
-        read("a", "disk", 0.0, 1500.0),
-        call("cache.disk:get:lock", 1500.0),
+        call("fs:lookup", 850e3),
+        call("source:stat", 850e3),
+        read("a", "disk", 0.0, 150e3),
+        call("cache.disk:get:lock", 150e3),
     ];
     let found = assert_bottleneck("source", text_of(&events));
-    assert!(found["advice"].to_string().contains("Another 15.0% was for blocks"), "{found:#}");
+    assert!(found["advice"].to_string().contains("15.0% of the waiting was for blocks"), "{found:#}");
 }
 
 #[test]
@@ -66,8 +66,8 @@ fn jobs_own_file_locks_are_told_from_contention_for_blocks() {
 fn cache_that_is_too_small_is_advised_to_grow_to_the_working_set() {
     let settings =
         json!({"source": "/data", "immutable": true, "disk_size": 40_960, "eviction": "lru", "remote": false});
-    let mut events = vec![metadata("warmfs_settings", settings), call("source:read", 39_000.0)];
-    events.extend((0..40).map(|index| read(&format!("f{}", index % 20), "source", f64::from(index) * 1e3, 1e3)));
+    let mut events = vec![metadata("warmfs_settings", settings), call("source:read", 390e3)];
+    events.extend((0..40).map(|index| read(&format!("f{}", index % 20), "source", f64::from(index) * 1e4, 1e4)));
     let found = assert_bottleneck("source", text_of(&events));
     let advice = "Raise --disk-size to 80KiB: the hit rate would go from 0.0% to 50.0%. \
                   At today's size, --eviction epoch would give 25.0%.";
@@ -91,9 +91,9 @@ fn pfio_traces_are_judged_knowing_that_their_lock_spans_cover_holding() {
 
 #[test]
 fn servers_trace_gets_no_advice_about_a_mounts_flags() {
-    let advice = |events: &[Value]| assert_bottleneck("disk", text_of(events))["advice"].to_string();
-    assert!(!advice(&[call("serve:get", 5000.0)]).contains("--memory-size"));
-    assert!(advice(&[read("a", "disk", 0.0, 5000.0), call("cache.disk:get", 4900.0)]).contains("--memory-size"));
+    let settings = metadata("warmfs_settings", json!({"disk_size": 1, "eviction": "lru"}));
+    let advice = assert_bottleneck("disk", text_of(&[settings, call("serve:get", 500e3)]))["advice"].to_string();
+    assert!(advice.contains("Move the cache") && !advice.contains("--"), "{advice}");
 }
 
 #[test]
