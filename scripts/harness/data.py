@@ -4,7 +4,7 @@ import os
 import random
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -71,41 +71,44 @@ def tiny_files(work: Path, count: int, directories: int) -> Dataset:
     return sized_files(work, count, directories, 2_000, 30_000)
 
 
-def large_file(work: Path, mebibytes: int) -> Dataset:
-    root = work / f"large-{mebibytes}"
+def large_file(work: Path, mebibytes: int, name: str = LARGE_NAME) -> Dataset:
+    root = work / f"{name}-{mebibytes}"
 
     def fill() -> None:
         seeded = random.Random(mebibytes)
-        with (root / LARGE_NAME).open("wb") as file:
+        with (root / name).open("wb") as file:
             file.writelines(seeded.randbytes(MIB) for _ in range(mebibytes))
 
     generated(root, fill)
-    return Dataset(root, 1, mebibytes * MIB, {LARGE_NAME: mebibytes * MIB})
+    return Dataset(root, 1, mebibytes * MIB, {name: mebibytes * MIB})
+
+
+def written_by(root: Path, command: Sequence[programs.Argument]) -> Dataset:
+    """Whatever the command writes below `root`."""
+
+    def fill() -> None:
+        programs.run(*command)
+
+    generated(root, fill)
+    sizes = {str(path.relative_to(root)): path.stat().st_size for path in sorted(root.rglob("*")) if path.is_file()}
+    return Dataset(root, len(sizes), sum(sizes.values()), sizes)
 
 
 def images(work: Path, count: int) -> Dataset:
     """JPEG files, in a directory for each class."""
     root = work / f"images-{count}"
+    return written_by(root, [TORCH_PYTHON, "-I", JOBS / "images.py", root, count, IMAGE_CLASSES])
+
+
+def empty_files(work: Path, count: int) -> Dataset:
+    root = work / f"empty-files-{count}"
 
     def fill() -> None:
-        programs.run(TORCH_PYTHON, JOBS / "images.py", root, count, IMAGE_CLASSES)
+        for start in range(0, count, EMPTY_FILES_PER_DIRECTORY):
+            directory = root / f"d{start:07}"
+            directory.mkdir()
+            for index in range(start, min(count, start + EMPTY_FILES_PER_DIRECTORY)):
+                os.mknod(f"{directory}/n_{index:09}.jpg", 0o644)
 
     generated(root, fill)
-    sizes = {str(path.relative_to(root)): path.stat().st_size for path in sorted(root.glob("*/*"))}
-    return Dataset(root, len(sizes), sum(sizes.values()), sizes)
-
-
-def empty_files(work: Path, tenth: int) -> tuple[Dataset, Dataset]:
-    """A tree of `tenth` files, and a tree of ten such."""
-    root = work / f"empty-{10 * tenth}"
-
-    def fill() -> None:
-        for part in range(10):
-            for start in range(0, tenth, EMPTY_FILES_PER_DIRECTORY):
-                directory = root / f"part{part}" / f"d{start:07}"
-                directory.mkdir(parents=True)
-                for index in range(start, min(tenth, start + EMPTY_FILES_PER_DIRECTORY)):
-                    os.mknod(f"{directory}/n{part}_{index:09}.jpg", 0o644)
-
-    generated(root, fill)
-    return Dataset(root / "part0", tenth, 0), Dataset(root, 10 * tenth, 0)
+    return Dataset(root, count, 0)

@@ -76,7 +76,7 @@ class Program:
         self.process.send_signal(signal.SIGCONT)
         self.process.send_signal(how)
         try:
-            self.wait(PATIENCE_S / 2)
+            self.wait(PATIENCE_S / 4)
         except subprocess.TimeoutExpired:
             os.killpg(self.process.pid, signal.SIGKILL)
         if self.mountpoint and self.is_mounted():
@@ -140,16 +140,13 @@ class Warmfs:
         run(self.binary, "prefetch", self.path)
 
     def worker(self) -> int:
-        """Its process id. A build without a keeper is its own worker."""
-        return int(self.stats().get("pid", self.daemon.process.pid))
+        return int(self.stats()["pid"])
 
     def processes(self) -> set[int]:
         return {self.daemon.process.pid, self.worker()}
 
     def kill_worker(self) -> None:
-        if (worker := self.worker()) == self.daemon.process.pid:
-            raise HarnessError(f"{self.binary} has no keeper to start another worker")
-        os.kill(worker, signal.SIGKILL)
+        os.kill(self.worker(), signal.SIGKILL)
 
     def memory(self) -> int:
         """What the processes hold, but for the program's code. A table that they share counts whole, and once."""
@@ -199,10 +196,10 @@ class SlowSource:
 
 @contextlib.contextmanager
 def slow_source(
-    slowfs: Path, backing: Path, mountpoint: Path, delay: str, keeps: str = "1s", bandwidth: str | None = None
+    slowfs: Path, backing: Path, mountpoint: Path, delay: str, bandwidth: str | None = None
 ) -> Iterator[SlowSource]:
-    """A new mount, and so a cold one. Like a network client, it keeps names and attributes for a time."""
-    flags = ["--delay", delay, "--attr-timeout", keeps, *(["--bandwidth", bandwidth] if bandwidth else [])]
+    """A new mount, and so a cold one. Like a network client, it keeps names and attributes for a second."""
+    flags = ["--delay", delay, "--attr-timeout", "1s", *(["--bandwidth", bandwidth] if bandwidth else [])]
     with mounted(mountpoint, slowfs, backing, mountpoint, *flags) as program:
         program.wait_until(lambda: "ready\n" in program.output())
         yield SlowSource(mountpoint, program)

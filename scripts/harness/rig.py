@@ -24,14 +24,14 @@ from .data import LARGE_NAME, MIB, Dataset
 from .programs import Argument, SlowSource, Warmfs
 from .session import JOBS, TOOLS_PYTHON, HarnessError, scratch_directory
 
-WARMFS = "warmfs"
-BASELINE = "baseline"
-
 READERS = 8
 FILLING_READERS = 64
 
 # How long a contender is measured whose pace is steady. At 10 ms a call, the bare source needs minutes for some data.
-SAMPLE_S = 3
+SAMPLE_S = 2
+
+SMALL_FILES = 2000
+LARGE_MEBIBYTES = 512
 
 TIERS = ("memory", "disk", "http", "source")
 
@@ -72,23 +72,12 @@ class Rig:
     has_peers: bool
     work: Path
     scratch: Path
-    plot: Path
-    files: int
-    large_mebibytes: int
-    memory_files: int
+    # It seals what each build stores on a server, as it does by default.
+    secret: Path
     shrink: int
-    rounds: int
-    row_time_s: float
-    baseline_time_s: float | None
     extra_flags: list[str]
     trial: Trial = field(default_factory=Trial)
     filled_caches: dict[tuple[str, Dataset], Path] = field(default_factory=dict)
-    # The datasets that this case has loaded into the page cache.
-    loaded: set[Path] = field(default_factory=set)
-
-    def begin_trial(self) -> Trial:
-        self.trial = Trial()
-        return self.trial
 
     def builds(self) -> list[Build]:
         return [self.build, self.baseline] if self.baseline else [self.build]
@@ -100,35 +89,35 @@ class Rig:
         return max(1, count // self.shrink)
 
     def small_files(self) -> Dataset:
-        return data.small_files(self.work, self.files)
+        return data.small_files(self.work, self.shrunk(SMALL_FILES))
 
     def tiny_files(self, count: int, directories: int) -> Dataset:
         return data.tiny_files(self.work, self.shrunk(count), self.shrunk(directories))
 
+    def large_mebibytes(self) -> int:
+        return max(2, self.shrunk(LARGE_MEBIBYTES))
+
     def large_file(self) -> Dataset:
-        return data.large_file(self.work, self.large_mebibytes)
+        return data.large_file(self.work, self.large_mebibytes())
 
     def source(
-        self, dataset: Dataset, delay: str = "2ms", keeps: str = "1s", bandwidth: str | None = None
+        self, dataset: Dataset, delay: str = "2ms", bandwidth: str | None = None
     ) -> AbstractContextManager[SlowSource]:
         # Always at one path, since both caches know a source by it.
-        return programs.slow_source(self.slowfs, dataset.root, self.scratch / "source", delay, keeps, bandwidth)
+        return programs.slow_source(self.slowfs, dataset.root, self.scratch / "source", delay, bandwidth)
 
     def load(self, dataset: Dataset) -> None:
         """Puts all of it in RAM, and readies the machine for a measurement."""
-        if dataset.root not in self.loaded:
-            self.bench(dataset.root, readers=FILLING_READERS)
-            self.loaded.add(dataset.root)
+        if dataset.size:
+            self.bench(dataset.root)
         os.sync()
         touch_free_memory(2 * dataset.size)
 
     @contextlib.contextmanager
-    def cold_source(
-        self, dataset: Dataset, delay: str = "2ms", keeps: str = "1s", bandwidth: str | None = None
-    ) -> Iterator[SlowSource]:
+    def cold_source(self, dataset: Dataset, delay: str = "2ms", bandwidth: str | None = None) -> Iterator[SlowSource]:
         """The client has cached nothing, while the "server" has all in RAM: its delay is its whole cost."""
         self.load(dataset)
-        with self.source(dataset, delay, keeps, bandwidth) as source:
+        with self.source(dataset, delay, bandwidth) as source:
             yield source
             self.trial.details.append(" ".join(f"{call}={count}" for call, count in source.counts().items() if count))
 
@@ -144,37 +133,27 @@ class Rig:
         with self.empty_directory() as cache, self.warmfs(build, source, cache, "--immutable", *flags, at=at) as mount:
             yield mount
 
+    def launcher(self, build: Build, directory: Path, cache: Path, *flags: Argument) -> list[Argument]:
+        """What stands before a command that runs with `directory` cached."""
+        return [build.binary, "run", "--quiet", f"--cache-dir={cache}", *flags, *self.extra_flags, directory, "--"]
+
+    def remote_flags(self, url: str) -> list[str]:
+        return [f"--remote={url}", f"--secret-file={self.secret}"]
+
     def rclone(self, source: Path, cache: Path) -> AbstractContextManager[Path]:
         return programs.rclone(source, self.scratch / "rclone", cache)
-
-    def bindfs(self, source: Path) -> AbstractContextManager[Path]:
-        return programs.bindfs(source, self.scratch / "bindfs")
 
     def empty_directory(self) -> AbstractContextManager[Path]:
         return scratch_directory(self.scratch)
 
-    def filled_cache(self, build: Build | None, dataset: Dataset) -> Path:
-        """A cache directory of a build, or else of rclone, that holds all of `dataset`. No source may be mounted."""
-        name = build.name if build else "rclone"
-        if (name, dataset) not in self.filled_caches:
-            cache = self.scratch / f"{name}-{dataset.root.name}"
-            with self.source(dataset, "0s") as source:
-                if build:
-                    with self.warmfs(build, source.path, cache, "--immutable") as mount:
-                        mount.prefetch()
-                else:
-                    with self.rclone(source.path, cache) as path:
-                        self.bench(path)
-            self.filled_caches[name, dataset] = cache
-        return self.filled_caches[name, dataset]
-
-    def fill_remote(self, build: Build, dataset: Dataset, *flags: Argument) -> None:
-        """`prefetch` waits for its PUTs, where a job's reads may drop some. No source may be mounted."""
-        with (
-            self.source(dataset, "0s") as source,
-            self.new_machine(build, source.path, "--disk-size=0", *flags) as mount,
-        ):
-            mount.prefetch()
+    def filled_cache(self, build: Build, dataset: Dataset) -> Path:
+        """A cache directory that holds all of `dataset`. No source may be mounted."""
+        if (build.name, dataset) not in self.filled_caches:
+            cache = self.scratch / f"{build.name}-{dataset.root.name}"
+            with self.source(dataset, "0s") as source, self.warmfs(build, source.path, cache, "--immutable") as mount:
+                mount.prefetch()
+            self.filled_caches[build.name, dataset] = cache
+        return self.filled_caches[build.name, dataset]
 
     def read_together(
         self,
@@ -197,14 +176,13 @@ class Rig:
         self,
         path: Path,
         dataset: Dataset,
-        names: Sequence[str] | None = None,
         *,
         readers: int = READERS,
         limit_s: float | None = None,
         pfio: str | None = None,
     ) -> Reading:
-        """One shuffled pass, or `names` in their order, with no walk."""
-        names = names or dataset.shuffled()
+        """One shuffled pass, with no walk."""
+        names = dataset.shuffled()
         [reading] = self.read_together({path: whole(names)}, readers=readers, limit_s=limit_s, pfio=pfio)
         if reading.pieces == len(names):
             require_size(reading.size, sum(dataset.sizes[name] for name in names))
@@ -214,11 +192,10 @@ class Rig:
         """Drops the whole machine's page cache, except the programs, whose page faults are not under test."""
         os.sync()
         Path("/proc/sys/vm/drop_caches").write_text("3" if names_too else "1")
-        self.loaded.clear()
         for program in (*(build.binary for build in self.builds()), self.slowfs, programs.RCLONE):
             if program.exists():
                 program.read_bytes()
-        touch_free_memory()
+        touch_free_memory(256 * MIB)
 
     def bench(self, path: Path, *, epochs: int = 1, readers: int = READERS) -> Any:
         """The reader of small files is `warmfs bench`: Python's threads cannot keep up with a warm file."""
@@ -232,12 +209,6 @@ class Rig:
         walk_s, epoch_s = float(report["build_time_s"]), float(report["total_time_s"])
         self.trial.details.append(f"walk {walk_s:.3f}s, epoch {epoch_s:.3f}s")
         return dataset.files / (walk_s + epoch_s)
-
-    def later_epoch(self, path: Path, dataset: Dataset) -> float:
-        """Files per second of one shuffled pass, without the walk."""
-        report = self.bench(path)
-        require_size(report["bytes"], dataset.size)
-        return float(report["files_per_s"])
 
     def warm_together(self, dataset: Dataset, mounts: Sequence[Path]) -> None:
         """Loads each file's copies together, in a shuffled order, since the order decides who gets scattered pages."""
@@ -258,8 +229,8 @@ class Rig:
         self.expect(len(reread) < len(epochs) / 2, "most warm epochs were not served by the page cache")
         return float(statistics.median(epoch["files_per_s"] for epoch in epochs))
 
-    def stream(self, directory: Path, dataset: Dataset) -> tuple[float, int]:
-        """MB per second and bytes of reading the large file in order: all of it, or for `SAMPLE_S`."""
+    def stream(self, directory: Path, dataset: Dataset) -> float:
+        """MB per second of reading the large file in order: all of it, or for `SAMPLE_S`."""
         buffer, size = bytearray(MIB), 0
         start = time.monotonic()
         with (directory / LARGE_NAME).open("rb", buffering=0) as file:
@@ -268,7 +239,7 @@ class Rig:
                     require_size(size, dataset.size)
                     break
                 size += length
-            return size / 1e6 / (time.monotonic() - start), size
+            return size / 1e6 / (time.monotonic() - start)
 
     def write(self, directory: Path, backing: Path) -> float:
         """MB per second of writing a large file in order and closing it, without fsync."""
@@ -277,19 +248,19 @@ class Rig:
         touch_free_memory()
         start = time.monotonic()
         with (directory / "written.bin").open("wb", buffering=0) as file:
-            for _ in range(self.large_mebibytes):
+            for _ in range(self.large_mebibytes()):
                 file.write(block)
         seconds = time.monotonic() - start
-        require_size((backing / "written.bin").stat().st_size, self.large_mebibytes * MIB)
-        return self.large_mebibytes * MIB / 1e6 / seconds
+        require_size((backing / "written.bin").stat().st_size, self.large_mebibytes() * MIB)
+        return self.large_mebibytes() * MIB / 1e6 / seconds
 
     def expect(self, is_true: bool, doubt: str) -> None:
         if not is_true:
             self.trial.doubts.append(doubt)
 
-    def expect_served(self, mount: Warmfs, tier: str, size: int, since: Mapping[str, int] | None = None) -> None:
+    def expect_served(self, mount: Warmfs, tier: str, size: int) -> None:
         """`size` bytes came from `tier`, and none from a slower one. What was read ahead counts where it came from."""
-        served = {name: total - (since or {}).get(name, 0) for name, total in mount.bytes_by_tier().items()}
+        served = mount.bytes_by_tier()
         self.trial.details.append(", ".join(f"{name} {total / 1e6:.0f} MB" for name, total in served.items() if total))
         self.expect(served[tier] >= size, f"the {tier} tier served {served[tier]:,} of {size:,} bytes")
         for slower in TIERS[TIERS.index(tier) + 1 :]:
@@ -298,19 +269,23 @@ class Rig:
     def expect_unread(self, source: SlowSource) -> None:
         self.expect(not source.counts()["bytes_read"], "it read from the source")
 
-    def count_read_ahead(self, mount: Warmfs) -> None:
-        if (totals := mount.stats().get("read_ahead")) and totals["bytes_fetched"]:
-            self.trial.counts["{:,.1f} MB read ahead"] = totals["bytes_fetched"] / 1e6
-            self.trial.counts["{:.0%} of it used"] = totals["bytes_used"] / totals["bytes_fetched"]
-
 
 def whole(names: Sequence[str]) -> list[Piece]:
     return [(name, 0, 0) for name in names]
 
 
-def touch_free_memory(size: int = 1536 * MIB) -> None:
+def drop_pages(root: Path) -> None:
+    """Drops the files below `root` from the page cache."""
+    os.sync()
+    for path in root.rglob("*"):
+        if path.is_file():
+            with path.open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def touch_free_memory(size: int = 1024 * MIB) -> None:
     """A hypervisor takes idle pages away, and getting them back would cost whichever contender came next."""
-    mmap.mmap(-1, min(256 * MIB + size, 1536 * MIB), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
+    mmap.mmap(-1, min(128 * MIB + size, 1024 * MIB), flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def require_size(size: int, expected: int) -> None:

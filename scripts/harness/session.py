@@ -59,11 +59,6 @@ def build(*selection: str) -> Path:
     return TARGET / "release"
 
 
-def install(*parts: str) -> None:
-    """Parts as scripts/setup names them."""
-    subprocess.run([REPOSITORY / "scripts/setup", *parts], stdout=2, check=True)
-
-
 def build_slowfs(binary: Path | None) -> Path:
     """The slow source that was built beside `binary`, or else a new one."""
     if binary and (beside := binary.parent / "examples/slowfs").exists():
@@ -80,6 +75,14 @@ def restart_inside(*more_arguments: str) -> NoReturn:
     script = [sys.executable, "-B", *sys.argv, "--inside", *more_arguments]
     command = as_root(["unshare", "--mount", "--propagation", "private", *script])
     os.execvp(command[0], command)
+
+
+def isolate_settings(scratch: Path) -> None:
+    """Keeps the user's own cache, server, secret and proxy out of it."""
+    for name in [name for name in os.environ if name.startswith(("WARMFS_", "PFIO_"))]:
+        del os.environ[name]
+    os.environ["XDG_CONFIG_HOME"] = str(scratch / "config")
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 
 
 @contextlib.contextmanager
@@ -109,12 +112,13 @@ def time_limit(seconds: int) -> Iterator[None]:
     def expire(*_: object) -> None:
         raise OvertimeError(f"not done after {seconds}s")
 
-    signal.signal(signal.SIGALRM, expire)
-    signal.alarm(seconds)
+    outer_handler = signal.signal(signal.SIGALRM, expire)
+    outer_seconds = signal.alarm(seconds)
     try:
         yield
     finally:
-        signal.alarm(0)
+        signal.alarm(outer_seconds)
+        signal.signal(signal.SIGALRM, outer_handler)
 
 
 def exit_with(script: Callable[[], bool]) -> NoReturn:

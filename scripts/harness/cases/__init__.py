@@ -1,18 +1,18 @@
-"""The benchmark's cases, in groups. Those that drop the page cache come last, since the others' data is in it."""
+"""The benchmark's rows, in groups. Each group is one table. Those that drop the page cache come last."""
 
 from typing import Any
 
-from . import cluster, cold, daemon, imports, speed, training
+from . import daemon, defaults, environment, sparse, speed, training, workloads
 from .case import Case
 
 GROUPS: dict[str, dict[str, Case[Any]]] = {
-    "pytorch": {**training.CASES, **imports.CASES},
-    "cold": cold.CASES,
-    "cluster": cluster.CASES,
+    "training": training.CASES,
+    "workloads": workloads.CASES,
+    "environment": environment.CASES,
+    "defaults": defaults.CASES,
+    "sparse": sparse.CASES,
     "daemon": daemon.CASES,
     "speed": speed.CASES,
 }
 
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
-
-SMALL_FILE_CASES = ["warm", "live", "disk", "first", "http", "trace", "fast-source", "prefetch"]

@@ -1,22 +1,33 @@
-"""What the benchmark needs to know of a case."""
+"""What the benchmark needs to know of a row."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ..results import Row
 from ..rig import Rig
 
 Data = TypeVar("Data")
 
+# Each makes one measurement. They are called in their order, once in each round.
+Contenders = Mapping[str, Callable[[], float]]
+
 
 @dataclass(frozen=True)
 class Case(Generic[Data]):
-    measure: Callable[[Rig, Data], Iterator[Row]]
-    # Generates the case's files, unless they are there already.
+    title: str
+    unit: str
+    # Generates the row's files, unless they are there already.
     data: Callable[[Rig], Data]
-    # The parts of scripts/setup that it needs.
-    installs: tuple[str, ...] = ()
+    # Sets up what the contenders share, yields them once, and cleans up.
+    arrange: Callable[[Rig, Data], Iterator[Contenders]]
+    # The contender that warmfs is divided by.
+    reference: str | None = None
+    # What that ratio should be. It is printed with the results, and not published.
+    aim: str = ""
+    # It takes minutes, so it runs only if it is named.
+    is_slow: bool = False
 
-    def run(self, rig: Rig) -> Iterator[Row]:
-        return self.measure(rig, self.data(rig))
+    def contenders(self, rig: Rig) -> AbstractContextManager[Contenders]:
+        return contextlib.contextmanager(self.arrange)(rig, self.data(rig))

@@ -1,8 +1,8 @@
-"""A real ImageFolder job, and the share of its time in which the accelerator works."""
+"""The first epoch of a real ImageFolder job, and the share of it in which the accelerator works."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -10,125 +10,139 @@ from pathlib import Path
 from .. import data, programs, servers
 from ..data import Dataset
 from ..programs import Argument
-from ..results import BARE, LOCAL, Aim, Outcome, Row, gain, measure, problems
-from ..rig import BASELINE, FILLING_READERS, WARMFS, Build, Rig
+from ..results import BARE, COPIES, LOCAL, WARMFS
+from ..rig import FILLING_READERS, Build, Rig
 from ..session import JOBS, TORCH_PYTHON, HarnessError
-from .case import Case
+from .case import Case, Contenders
 
-TABLE = "Training"
+PLOT_TITLE = "An unchanged ImageFolder job, whose source takes 10 ms a call"
 DELAY = "10ms"
+IMAGES = 5120
 WORKERS = 3
 BATCH_SIZE = 32
 # The local disk keeps up with this, and the source gives about a seventh of it.
 STEP_S = 0.06
 
 WHOLE = 0
-# Enough of an epoch whose pace is steady. The workers deliver together, so these are multiples of their number.
-SLOW_STEPS = 4 * WORKERS
-QUICK_STEPS = 20 * WORKERS
+# Enough of an epoch whose pace is steady. The workers deliver together, so it is a multiple of their number.
+FEW_STEPS = 3 * WORKERS
 
-LATER = "later epochs {:.0%}"
-SCAN = "scan {:.1f} s"
-NEW_MACHINE = ", new machine"
+LOOKAHEAD = "--lookahead"
+AIM = "within 5 points of the local disk, 1.05 copies"
 
 
-def job(root: Path, *steps: int, step_s: float = STEP_S) -> list[Argument]:
+def command(root: Path, steps: int = WHOLE, step_s: float = STEP_S) -> list[Argument]:
     flags: list[Argument] = ["--workers", WORKERS, "--batch-size", BATCH_SIZE, "--step-time", str(step_s)]
-    return [TORCH_PYTHON, "-I", "-B", JOBS / "train.py", root, *flags, "--steps", *steps]
+    # Not -I, which would hide what --lookahead adds to the environment.
+    return [TORCH_PYTHON, "-s", "-B", JOBS / "train.py", root, *flags, "--steps", steps]
 
 
-def train(rig: Rig, dataset: Dataset, root: Path, *steps: int, pfio: str | None = None) -> list[float]:
-    """The utilisation of each epoch."""
-    output = programs.run(*job(root, *steps), *(["--pfio", pfio] if pfio else []))
-    epochs = [json.loads(line) for line in output.splitlines()]
-    expected = [min(dataset.files, limit * BATCH_SIZE or dataset.files) for limit in steps]
-    if [epoch["images"] for epoch in epochs] != expected:
-        raise HarnessError(f"the job should have had epochs of {expected} images: {output}")
-    rig.trial.counts.setdefault(SCAN, epochs[0]["scan_s"])
-    return [epoch["utilisation"] for epoch in epochs]
+def utilisation(images: int, *job: Argument) -> float:
+    epoch = json.loads(programs.run(*job))
+    if epoch["images"] != images:
+        raise HarnessError(f"the epoch had {epoch['images']} images, and not {images}")
+    return 100 * float(epoch["utilisation"])
 
 
-def two_epochs(rig: Rig, dataset: Dataset, root: Path, first_steps: int, later_steps: int) -> float:
-    first, rig.trial.counts[LATER] = train(rig, dataset, root, first_steps, later_steps)
-    return first
+def first_steps(dataset: Dataset, root: Path, *flags: str) -> float:
+    return utilisation(min(dataset.files, FEW_STEPS * BATCH_SIZE), *command(root, FEW_STEPS), *flags)
 
 
-def peer_epochs(rig: Rig, dataset: Dataset, root: Path, source: programs.SlowSource, pfio: str | None = None) -> float:
-    """A peer fetches a file when it is asked for, so the rest of its first epoch can be read untimed, and faster."""
-    [first] = train(rig, dataset, root, SLOW_STEPS, pfio=pfio)
-    rig.read_files(root, dataset, readers=FILLING_READERS, pfio=pfio)
-    before = source.counts()["bytes_read"]
-    [rig.trial.counts[LATER]] = train(rig, dataset, root, QUICK_STEPS, pfio=pfio)
-    rig.expect(source.counts()["bytes_read"] == before, "a later epoch read from the source")
-    return first
+def local(rig: Rig, dataset: Dataset) -> float:
+    rig.load(dataset)
+    return utilisation(dataset.files, *command(dataset.root))
 
 
-def training(rig: Rig, dataset: Dataset) -> Iterator[Row]:
-    def local() -> float:
-        rig.load(dataset)
-        return two_epochs(rig, dataset, dataset.root, QUICK_STEPS, QUICK_STEPS)
-
-    def bare() -> float:
-        with rig.cold_source(dataset, DELAY) as source:
-            return two_epochs(rig, dataset, source.path, SLOW_STEPS, SLOW_STEPS)
-
-    def rclone() -> float:
-        with (
-            rig.empty_directory() as cache,
-            rig.cold_source(dataset, DELAY) as source,
-            rig.rclone(source.path, cache) as path,
-        ):
-            # The job's own scan would take minutes, as rclone stats one file at a time. No scan is in the figures.
-            with ThreadPoolExecutor(FILLING_READERS) as threads:
-                list(threads.map(os.listdir, path.iterdir()))
-            first = peer_epochs(rig, dataset, path, source)
-            del rig.trial.counts[SCAN]
-            return first
-
-    def pfio() -> float:
-        with rig.empty_directory() as home, servers.nginx(home) as url, rig.cold_source(dataset, DELAY) as source:
-            return peer_epochs(rig, dataset, source.path, source, f"{url}/pfio")
-
-    def warmfs(build: Build, tier: str = "source", *flags: str) -> float:
-        with rig.cold_source(dataset, DELAY) as source, rig.new_machine(build, source.path, *flags) as mount:
-            first = two_epochs(rig, dataset, mount.path, WHOLE, QUICK_STEPS)
-            rig.expect_served(mount, tier, dataset.size)
-            return first
-
-    def new_machine(build: Build) -> float:
-        with rig.empty_directory() as home, servers.nginx(home) as url:
-            rig.fill_remote(build, dataset, f"--remote={url}")
-            return warmfs(build, "http", f"--remote={url}")
-
-    contenders = {LOCAL: local, BARE: bare, "rclone": rclone, "pfio": pfio, **rig.each_build(warmfs)}
-    contenders |= {build.name + NEW_MACHINE: partial(new_machine, build) for build in rig.builds()}
-    outcomes = measure(rig, contenders, "in the first epoch")
-    shown = {name: outcome for name, outcome in outcomes.items() if not name.startswith(BASELINE)}
-    for name in shown:
-        yield training_row(name, outcomes)
-    shares = {name: [each.value, each.counts()[LATER]] for name, each in shown.items() if not each.doubts()}
-    title = f"An ImageFolder job on {dataset.files:,} JPEG files, whose source takes 10 ms a call"
-    programs.run(TORCH_PYTHON, "-I", JOBS / "plot.py", rig.plot, title, json.dumps(shares))
+def bare(rig: Rig, dataset: Dataset) -> float:
+    with rig.cold_source(dataset, DELAY) as source:
+        return first_steps(dataset, source.path)
 
 
-def training_row(name: str, outcomes: dict[str, Outcome]) -> Row:
-    def shares(outcome: Outcome) -> list[str]:
-        return ["failed"] * 2 if outcome.value is None else [f"{outcome.value:.0%}", f"{outcome.counts()[LATER]:.0%}"]
-
-    ours, its_baseline = outcomes[name], name.replace(WARMFS, BASELINE)
-    baseline = outcomes.get(its_baseline) if its_baseline != name else None
-    scan_s = ours.counts().get(SCAN)
-    cells = {
-        "Reading from": name,
-        "First epoch": shares(ours)[0],
-        "Later epochs": shares(ours)[1],
-        "Aim, first epoch": Aim(75).verdict(100 * ours.value) if name.startswith(WARMFS) and ours.value else "",
-        "Scan before it": "" if scan_s is None else f"{scan_s:.1f} s",
-        "Baseline": ", then ".join(shares(baseline)) if baseline else "",
-        "Gain": gain(ours.value, baseline.value if baseline else None),
-        "Problems": problems({each: outcomes[each] for each in (name, its_baseline) if each in outcomes}),
-    }
-    return Row(TABLE, cells, not cells["Problems"])
+def rclone(rig: Rig, dataset: Dataset) -> float:
+    with (
+        rig.empty_directory() as cache,
+        rig.cold_source(dataset, DELAY) as source,
+        rig.rclone(source.path, cache) as path,
+    ):
+        # The job's own scan would take minutes, as rclone stats one file at a time. No scan is in the figures.
+        with ThreadPoolExecutor(FILLING_READERS) as threads:
+            list(threads.map(os.listdir, path.iterdir()))
+        return first_steps(dataset, path)
 
 
-CASES = {"training": Case(training, lambda rig: data.images(rig.work, rig.shrunk(10_240)), ("torch", "rclone"))}
+def pfio(rig: Rig, dataset: Dataset) -> float:
+    with rig.empty_directory() as home, servers.nginx(home) as url, rig.cold_source(dataset, DELAY) as source:
+        return first_steps(dataset, source.path, f"--pfio={url}/pfio")
+
+
+def epoch(rig: Rig, dataset: Dataset, build: Build, cache: Path, flags: Sequence[str], ranks: int = 1) -> float:
+    with rig.cold_source(dataset, DELAY) as source:
+        job = [*rig.launcher(build, source.path, cache, *flags), *command(source.path), f"--ranks={ranks}"]
+        percent = utilisation(-(-dataset.files // ranks), *job)
+        rig.trial.counts[COPIES] = source.counts()["bytes_read"] * ranks / dataset.size
+        return percent
+
+
+def on_empty_cache(rig: Rig, dataset: Dataset, *flags: str, ranks: int = 1, build: Build | None = None) -> float:
+    with rig.empty_directory() as cache:
+        return epoch(rig, dataset, build or rig.build, cache, flags, ranks)
+
+
+def on_full_cache(rig: Rig, dataset: Dataset) -> float:
+    flags = ["--immutable", f"--disk-size={2 * dataset.size}"]
+    with rig.empty_directory() as cache:
+        other = rig.small_files().root
+        programs.run(*rig.launcher(rig.build, other, cache, *flags), rig.build.binary, "bench", other)
+        used = sum(path.lstat().st_blocks * 512 for path in cache.rglob("*"))
+        rig.expect(used > 1.5 * dataset.size, "the cache was not full")
+        return epoch(rig, dataset, rig.build, cache, [LOOKAHEAD, *flags])
+
+
+def on_small_cache(rig: Rig, dataset: Dataset) -> float:
+    return on_empty_cache(
+        rig, dataset, LOOKAHEAD, "--immutable", f"--disk-size={dataset.size // 4}", "--memory-size=32M"
+    )
+
+
+def on_local_source(rig: Rig, dataset: Dataset) -> float:
+    rig.load(dataset)
+    with rig.empty_directory() as cache:
+        return utilisation(
+            dataset.files, *rig.launcher(rig.build, dataset.root, cache, LOOKAHEAD), *command(dataset.root)
+        )
+
+
+def guessing(rig: Rig, dataset: Dataset) -> Iterator[Contenders]:
+    yield rig.each_build(lambda build: on_empty_cache(rig, dataset, "--immutable", build=build))
+
+
+def images(rig: Rig) -> Dataset:
+    return data.images(rig.work, rig.shrunk(IMAGES))
+
+
+def case(title: str, measure: Callable[[Rig, Dataset], float], who: str = WARMFS, aim: str = AIM) -> Case[Dataset]:
+    def arrange(rig: Rig, dataset: Dataset) -> Iterator[Contenders]:
+        yield {who: partial(measure, rig, dataset)}
+
+    return Case(title, "%", images, arrange, aim=aim if who == WARMFS else "")
+
+
+def with_flags(*flags: str, ranks: int = 1) -> Callable[[Rig, Dataset], float]:
+    return lambda rig, dataset: on_empty_cache(rig, dataset, *flags, ranks=ranks)
+
+
+CASES = {
+    "training-local": case("the local disk", local, LOCAL),
+    "training-bare": case("the bare source", bare, BARE),
+    "training-rclone": case("rclone", rclone, "rclone"),
+    "training-pfio": case("pfio", pfio, "pfio"),
+    "training-guessing": Case("warmfs `--immutable`", "%", images, guessing),
+    "lookahead": case("warmfs `--lookahead`", with_flags(LOOKAHEAD)),
+    "lookahead-immutable": case("warmfs `--lookahead --immutable`", with_flags(LOOKAHEAD, "--immutable")),
+    "lookahead-full": case("the same, the cache full of other data", on_full_cache),
+    "lookahead-large": case("the same, data four times the cache", on_small_cache),
+    "lookahead-rank": case("the same, as one rank of two", with_flags(LOOKAHEAD, "--immutable", ranks=2)),
+    "lookahead-local": case("warmfs `--lookahead` on the local disk", on_local_source, aim="0.97 of the local disk"),
+}
+
+PLOTTED = [name for name in CASES if name != "lookahead-local"]

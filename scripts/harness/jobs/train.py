@@ -1,13 +1,14 @@
 """A torchvision ImageFolder job whose accelerator is a sleep. It prints a line of JSON for each epoch.
 
 Utilisation is the share of an epoch that is spent in steps, from asking for the first batch to the end of the last.
-An epoch's digest is the same for the same images and labels, in any order.
+Its seconds include the scan of the directory. An epoch's digest is the same for the same images and labels, in any order.
 """
 
 import argparse
 import io
 import itertools
 import json
+import os
 import time
 import zlib
 from functools import cache, partial
@@ -37,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--step-time", type=float, required=True, metavar="SECONDS")
     parser.add_argument("--workers", type=int, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
+    parser.add_argument("--ranks", type=int, default=1, help="read one of this many shares, which $RANK chooses")
     parser.add_argument("--pfio", metavar="URL", help="read through pfio's HTTPCachedFS")
     parser.add_argument("--digest", action="store_true", help="checksum every image")
     return parser.parse_args()
@@ -51,10 +53,12 @@ def main() -> None:
     start = time.monotonic()
     images = datasets.ImageFolder(arguments.root, transforms.Compose([*cropping, transforms.PILToTensor()]), **options)
     scan_s = time.monotonic() - start
+    sampler = torch.utils.data.DistributedSampler(images, arguments.ranks, int(os.environ.get("RANK", "0")))
     loader = torch.utils.data.DataLoader(
-        images, arguments.batch_size, shuffle=True, num_workers=arguments.workers, persistent_workers=True
+        images, arguments.batch_size, sampler=sampler, num_workers=arguments.workers, persistent_workers=True
     )
-    for limit in arguments.steps:
+    for epoch, limit in enumerate(arguments.steps):
+        sampler.set_epoch(epoch)
         count = digest = 0
         start, busy_s = time.monotonic(), 0.0
         for batch, labels in itertools.islice(loader, limit or None):
@@ -65,8 +69,9 @@ def main() -> None:
             step_start = time.monotonic()
             time.sleep(arguments.step_time)
             busy_s += time.monotonic() - step_start
-        utilisation = busy_s / (time.monotonic() - start)
-        print(json.dumps({"images": count, "utilisation": utilisation, "scan_s": scan_s, "digest": digest}), flush=True)
+        seconds = time.monotonic() - start
+        figures = {"images": count, "utilisation": busy_s / seconds, "seconds": scan_s + seconds, "digest": digest}
+        print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":
