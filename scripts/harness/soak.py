@@ -1,4 +1,4 @@
-"""The soak: sets up two mounts and a server, keeps the load running, and judges the end."""
+"""The soak: sets up three mounts and a server, keeps the load running, and judges the end."""
 
 import argparse
 import contextlib
@@ -18,18 +18,23 @@ from typing import NoReturn
 from . import programs, servers, session, soak_training
 from .data import MIB, SETTLING_S
 from .programs import PATIENCE_S, Program, Warmfs
-from .session import TARGET, HarnessError, positive, say
-from .soak_load import TTL_S, ChangingFiles, FixedFiles, Kills, Writer
+from .session import FAILURES, TARGET, HarnessError, positive, say
+from .soak_jobs import hinted_reads, joined_ranks
+from .soak_load import ChangingFiles, FixedFiles, Kills, Writer
 
 DESCRIPTION = """\
-Runs a live and an immutable mount, which share a small cache, under readers, writers and changes made
-behind their backs, with tracing on and a cache server that is killed, frozen and started again. Every
-byte is checked, and the daemons' memory and descriptors must stay flat. For a third as long again,
-their workers are then killed and upgraded at random moments. It becomes root with sudo."""
+Runs a default mount, one with --ttl and an immutable one, which share a small cache with the joined
+ranks of short runs, under readers, hints, writers and changes made behind their backs, with tracing
+on and a cache server that is killed, frozen and started again. Every byte is checked, and the daemons'
+memory and descriptors must stay flat. For a third as long again, their workers are then killed and
+upgraded at random moments. It becomes root with sudo."""
 
 DISK_SIZE = 32 * MIB
 MEMORY_SIZE = 8 * MIB
 TRACE_PERIOD_S = 10
+TTL_S = 1
+# How long after a change a mount with that TTL may give the old bytes. The kernel rounds it up.
+STALE_S = TTL_S + 0.1
 
 # The last quarter of the run may exceed the second by a fifth, and by this much.
 SLACK = {"bytes of memory": 4 * MIB, "descriptors": 16}
@@ -51,7 +56,7 @@ class Actor(threading.Thread):
                 self.checked += self.step(self.seeded)
                 self.steps += 1
                 self.last_step = time.monotonic()
-        except (HarnessError, OSError) as error:
+        except FAILURES as error:
             self.error = error
 
     def check(self) -> None:
@@ -95,16 +100,38 @@ class Soak:
         source = self.scratch / "source"
         fixed, changing = FixedFiles(source / "fixed", self.seeded), ChangingFiles(source / "changing", self.seeded)
         time.sleep(SETTLING_S)
-        flags = [f"--disk-size={DISK_SIZE}", f"--memory-size={MEMORY_SIZE}", f"--remote={address}", "--grace=0"]
-        for kind, root, flag in (("live", source, f"--ttl={TTL_S}"), ("immutable", source / "fixed", "--immutable")):
+        flags = [f"--disk-size={DISK_SIZE}", f"--memory-size={MEMORY_SIZE}", f"--remote={address}"]
+        for kind, root, flag in (
+            ("live", source, "--grace=0"),
+            ("ttl", source, f"--ttl={TTL_S}"),
+            ("immutable", source / "fixed", "--immutable"),
+        ):
             trace = f"--trace={self.scratch / kind}.json"
             mount = programs.warmfs(self.binary, root, self.scratch / kind, self.scratch / "cache", flag, trace, *flags)
             self.mounts[kind] = stack.enter_context(mount)
-        live, immutable = self.mounts["live"].path, self.mounts["immutable"].path
+        live, ttl, immutable = (mount.path for mount in self.mounts.values())
+        run: list[programs.Argument] = [
+            self.binary,
+            "run",
+            "--immutable",
+            f"--cache-dir={self.scratch / 'cache'}",
+            *flags,
+        ]
         steps: list[tuple[str, Callable[[random.Random], int]]] = [
             *[("reader of the live mount", partial(fixed.read, live / "fixed"))] * 2,
             *[("reader of the immutable mount", partial(fixed.read, immutable))] * 2,
-            *[("reader of changing files", partial(changing.read, live / "changing"))] * 2,
+            *[("reader of changing files", partial(changing.read, live / "changing", 0))] * 2,
+            ("reader of the mount with a TTL", partial(fixed.read, ttl / "fixed")),
+            ("reader of changing files, with a TTL", partial(changing.read, ttl / "changing", STALE_S)),
+            (
+                "hinted reader of the live mount",
+                partial(hinted_reads, fixed, self.binary, live / "fixed", self.scratch / "live.list", self.kills),
+            ),
+            (
+                "hinted reader of the immutable mount",
+                partial(hinted_reads, fixed, self.binary, immutable, self.scratch / "immutable.list", self.kills),
+            ),
+            ("joined ranks", partial(joined_ranks, fixed, run, source / "fixed")),
             *[("writer", Writer(live / name, source / name, self.kills).step) for name in ("first", "second")],
             ("outside changer", changing.change),
         ]
@@ -182,6 +209,9 @@ class Soak:
             served = mount.bytes_by_tier()
             summary = ", ".join(f"{tier} {size / 1e6:,.0f} MB" for tier, size in served.items())
             yield all(served.values()), f"{kind} mount: served from {summary}"
+        for kind in ("live", "immutable"):
+            hinted = self.mounts[kind].stats()["read_ahead"]["hinted_files"]
+            yield hinted > 0, f"{kind} mount: {hinted:,} files hinted"
 
     def judge_end(self) -> Iterator[tuple[bool, str]]:
         self.stop_actors()
@@ -220,12 +250,17 @@ def run() -> bool:
     parser = argparse.ArgumentParser(description=DESCRIPTION)
     parser.add_argument("--duration", type=positive, default=600, metavar="SECONDS", help="how long to run (600)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="decides the files and the steps (0)")
-    parser.add_argument("--training", action="store_true", help="instead, kill and upgrade under a PyTorch job")
+    parser.add_argument(
+        "--training",
+        action="store_true",
+        help="instead, kill and upgrade under PyTorch, also as joined ranks with --lookahead",
+    )
     session.add_common_arguments(parser)
     arguments = parser.parse_args()
     if not arguments.inside:
         session.restart_inside(f"--binary={arguments.binary or session.build('--bin', 'warmfs') / 'warmfs'}")
     with session.scratch_directory(TARGET) as scratch:
+        session.isolate_settings(scratch)
         if arguments.training:
             return soak_training.run(arguments.binary, scratch)
         return Soak(arguments.binary, scratch, arguments.duration, arguments.seed).run()

@@ -10,11 +10,6 @@ from pathlib import Path
 from .data import MIB
 from .session import HarnessError
 
-TTL_S = 1
-
-# How long after a change the old bytes may still be read: the TTL, and the kernel's rounding of it.
-STALE_S = TTL_S + 0.1
-
 FIXED_SIZES = [0, 1, MIB - 1, MIB, MIB + 1, 5 * MIB + 17, 12 * MIB, 40 * MIB, *range(1000, 300_000, 1000)]
 CHANGING_FILES = 60
 
@@ -104,10 +99,10 @@ class ChangingFiles:
         time.sleep(0.2)
         return 0
 
-    def read(self, directory: Path, seeded: random.Random) -> int:
-        """Checks that a file is one whole version, and one that the source held within the TTL."""
+    def read(self, directory: Path, stale_s: float, seeded: random.Random) -> int:
+        """Checks that a file is one whole version, and one that the source held at most `stale_s` before the open."""
         file = seeded.choice(self.files)
-        horizon = time.monotonic() - STALE_S
+        horizon = time.monotonic() - stale_s
         try:
             content = read_whole(directory / file.name, seeded)
         except OSError as error:
@@ -123,7 +118,7 @@ class ChangingFiles:
         if all(content != version.content for version in versions[-len(recent) - 1 :]):
             history = "".join(
                 f"\n  {len(version.content)} bytes {'in place' if version.is_in_place else 'by rename'}, "
-                f"{horizon + STALE_S - version.written:.2f}s before the read"
+                f"{horizon + stale_s - version.written:.2f}s before the read"
                 f"{', which is what was read' if version.content == content else ''}"
                 for version in versions[-3:]
             )
@@ -162,8 +157,7 @@ class Writer:
         return self.check(name, action, seeded)
 
     def accept_outcome(self, *names: str) -> None:
-        """A change that failed may have been made, or a part of it. The mount shows that within the TTL."""
-        time.sleep(STALE_S)
+        """A change that failed may have been made, or a part of it. The mount must show that at once."""
         for name in names:
             self.files.pop(name, None)
             if (self.source / name).exists():

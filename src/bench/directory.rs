@@ -117,8 +117,11 @@ impl DirectoryLoader {
                 result.with_context(|| format!("failed in epoch {epoch}, step {}", step()))?;
             }
             recorder.lock().end_epoch(monotonic_ns())?;
-            if let Some(before) = stats.take() {
-                stats = dataset.root.mount_stats(recorder).inspect(|after| recorder.lock().count_hits(&before, after));
+            if let Some(before) = stats.take()
+                && let Some(after) = dataset.root.mount_stats(recorder)
+            {
+                recorder.lock().count_hits(&before, &after);
+                stats = Some(after);
             }
         }
         Ok(Ending::Finished)
@@ -142,7 +145,9 @@ impl DirectoryLoader {
 impl Dataset {
     /// Follows symbolic links, of which many datasets are made.
     fn walk(root: Root, recorder: &SharedRecorder) -> anyhow::Result<Self> {
-        let (mut files, mut skipped, mut first_error) = (Vec::new(), 0, None);
+        let mut files = Vec::new();
+        let mut skipped = 0;
+        let mut first_error = None;
         for entry in WalkDir::new(&root.path).follow_links(true) {
             match entry {
                 Ok(entry) if entry.file_type().is_file() => {

@@ -85,7 +85,8 @@ impl Bench {
             let plan = self.plan.clone();
             self.measure(root.name(), Processes::Own, move |recorder| loader.run(root, &plan, recorder))
         };
-        let (root, baseline) = (directory::Root::open(directory)?, baseline.map(directory::Root::open).transpose()?);
+        let root = directory::Root::open(directory)?;
+        let baseline = baseline.map(directory::Root::open).transpose()?;
         let mut outcome = measure(root)?;
         if let (Some(baseline), Some(report), Ending::Finished) = (baseline, &mut outcome.report, &outcome.ending) {
             let other = measure(baseline)?;

@@ -15,20 +15,20 @@ pub enum Processes {
     /// This process alone.
     Own,
     /// Everything below this process, except the children that it had before the loader, such as a shell's `>(tee)`.
-    Descendants { strangers: HashSet<Pid> },
+    Descendants { earlier: HashSet<Pid> },
 }
 
 impl Processes {
     /// Whatever this process starts from now on, and whatever that starts, even once its parent has gone.
     pub fn adopt_descendants() -> anyhow::Result<Self> {
         set_child_subreaper(Some(getpid())).context("cannot become the parent of the loader's orphans")?;
-        let strangers = Self::Descendants { strangers: HashSet::new() }.list()?.into_iter().collect();
-        Ok(Self::Descendants { strangers })
+        let earlier = Self::Descendants { earlier: HashSet::new() }.list()?.into_iter().collect();
+        Ok(Self::Descendants { earlier })
     }
 
     /// By their numbers in our PID namespace, which need not be those in /proc.
     pub fn list(&self) -> anyhow::Result<Vec<Pid>> {
-        let Self::Descendants { strangers } = self else { return Ok(vec![getpid()]) };
+        let Self::Descendants { earlier } = self else { return Ok(vec![getpid()]) };
         let own = Process::myself().context("cannot find this process in /proc")?;
         let depth = namespace_pids(own.pid).len().saturating_sub(1);
         let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
@@ -41,9 +41,10 @@ impl Processes {
             0 => Pid::from_raw(listed),
             _ => Pid::from_raw(*namespace_pids(listed).get(depth)?),
         };
-        let (mut found, mut unvisited) = (Vec::new(), children.remove(&own.pid).unwrap_or_default());
+        let mut found = Vec::new();
+        let mut unvisited = children.remove(&own.pid).unwrap_or_default();
         while let Some(listed) = unvisited.pop() {
-            if let Some(pid) = in_our_namespace(listed).filter(|pid| !strangers.contains(pid)) {
+            if let Some(pid) = in_our_namespace(listed).filter(|pid| !earlier.contains(pid)) {
                 found.push(pid);
                 unvisited.extend(children.remove(&listed).unwrap_or_default());
             }

@@ -133,13 +133,13 @@ impl Driver {
 }
 
 impl Events {
-    pub fn relay(self, recorder: &SharedRecorder) -> anyhow::Result<Ending> {
+    pub fn relay(self, shared: &SharedRecorder) -> anyhow::Result<Ending> {
         // A driver that cannot be answered has died, which the next read tells.
         let resume = || drop((&self.socket).write_all(b"."));
-        let (mut mounts, shared) = (Mounts::default(), recorder);
+        let mut mounts = Mounts::default();
         for line in BufReader::new(&self.socket).lines().map_while(Result::ok) {
             let event = serde_json::from_str(&line).context("cannot understand the Python driver")?;
-            let mut recorder = recorder.lock();
+            let mut recorder = shared.lock();
             match event {
                 Event::Built { build_ns, length } => {
                     recorder.built(build_ns, length)?;
@@ -167,7 +167,7 @@ impl Events {
                 Event::Failed { summary, traceback } => return Err(Traceback { summary, text: traceback }.into()),
             }
         }
-        let progress = recorder.lock().progress();
+        let progress = shared.lock().progress();
         let status = self.status.recv_timeout(PATIENCE).map_or("it closed our socket".into(), |it| it.to_string());
         Err(match progress.epoch {
             0 => anyhow!("the interpreter ended before the first epoch ({status}); --interpreter must be Python 3.8+"),

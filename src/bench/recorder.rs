@@ -113,7 +113,9 @@ impl Recorder {
     }
 
     pub fn step(&mut self, time_ns: u64, batch: Batch) -> anyhow::Result<()> {
-        let (epoch_number, start_ns, wall_ns) = (self.epochs.len() as u64, self.start_ns(), self.wall_ns(time_ns));
+        let epoch_number = self.epochs.len() as u64;
+        let start_ns = self.start_ns();
+        let wall_ns = self.wall_ns(time_ns);
         let Some(epoch) = self.epochs.last_mut() else { anyhow::bail!("the loader took a step outside any epoch") };
         let latency_ns = time_ns.saturating_sub(self.last_step_ns);
         self.last_step_ns = time_ns;

@@ -48,8 +48,7 @@ pub fn advice(evidence: &Evidence) -> Vec<String> {
 }
 
 fn is_mostly_writes(evidence: &Evidence) -> bool {
-    evidence.bottleneck == Cause::Source
-        && evidence.ledger[Kind::SourceWrite].all_us > evidence.ledger.source_us() / 2.0
+    evidence.bottleneck == Cause::Source && evidence.times[Kind::SourceWrite].all_us > evidence.times.source_us() / 2.0
 }
 
 /// Whether the job waited for what only a fetch from elsewhere, or a check there, could give it.
@@ -59,7 +58,7 @@ fn waited_for_reading(evidence: &Evidence) -> bool {
 
 /// Whether the source's bytes, and not only its names, are what the job lacked.
 fn waited_for_source_data(evidence: &Evidence) -> bool {
-    let has_data = evidence.ledger[Kind::SourceData].all_us >= evidence.ledger.source_us() / 10.0;
+    let has_data = evidence.times[Kind::SourceData].all_us >= evidence.times.source_us() / 10.0;
     evidence.bottleneck == Cause::Source && !is_mostly_writes(evidence) && has_data && evidence.lookup_share() <= 0.9
 }
 
@@ -216,12 +215,12 @@ fn slow_disk(evidence: &Evidence) -> Option<String> {
 
 fn file_locks(evidence: &Evidence) -> Option<String> {
     let advice = "The job's processes wait for each other's flock and fcntl locks. Hold them for less time.";
-    (evidence.bottleneck == Cause::Lock && evidence.ledger.waits_for_file_locks()).then(|| advice.into())
+    (evidence.bottleneck == Cause::Lock && evidence.times.waits_for_file_locks()).then(|| advice.into())
 }
 
 fn contention(evidence: &Evidence) -> Option<String> {
     let share = evidence.waits().share(evidence.waits().lock_us);
-    let is_about_blocks = !evidence.ledger.waits_for_file_locks() && !evidence.ledger.is_pfio();
+    let is_about_blocks = !evidence.times.waits_for_file_locks() && !evidence.times.is_pfio();
     (is_about_blocks && share >= NEGLIGIBLE_SHARE).then(|| {
         format!(
             "{} of the waiting was for blocks that another job on this cache was fetching. \
@@ -250,5 +249,5 @@ fn pfio(evidence: &Evidence) -> Option<String> {
         Cause::Lock => "Each put locks out every reader: fill the cache once, then preserve and preload it.",
         Cause::Source | Cause::None => "Cache the dataset locally, with pfio's file cache or a warmfs mount.",
     };
-    evidence.ledger.is_pfio().then(|| advice.into())
+    evidence.times.is_pfio().then(|| advice.into())
 }

@@ -197,8 +197,10 @@ impl Analysis {
 
     /// Counts one request of the kernel's, and returns the tier that answered it.
     fn request(&mut self, name: &str, event: &Event, args: &SpanArgs, start_ns: i64, end_ns: i64) -> Option<Tier> {
-        let (path, microseconds) = (args.path_bytes(), end_ns.abs_diff(start_ns) as f64 / 1e3);
-        let (is_read, size) = (name == Op::Read.name(), args.size.unwrap_or(0));
+        let path = args.path_bytes();
+        let microseconds = end_ns.abs_diff(start_ns) as f64 / 1e3;
+        let is_read = name == Op::Read.name();
+        let size = args.size.unwrap_or(0);
         let bytes_read = if is_read { size } else { 0 };
         if !path.is_empty() {
             self.files.add(&path, microseconds, bytes_read);
@@ -283,7 +285,7 @@ impl Analysis {
         let sizes = cache_sizes.iter().copied().chain(self.settings.as_ref().and_then(|settings| settings.disk_size));
         let spans: u64 = self.operations.values().filter_map(|(latencies, _)| Some(latencies.summary()?.count)).sum();
         let has_opens = self.operations.contains_key(Op::Open.name());
-        let no_prediction = replay.lack(has_opens, dropped_events as f64 / spans.max(1) as f64);
+        let no_prediction = replay.why_no_prediction(has_opens, dropped_events as f64 / spans.max(1) as f64);
         let duration_s = self.extent_ns.map_or(0.0, |(first, last)| last.abs_diff(first) as f64 / 1e9);
         let Findings { all, foreground, source_bytes, workers } = self.attribution.finish();
         let read_ahead = self.read_ahead.into_values().fold(read_ahead::Totals::default(), read_ahead::Totals::plus);
@@ -339,7 +341,7 @@ impl Analysis {
         report.verdict = verdict::verdict(&report, &foreground);
         report.advice = advice::advice(&Evidence {
             flags: report.settings.as_ref(),
-            ledger: &foreground,
+            times: &foreground,
             bottleneck: report.bottleneck,
             operations: &report.operations,
             read_ahead,

@@ -1,4 +1,4 @@
-//! Who waited, and for what: sorts each span into the workers' time and the two ledgers.
+//! Who waited, and for what: sorts each span into the workers' time and the two sums of time by kind.
 
 use std::hash::BuildHasher;
 
@@ -6,15 +6,15 @@ use rustc_hash::FxBuildHasher;
 
 use super::awaited::{Awaited, Work};
 use super::event::{Event, SpanArgs};
-use super::waits::{Kind, Ledger};
+use super::waits::{Kind, TimeByKind};
 use super::workers::{Waiter, WorkerTime, Workers};
 use crate::stats::{Op, Tier};
 
 #[derive(Default)]
 pub struct Attribution {
-    all: Ledger,
+    all: TimeByKind,
     /// Requests, and the work that they waited for.
-    foreground: Ledger,
+    foreground: TimeByKind,
     awaited: Awaited,
     /// The awaited work that requests other than reads claimed.
     claimed_for_names_us: f64,
@@ -32,8 +32,8 @@ pub struct SourceBytes {
 }
 
 pub struct Findings {
-    pub all: Ledger,
-    pub foreground: Ledger,
+    pub all: TimeByKind,
+    pub foreground: TimeByKind,
     pub source_bytes: SourceBytes,
     pub workers: WorkerTime,
 }
@@ -45,10 +45,12 @@ fn parent(path: &[u8]) -> &[u8] {
 impl Attribution {
     /// An `fs:*` span. `tier` is the one that answered a read.
     pub fn request(&mut self, name: &str, event: &Event, args: &SpanArgs, tier: Option<Tier>, during: (i64, i64)) {
-        let (kind, microseconds) = (Kind::of_request(name, tier), during.1.abs_diff(during.0) as f64 / 1e3);
+        let kind = Kind::of_request(name, tier);
+        let microseconds = during.1.abs_diff(during.0) as f64 / 1e3;
         self.all.add(kind, microseconds);
         self.foreground.add(kind, microseconds);
-        let (process, path) = (event.process(), args.path_bytes());
+        let process = event.process();
+        let path = args.path_bytes();
         // `close` returns without waiting for it.
         if name != Op::Release.name() {
             // A caller in another PID namespace shows as 0.
@@ -100,14 +102,14 @@ impl Attribution {
     pub fn finish(mut self) -> Findings {
         if self.callers.is_empty() {
             // pfio and the server do nothing in the background, and a mount without requests nothing else.
-            self.foreground = if self.other_callers.is_empty() { Ledger::default() } else { self.all.clone() };
+            self.foreground = if self.other_callers.is_empty() { TimeByKind::default() } else { self.all.clone() };
             self.callers = self.other_callers;
         } else {
             // A listing stats every name in its directory, and a rename has two paths. Such calls explain
             // what nothing else does of the time in requests about names.
             let mut unexplained = (self.all[Kind::NameRequest].all_us - self.claimed_for_names_us).max(0.0);
             for kind in [Kind::SourceMetadata, Kind::SourceWrite] {
-                unexplained -= self.foreground.take_up(&self.all, kind, unexplained);
+                unexplained -= self.foreground.add_missing(&self.all, kind, unexplained);
             }
         }
         let Self { all, foreground, source_bytes, callers, .. } = self;

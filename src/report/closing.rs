@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::advice::advice;
 use super::evidence::{self, Evidence};
-use super::waits::{Kind, Ledger};
+use super::waits::{Kind, TimeByKind};
 use crate::stats::{Flags, Op, Snapshot, Tier};
 use crate::text::{latency, printable, size};
 
@@ -13,14 +13,14 @@ const MAX_ADVICE: usize = 2;
 
 /// One line of figures, and advice if the job waited. Each line ends in a newline.
 pub fn summary(snapshot: &Snapshot, wall_time: Duration, flags: &Flags) -> String {
-    let ledger = ledger(snapshot);
-    let waited_us = ledger.waits().total_us;
+    let times = times(snapshot);
+    let waited_us = times.waits().total_us;
     // The counters do not tell the workers apart, but none of them waited longer than all together.
     let waiting_share = waited_us / (wall_time.as_secs_f64() * 1e6);
     let evidence = Evidence {
         flags: Some(flags),
-        ledger: &ledger,
-        bottleneck: evidence::bottleneck(&ledger, waiting_share.min(1.0)),
+        times: &times,
+        bottleneck: evidence::bottleneck(&times, waiting_share.min(1.0)),
         operations: &snapshot.operations,
         read_ahead: snapshot.read_ahead,
         bytes_without_room: snapshot.tier(Tier::Disk).bytes_without_room,
@@ -38,16 +38,16 @@ pub fn closing_lines(snapshot: &Snapshot, wall_time: Duration, immutable: bool) 
 }
 
 /// Counters cannot tell which work a request waited for, so all of it is taken to explain the requests' time.
-fn ledger(snapshot: &Snapshot) -> Ledger {
-    let mut ledger = Ledger::default();
+fn times(snapshot: &Snapshot) -> TimeByKind {
+    let mut times = TimeByKind::default();
     // `close` returns without waiting for the release.
     for (name, summary) in snapshot.operations.iter().filter(|(name, _)| *name != Op::Release.name()) {
         let kind = if name.starts_with("fs:") { Some(Kind::of_request(name, None)) } else { Kind::of_work(name) };
         if let Some(kind) = kind {
-            ledger.add_calls(kind, summary.count, summary.mean_us);
+            times.add_calls(kind, summary.count, summary.mean_us);
         }
     }
-    if ledger.requests_us() == 0.0 { Ledger::default() } else { ledger }
+    if times.requests_us() == 0.0 { TimeByKind::default() } else { times }
 }
 
 fn figures(snapshot: &Snapshot, waited_us: f64, wall_time: Duration) -> String {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::replay::{Prediction, WorkingSet};
-use super::waits::{Cause, Ledger, Waits};
+use super::waits::{Cause, TimeByKind, Waits};
 use crate::stats::{Flags, LatencySummary, Op, read_ahead};
 
 /// A worker that waits for less of its time than this has little to gain.
@@ -18,7 +18,7 @@ pub struct Evidence<'a> {
     /// `None` for a trace of pfio's or of a server's.
     pub flags: Option<&'a Flags>,
     /// Requests, and the work that they waited for.
-    pub ledger: &'a Ledger,
+    pub times: &'a TimeByKind,
     pub bottleneck: Cause,
     pub operations: &'a BTreeMap<String, LatencySummary>,
     pub read_ahead: read_ahead::Totals,
@@ -38,18 +38,18 @@ fn is_lookup(name: &str) -> bool {
 }
 
 /// What held up workers that waited for `waiting_share` of their time.
-pub fn bottleneck(ledger: &Ledger, waiting_share: f64) -> Cause {
-    let waits = ledger.waits();
+pub fn bottleneck(times: &TimeByKind, waiting_share: f64) -> Cause {
+    let waits = times.waits();
     let largest = waits.by_cause().into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or((Cause::None, 0.0));
-    let is_contended = waits.share(waits.lock_us) >= CONTENDED_SHARE && ledger.is_slow(Cause::Lock);
+    let is_contended = waits.share(waits.lock_us) >= CONTENDED_SHARE && times.is_slow(Cause::Lock);
     let (cause, microseconds) = if is_contended { (Cause::Lock, waits.lock_us) } else { largest };
     let matters = waiting_share >= HEALTHY_SHARE && waiting_share * waits.share(microseconds) >= NEGLIGIBLE_SHARE;
-    if matters && ledger.is_slow(cause) { cause } else { Cause::None }
+    if matters && times.is_slow(cause) { cause } else { Cause::None }
 }
 
 impl Evidence<'_> {
     pub fn waits(&self) -> Waits {
-        self.ledger.waits()
+        self.times.waits()
     }
 
     pub fn count(&self, op: Op) -> u64 {

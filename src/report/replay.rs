@@ -80,9 +80,11 @@ impl File {
 impl Replay {
     pub fn new(mut passes: Passes) -> Self {
         passes.finish();
-        let (mut files, mut indexes) = (Vec::new(), HashMap::new());
+        let mut files = Vec::new();
+        let mut indexes = HashMap::new();
         let mut uses: Vec<Use> = Vec::with_capacity(passes.finished.len());
-        let (mut total_bytes, mut repeated_bytes) = (0.0, 0.0);
+        let mut total_bytes = 0.0;
+        let mut repeated_bytes = 0.0;
         for pass in &passes.finished {
             let Some(recorded) = passes.files.get(&pass.file) else { continue };
             let index = *indexes.entry(pass.file).or_insert_with(|| {
@@ -116,7 +118,7 @@ impl Replay {
     }
 
     /// What the trace lacks for a prediction, and how to record it.
-    pub fn lack(&self, has_opens: bool, dropped_share: f64) -> Option<&'static str> {
+    pub fn why_no_prediction(&self, has_opens: bool, dropped_share: f64) -> Option<&'static str> {
         let reread: f64 = self.files.iter().map(|file| file.repeated.min(file.seen) as f64 * file.weight as f64).sum();
         if self.uses.is_empty() {
             Some("This trace has no reads of a warmfs mount. Record two epochs or more with `mount --trace`.")

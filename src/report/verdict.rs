@@ -2,7 +2,7 @@
 
 use super::Report;
 use super::evidence::HEALTHY_SHARE;
-use super::waits::{Cause, Ledger};
+use super::waits::{Cause, TimeByKind};
 use crate::text::{latency, percent};
 
 impl Report {
@@ -26,7 +26,7 @@ impl Report {
     }
 }
 
-pub fn verdict(report: &Report, ledger: &Ledger) -> String {
+pub fn verdict(report: &Report, times: &TimeByKind) -> String {
     let waits = report.waits;
     let lead = format!("Workers waited {} of their time", percent(report.workers.waiting_share));
     let caused = waits.by_cause().into_iter().find(|(cause, _)| *cause == report.bottleneck);
@@ -42,8 +42,8 @@ pub fn verdict(report: &Report, ledger: &Ledger) -> String {
         Cause::Source => "The source is",
         Cause::Http => "The HTTP cache is",
         Cause::Disk => "The cache's disk is",
-        Cause::Lock if ledger.is_pfio() => "The file cache's lock is",
-        Cause::Lock if ledger.waits_for_file_locks() => "The job's own file locks are",
+        Cause::Lock if times.is_pfio() => "The file cache's lock is",
+        Cause::Lock if times.waits_for_file_locks() => "The job's own file locks are",
         Cause::Lock => "Contention for blocks that another was fetching is",
     };
     let share = percent(waits.share(caused.map_or(0.0, |(_, microseconds)| microseconds)));

@@ -81,7 +81,7 @@ pub enum Kind {
 
 /// Time in spans of each kind.
 #[derive(Clone, Default)]
-pub struct Ledger([Time; PfioCacheLocked as usize + 1]);
+pub struct TimeByKind([Time; PfioCacheLocked as usize + 1]);
 
 impl Kind {
     pub fn of_request(name: &str, tier: Option<Tier>) -> Self {
@@ -118,7 +118,7 @@ impl Kind {
     }
 }
 
-impl Index<Kind> for Ledger {
+impl Index<Kind> for TimeByKind {
     type Output = Time;
 
     fn index(&self, kind: Kind) -> &Time {
@@ -126,7 +126,7 @@ impl Index<Kind> for Ledger {
     }
 }
 
-impl Ledger {
+impl TimeByKind {
     pub fn add(&mut self, kind: Kind, microseconds: f64) {
         self.add_calls(kind, 1, microseconds);
     }
@@ -140,7 +140,7 @@ impl Ledger {
     }
 
     /// Adds up to `limit_us` of the time of this kind that `whole` has and this lacks, and says how much.
-    pub fn take_up(&mut self, whole: &Ledger, kind: Kind, limit_us: f64) -> f64 {
+    pub fn add_missing(&mut self, whole: &TimeByKind, kind: Kind, limit_us: f64) -> f64 {
         let time = &mut self.0[kind as usize];
         let lacking_us = whole[kind].all_us - time.all_us;
         let taken_us = lacking_us.min(limit_us).max(0.0);

@@ -10,7 +10,7 @@ use super::own_output;
 
 const CLOSER: &[u8] = b"\n]\n";
 /// Given back on a full disk, for the lines that say why the trace ends.
-const LAST_WORDS: u64 = 2048;
+const ROOM_FOR_THE_END: u64 = 2048;
 
 pub struct ArrayFile {
     file: Arc<File>,
@@ -94,7 +94,7 @@ impl ArrayFile {
 
     fn whole_lines_written(&self, text: &[u8]) -> usize {
         let size = self.file.metadata().map_or(0, |metadata| metadata.len());
-        let usable = (size.saturating_sub(self.end + LAST_WORDS) as usize).min(text.len());
+        let usable = (size.saturating_sub(self.end + ROOM_FOR_THE_END) as usize).min(text.len());
         text[..usable].windows(2).rposition(|pair| pair == b",\n").unwrap_or(0)
     }
 }

@@ -94,7 +94,8 @@ pub struct Task {
 
 impl Task {
     pub fn start(op: Op) -> Self {
-        let (start_ns, traced) = (monotonic_ns(), super::enabled());
+        let start_ns = monotonic_ns();
+        let traced = super::enabled();
         Self {
             op,
             start_ns,

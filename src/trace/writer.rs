@@ -48,7 +48,8 @@ impl Writer {
         if max_size < MIN_SIZE {
             return Err(io::Error::other("the size cap of a trace must be at least 64KiB"));
         }
-        let (file, pid) = (ArrayFile::create(path)?, std::process::id());
+        let file = ArrayFile::create(path)?;
+        let pid = std::process::id();
         let handover = Handover { path: path.into(), max_size };
         let mut writer =
             Self::new(file, handover, Checkpoint { pid, began_ns: clock::monotonic_ns(), ..Checkpoint::default() });
@@ -169,7 +170,8 @@ impl Writer {
     }
 
     fn sample_counters(&mut self) {
-        let (now, totals) = (clock::monotonic_ns(), Tier::ALL.map(Tier::totals));
+        let now = clock::monotonic_ns();
+        let totals = Tier::ALL.map(Tier::totals);
         let bytes = totals.each_ref().map(|tier| tier.bytes_read);
         let idle = bytes == self.sampled_bytes;
         if !(idle && self.sampled_idle) {

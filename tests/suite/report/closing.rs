@@ -61,7 +61,7 @@ impl Ending {
     /// Both the closing lines and the report must say it.
     #[track_caller]
     fn expect(&self, words: &str) -> &Self {
-        assert!(self.advice.contains(words), "no `{words}` in:\n{}\n{}", self.figures, self.advice);
+        assert!(self.advice.contains(words), "no `{words}` in:\n{}\n{}\n{}", self.figures, self.advice, self.report);
         assert!(self.report["advice"].to_string().contains(words), "no `{words}` in {:#}", self.report);
         self
     }
@@ -169,7 +169,7 @@ fn lock_that_is_held_for_less_time_is_no_cause() {
 fn one_pass_over_parts_of_a_file_charts_what_the_source_sent_and_predicts_no_hits() {
     let site = Site::new(1, |sandbox| drop(sandbox.write("table", seeded_bytes(1, 24 * MIB))));
     // Two columns, one after the other, of row groups that are smaller than a block.
-    let job = "exec python3 -c \"
+    let job = "exec python3 -I -c \"
 import os
 table = os.open('table', os.O_RDONLY)
 [os.pread(table, 8192, (group << 20) + column) for column in (1 << 18, 3 << 18) for group in range(24)]\"";
@@ -188,7 +188,7 @@ fn pytorch_job_that_waited_is_told_of_lookahead_and_then_finds_its_files_ready()
     let site = Site::with_files(25, 60, KIB);
     let python = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/torch/bin/python");
     let job = format!(
-        "exec {} -B -c \"
+        "exec {} -BP -c \"
 import glob, time, torch.utils.data
 class Files(list):
     def __getitem__(self, index):

@@ -107,7 +107,8 @@ fn failure_leaves_inputs_and_an_earlier_result_as_they_were() {
     let sandbox = Sandbox::new();
     save_traces(&sandbox);
     let small = sandbox.tmpfs("small", "size=16k");
-    save(&sandbox, "small/merged", "earlier");
+    sandbox.warmfs().args(["trace", "merge", "ours", "-o", "small/merged"]).succeed();
+    let earlier = fs::read(small.join("merged")).unwrap();
     save(&sandbox, "broken", "[{\"ph\":\"X\"},?");
     save(&sandbox, "large", text_of(&vec![read("a", "disk", 0.0, 1.0); 1000]));
     fs::hard_link(sandbox.path("ours"), sandbox.path("twin")).unwrap();
@@ -122,7 +123,7 @@ fn failure_leaves_inputs_and_an_earlier_result_as_they_were() {
         sandbox.warmfs().args(["trace", "merge", "ours", input, "-o", output]).run().expect_error(1, cause);
     }
     assert_eq!(names_in(&small), ["merged"]);
-    assert_eq!(fs::read(small.join("merged")).unwrap(), b"earlier");
+    assert_eq!(fs::read(small.join("merged")).unwrap(), earlier);
     assert_eq!(report(&sandbox.path("twin"))["operations"]["fs:read"]["count"], 1);
 }
 
