@@ -12,14 +12,18 @@ use anyhow::Context;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, FromArgMatches};
 
-use super::cache_dir::CacheDir;
+use super::cache_dir::{self, CacheDir};
 use super::values;
 use crate::cache::disk::{Limits, MinFree};
-use crate::cache::http::Url;
+use crate::cache::http::{Url, own_secret};
 use crate::cache::policy::Eviction;
 use crate::daemon::{Plan, Settings};
 use crate::fuse::device::KernelOption;
 use crate::readahead::ReadAheadMode;
+
+const USUAL_MEMORY_SIZE: u64 = 256 << 20;
+/// The memory tier takes at most one part in this many of a cgroup's limit, since the job needs the rest.
+const CGROUP_SHARE: u64 = 8;
 
 #[derive(Args)]
 pub struct Flags {
@@ -59,15 +63,18 @@ pub struct Flags {
 
     #[command(flatten, next_help_heading = "Local caches")]
     cache_dir: CacheDir,
-    /// Cap on the disk tier's allocated bytes; 0 turns it off [default: no cap]
+    /// Where the cache is without --cache-dir; empty if there is no place for one
+    #[arg(long, hide = true)]
+    default_cache_dir: Option<OsString>,
+    /// Cap on the disk tier's allocated bytes; 0 turns it off [default: $WARMFS_DISK_SIZE, else no cap]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     disk_size: Option<u64>,
     /// Space that the disk tier leaves free, as a size or a percentage [default: 5%, at most 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = values::min_free)]
     min_free: Option<MinFree>,
-    /// Size of the memory tier; 0 turns it off
-    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = values::size)]
-    memory_size: u64,
+    /// Size of the memory tier; 0 turns it off [default: 256MiB, at most an eighth of the cgroup's limit]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    memory_size: Option<u64>,
     /// What makes room when the disk tier is full
     #[arg(long, value_name = "POLICY", default_value = "epoch")]
     eviction: Eviction,
@@ -81,25 +88,35 @@ pub struct Flags {
     #[arg(long, requires = "immutable")]
     passthrough: bool,
 
-    /// The shared HTTP(S) tier; http:// is assumed without a scheme
+    /// The shared HTTP(S) tier; http:// is assumed without a scheme [default: $WARMFS_REMOTE]
     #[arg(long, value_name = "URL", value_parser = url, help_heading = "Shared cache")]
     remote: Option<Url>,
     /// Deadline for a whole request, body included
-    #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = timeout, help_heading = "Shared cache")]
+    #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = values::positive_duration, help_heading = "Shared cache")]
     remote_timeout: Duration,
     /// Never PUT
     #[arg(long, help_heading = "Shared cache")]
     remote_read_only: bool,
-    /// Without a token, also PUT files that others may not read
+    /// Do not seal entries: whoever can reach the remote can read and forge them
+    #[arg(long, overrides_with = "secret_file", help_heading = "Shared cache")]
+    remote_plain: bool,
+    /// With --remote-plain, also PUT files that others may not read
     #[arg(long, help_heading = "Shared cache")]
     remote_private: bool,
     /// Bearer token, re-read each second [default: $WARMFS_TOKEN_FILE, else $PFIO_HTTP_BEARER_TOKEN_PATH]
     #[arg(long, value_name = "FILE", help_heading = "Shared cache")]
     token_file: Option<PathBuf>,
-
-    /// Seal what goes to the remote with this secret, and believe nothing else [default: $WARMFS_SECRET_FILE]
-    #[arg(long, value_name = "FILE", help_heading = "Shared cache")]
+    /// What pfio's variable becomes: a token that gets us in, but is no sign that the server may see private files
+    #[arg(long, hide = true)]
+    pfio_token_file: Option<PathBuf>,
+    /// Seal what goes to the remote with this secret, and believe nothing else [default: $WARMFS_SECRET_FILE, else
+    /// without a token ~/.config/warmfs/secret, made on first use]
+    #[arg(long, value_name = "FILE", overrides_with = "remote_plain", help_heading = "Shared cache")]
     secret_file: Option<PathBuf>,
+    /// Where the user's own secret is, whether or not it is needed yet
+    #[arg(long, hide = true)]
+    own_secret_file: Option<PathBuf>,
+
     /// Record a Chrome trace
     #[arg(long, value_name = "FILE", help_heading = "Tracing and logs")]
     trace: Option<PathBuf>,
@@ -109,12 +126,6 @@ pub struct Flags {
     /// Append the log to this file [default: standard error; syslog once detached]
     #[arg(long, value_name = "FILE", help_heading = "Tracing and logs")]
     log_file: Option<PathBuf>,
-}
-
-fn timeout(text: &str) -> Result<Duration, String> {
-    Some(values::duration(text)?)
-        .filter(|timeout| !timeout.is_zero())
-        .ok_or_else(|| "no request can finish in no time".into())
 }
 
 fn rate(text: &str) -> Result<NonZeroU64, String> {
@@ -140,30 +151,87 @@ fn command() -> clap::Command {
 
 fn with_path(flag: &str, path: &OsStr) -> anyhow::Result<OsString> {
     let absolute = std::path::absolute(path).with_context(|| format!("cannot use '{}' as {flag}", path.display()))?;
-    Ok([flag.as_ref(), absolute.as_os_str()].join(OsStr::new("=")))
+    Ok(with_value(flag, absolute.as_os_str()))
+}
+
+fn with_value(flag: &str, value: &OsStr) -> OsString {
+    [flag.as_ref(), value].join(OsStr::new("="))
+}
+
+fn read_flags(flags: &[OsString]) -> anyhow::Result<Flags> {
+    Ok(Flags::from_arg_matches(&command().try_get_matches_from(flags)?)?)
+}
+
+/// The paths that the command takes beside these flags: what it mounts, and where.
+fn mounted_directories(matches: &ArgMatches) -> Vec<PathBuf> {
+    let flags = command();
+    let mut directories = Vec::new();
+    for id in matches.ids() {
+        let is_flag = flags.get_arguments().any(|flag| flag.get_id() == id);
+        if !is_flag && let Ok(Some(paths)) = matches.try_get_many::<PathBuf>(id.as_str()) {
+            directories.extend(paths.cloned());
+        }
+    }
+    directories
+}
+
+fn default_memory_size(cgroup_limit: Option<u64>) -> u64 {
+    cgroup_limit.map_or(USUAL_MEMORY_SIZE, |limit| USUAL_MEMORY_SIZE.min(limit / CGROUP_SHARE))
 }
 
 /// Reads a plan in any of a mount's processes. The environment has had its say by then.
 pub fn parse(plan: &Plan) -> anyhow::Result<Settings> {
-    Flags::from_arg_matches(&command().try_get_matches_from(&plan.flags)?)?.into_settings(plan)
+    read_flags(&plan.flags)?.into_settings(plan)
 }
 
 impl Flags {
     /// The flags that the user gave, and those that the environment stands for, free of the working directory.
+    ///
+    /// The defaults that depend on the machine's state are settled here too, once for all of a mount's processes.
     pub fn given(&self, matches: &ArgMatches) -> anyhow::Result<Vec<OsString>> {
-        let mut given = Vec::new();
-        // A token that the environment names for other programs must not stop a mount that needs none. A secret counts
-        // without a remote too, since the disk's keys derive from it.
-        let variables = [
-            ("--token-file", &["WARMFS_TOKEN_FILE", "PFIO_HTTP_BEARER_TOKEN_PATH"][..]),
-            ("--secret-file", &["WARMFS_SECRET_FILE"]),
-        ];
-        for (flag, names) in variables.into_iter().filter(|(flag, _)| self.remote.is_some() || *flag == "--secret-file")
-        {
-            let path = names.iter().filter_map(std::env::var_os).find(|path| !path.is_empty());
-            given.extend(path.map(|path| with_path(flag, &path)).transpose()?);
+        let mut given = self.in_environment()?;
+        given.extend(Self::typed(matches)?);
+        let flags = read_flags(&given)?;
+
+        if flags.cache_dir.flag().is_none() && flags.disk_size != Some(0) {
+            let default = cache_dir::default(&mounted_directories(matches));
+            if default.is_none() {
+                log::warn!("going on without a disk cache: {}; give --cache-dir", cache_dir::NO_LOCAL_DISK);
+            }
+            given.push(with_value("--default-cache-dir", default.unwrap_or_default().as_os_str()));
         }
-        Ok([given, Self::typed(matches)?].concat())
+        if let Some(path) = own_secret::path() {
+            // Made here, so that the user sees the line about it. If this fails, the daemon says what follows.
+            if flags.uses_own_secret() {
+                let _ = own_secret::create_if_missing(&path);
+            }
+            given.push(with_value("--own-secret-file", path.as_os_str()));
+        }
+        Ok(given)
+    }
+
+    /// The flags that variables stand for. A variable is not even checked if its flag was typed.
+    fn in_environment(&self) -> anyhow::Result<Vec<OsString>> {
+        let mut flags = Vec::new();
+        if self.disk_size.is_none()
+            && let Some(size) = values::parse_variable("WARMFS_DISK_SIZE", values::size)
+        {
+            flags.push(format!("--disk-size={size}").into());
+        }
+        // A secret counts without a remote too, since the disk's keys derive from it.
+        let mut paths = vec![("--cache-dir", cache_dir::VARIABLE), ("--secret-file", "WARMFS_SECRET_FILE")];
+        if let Some(remote) = self.remote.clone().or_else(|| values::parse_variable("WARMFS_REMOTE", url)) {
+            flags.push(format!("--remote={remote}").into());
+            // A token that the environment names for other programs must not stop a mount that needs none.
+            paths.push(("--token-file", "WARMFS_TOKEN_FILE"));
+            paths.push(("--pfio-token-file", "PFIO_HTTP_BEARER_TOKEN_PATH"));
+        }
+        for (flag, name) in paths {
+            if let Some(path) = values::variable(name) {
+                flags.push(with_path(flag, &path)?);
+            }
+        }
+        Ok(flags)
     }
 
     /// Only those on the command line.
@@ -181,14 +249,34 @@ impl Flags {
                 } else if argument.get_value_parser().type_id() == TypeId::of::<PathBuf>() {
                     with_path(&flag, value)?
                 } else {
-                    [flag.as_ref(), value].join(OsStr::new("="))
+                    with_value(&flag, value)
                 });
             }
         }
         Ok(given)
     }
 
+    fn uses_own_secret(&self) -> bool {
+        self.remote.is_some() && !self.remote_plain && self.token_file.is_none() && self.secret_file.is_none()
+    }
+
+    /// `None` turns the disk tier off.
+    fn disk_directory(&self, plan: &Plan) -> Option<PathBuf> {
+        if self.disk_size == Some(0) {
+            return None;
+        }
+        match (self.cache_dir.flag(), &self.default_cache_dir) {
+            (Some(chosen), _) => Some(chosen.to_owned()),
+            (None, Some(default)) => (!default.is_empty()).then(|| default.into()),
+            // An upgrade has turned the tier on.
+            (None, None) => cache_dir::default(&[plan.source.clone().into(), plan.mountpoint.clone().into()]),
+        }
+    }
+
     fn into_settings(self, plan: &Plan) -> anyhow::Result<Settings> {
+        let own_secret = self.uses_own_secret();
+        let cache_dir = self.disk_directory(plan);
+        let default_min_free = if self.cache_dir.flag().is_some() { MinFree::Default } else { MinFree::HalfOfRoom };
         Ok(Settings {
             source: plan.source.clone().into(),
             mountpoint: plan.mountpoint.clone().into(),
@@ -205,17 +293,18 @@ impl Flags {
             grace: self.grace,
             kernel_options: self.options,
             security_labels: self.security_label,
-            memory_size: self.memory_size,
-            cache_dir: (self.disk_size != Some(0)).then(|| self.cache_dir.path()).transpose()?,
-            limits: Limits { size: self.disk_size, min_free: self.min_free.unwrap_or(MinFree::Default) },
+            memory_size: self.memory_size.unwrap_or_else(|| default_memory_size(crate::limits::memory_limit())),
+            cache_dir,
+            limits: Limits { size: self.disk_size, min_free: self.min_free.unwrap_or(default_min_free) },
             eviction: self.eviction,
             max_file_size: self.max_file_size,
             remote: self.remote,
             remote_timeout: self.remote_timeout,
             remote_read_only: self.remote_read_only,
-            remote_private: self.remote_private,
-            token_file: self.token_file,
-            secret_file: self.secret_file,
+            remote_private: self.remote_private || self.token_file.is_some(),
+            token_file: self.token_file.or(self.pfio_token_file),
+            secret_file: if own_secret { self.own_secret_file } else { self.secret_file },
+            own_secret,
             trace: self.trace,
             trace_max_size: self.trace_max_size,
             log_file: self.log_file,
@@ -228,5 +317,16 @@ pub fn warn_of_two_cache_dirs(arguments: &[OsString]) {
     let flags = arguments.iter().map(|argument| argument.to_string_lossy()).take_while(|argument| argument != "--");
     if flags.filter(|flag| flag == "--cache-dir" || flag.starts_with("--cache-dir=")).count() > 1 {
         log::warn!("--cache-dir is given more than once, and only the last counts");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn default_memory_tier_leaves_a_small_cgroup_to_the_job() {
+        let sizes = [None, Some(64 << 30), Some(512 << 20)].map(default_memory_size);
+        assert_eq!(sizes, [256 << 20, 256 << 20, 64 << 20]);
     }
 }

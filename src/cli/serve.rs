@@ -24,8 +24,8 @@ pub struct Args {
     listen: SocketAddr,
     #[command(flatten)]
     cache_dir: CacheDir,
-    /// The most disk space to use [default: no cap]
-    #[arg(long, value_name = "SIZE", value_parser = positive_size)]
+    /// The most disk space to use [default: $WARMFS_DISK_SIZE, else no cap]
+    #[arg(long, value_name = "SIZE", value_parser = values::positive_size)]
     disk_size: Option<u64>,
     /// Space to leave free on the disk: a size or a percentage [default: 5% of it, at most 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = values::min_free)]
@@ -34,10 +34,10 @@ pub struct Args {
     #[arg(long, value_name = "POLICY", default_value = "lru")]
     eviction: Eviction,
     /// The largest body to accept; a larger one is answered 413
-    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = positive_size)]
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = values::positive_size)]
     max_body_size: u64,
     /// How long a client may stay silent, or leave a response unread
-    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = positive_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = values::positive_duration)]
     idle_timeout: Duration,
     /// Answer 401 without the bearer token in this file, which is re-read each second
     #[arg(long, value_name = "FILE")]
@@ -52,12 +52,13 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        let default_min_free = if self.cache_dir.chosen().is_some() { MinFree::Default } else { MinFree::HalfOfRoom };
         server::run(Config {
             listen: self.listen,
             cache_dir: self.cache_dir.path()?,
             limits: Limits {
-                capacity: self.disk_size,
-                min_free: self.min_free.unwrap_or(MinFree::Default),
+                capacity: self.disk_size.or_else(|| values::parse_variable("WARMFS_DISK_SIZE", values::positive_size)),
+                min_free: self.min_free.unwrap_or(default_min_free),
                 eviction: self.eviction,
             },
             max_body_size: self.max_body_size,
@@ -74,12 +75,4 @@ fn address(text: &str) -> Result<SocketAddr, String> {
     // IPv4 first, which is what clients given the same name are surest to try.
     let found = text.to_socket_addrs().ok().and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
     found.ok_or_else(|| "expected an address of this machine and a port, such as 127.0.0.1:7480 or [::]:7480".into())
-}
-
-fn positive_size(text: &str) -> Result<u64, String> {
-    Some(values::size(text)?).filter(|&size| size > 0).ok_or_else(|| "expected a size above 0".into())
-}
-
-fn positive_duration(text: &str) -> Result<Duration, String> {
-    Some(values::duration(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "expected a duration above 0".into())
 }

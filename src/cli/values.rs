@@ -1,8 +1,10 @@
 //! Parsers for the values that flags take.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use clap::builder::PossibleValue;
+use clap::error::ErrorKind;
 
 use crate::cache::disk::MinFree;
 use crate::cache::policy::Eviction;
@@ -19,6 +21,21 @@ impl clap::ValueEnum for Eviction {
             }
             Self::Lru => PossibleValue::new("lru").help("Always evict the least recently used file"),
         })
+    }
+}
+
+/// An environment variable. An empty one counts as unset.
+pub fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// A variable that stands for a flag. A bad value ends the process as a bad flag does.
+pub fn parse_variable<T>(name: &str, parse: fn(&str) -> Result<T, String>) -> Option<T> {
+    let value = variable(name)?;
+    match value.to_str().ok_or_else(|| "expected UTF-8".to_owned()).and_then(|text| parse(text.trim())) {
+        Ok(parsed) => Some(parsed),
+        // Without the value, which may hold a password.
+        Err(cause) => clap::Error::raw(ErrorKind::InvalidValue, format!("invalid value of ${name}: {cause}\n")).exit(),
     }
 }
 
@@ -42,9 +59,8 @@ pub fn min_free(text: &str) -> Result<MinFree, String> {
 
 /// The size cap of a trace.
 pub fn trace_size(text: &str) -> Result<u64, String> {
-    Some(size(text)?)
-        .filter(|size| *size >= crate::trace::MIN_SIZE)
-        .ok_or_else(|| "a trace needs at least 64KiB".into())
+    let size = size(text)?;
+    if size < crate::trace::MIN_SIZE { Err("a trace needs at least 64KiB".into()) } else { Ok(size) }
 }
 
 /// `500ms`, `60s`, `2h`, or a bare number of seconds.
@@ -57,6 +73,20 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     parsed
         .filter(|duration| *duration <= CENTURY)
         .ok_or_else(|| "expected a duration such as 500ms, 60s or 2h, of at most 100 years".into())
+}
+
+pub fn positive_size(text: &str) -> Result<u64, String> {
+    match size(text)? {
+        0 => Err("expected a size above 0".into()),
+        size => Ok(size),
+    }
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    match duration(text)? {
+        Duration::ZERO => Err("expected a duration above 0".into()),
+        duration => Ok(duration),
+    }
 }
 
 #[cfg(test)]

@@ -22,10 +22,13 @@ pub fn filesystem(
     handover: Handover,
     checks_remote: bool,
 ) -> anyhow::Result<Arc<Fs>> {
-    let (namespace, http) = remote::open(settings, source)?;
-    let check = remote::Check::start(http.as_ref().filter(|_| checks_remote));
     let open_disk = |directory: &_| Disk::open(directory, settings.limits, settings.eviction);
     let disk = settings.cache_dir.as_deref().map(open_disk).transpose()?;
+    let remote = remote::Remote::open(settings)?;
+    let disk = disk.filter(|_| remote.may_use_disk);
+    let namespace = remote.add_source(settings, source);
+    let http = remote.http;
+    let check = remote::Check::start(http.as_ref().filter(|_| checks_remote));
     check.warning().inspect(|warning| log::warn!("{warning}"));
     let config = Config {
         mountpoint: settings.mountpoint.clone(),

@@ -63,6 +63,8 @@ pub struct Settings {
     pub token_file: Option<PathBuf>,
 
     pub secret_file: Option<PathBuf>,
+    /// Whether `secret_file` is the user's own, which is made on first use.
+    pub own_secret: bool,
     pub trace: Option<PathBuf>,
     pub trace_max_size: u64,
     pub log_file: Option<PathBuf>,

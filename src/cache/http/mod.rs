@@ -9,6 +9,9 @@ mod failure;
 mod get;
 mod held;
 pub mod lease;
+pub mod own_secret;
+mod privacy;
+pub mod provenance;
 mod put;
 mod seal;
 #[cfg(test)]
@@ -28,10 +31,12 @@ pub use super::key::Secret;
 use self::client::Client;
 use self::codec::Codec;
 use self::held::HeldLeases;
+use self::privacy::Privacy;
 use super::Block;
 use super::breaker::Breaker;
 use super::store::{Item, Leasing, Lookup, PutError, PutErrorKind, Store};
 use super::token::TokenFile;
+use crate::source::Source;
 use crate::stats::Tier;
 
 // Each request in flight takes a connection. Together they stay well within a limit of 1,024 descriptors.
@@ -45,7 +50,7 @@ pub struct HttpOptions {
     pub token: Option<TokenFile>,
     pub seal: Option<Seal>,
     pub read_only: bool,
-    /// Whether files that others may not read can be PUT with neither a token nor a seal.
+    /// Whether files that others may not read can be PUT without a seal.
     pub private: bool,
 }
 
@@ -58,6 +63,7 @@ pub struct Http {
     timeout: Duration,
     is_read_only: bool,
     accepts_private: bool,
+    privacy: Privacy,
     get_slots: Semaphore,
     /// For GETs that the server holds while another machine fetches the entry.
     wait_slots: Semaphore,
@@ -71,7 +77,7 @@ pub struct Http {
 impl Http {
     pub fn new(options: HttpOptions) -> anyhow::Result<Arc<Self>> {
         let HttpOptions { url, timeout, token, seal, read_only, private } = options;
-        let accepts_private = private || token.is_some() || seal.is_some();
+        let accepts_private = private || seal.is_some();
         let client = Arc::new(Client::new(url, token)?);
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -82,6 +88,7 @@ impl Http {
             timeout,
             is_read_only: read_only,
             accepts_private,
+            privacy: Privacy::new(),
             get_slots: Semaphore::new(MAX_GETS),
             wait_slots: Semaphore::new(MAX_WAITS),
             put_slots: Semaphore::new(MAX_PUTS),
@@ -90,17 +97,16 @@ impl Http {
         }))
     }
 
-    /// Whether an entry may be PUT. `is_public` says that everyone may read its content. The first refusal is logged.
+    /// Unless it [accepts private](Http::accepts_private) files, only what is public in such a source is PUT.
+    pub fn add_source(&self, source: Arc<Source>) {
+        self.privacy.add_source(source);
+    }
+
+    /// Whether an entry may be offered to [`Http::store`]. `is_public` says that the mode bits let others read it.
     pub fn accepts(&self, is_public: bool) -> bool {
-        static FIRST_REFUSAL: Once = Once::new();
         let may_send = self.may_send(is_public);
         if !may_send && !self.is_read_only {
-            FIRST_REFUSAL.call_once(|| {
-                log::warn!(
-                    "files that others may not read are not sent to the remote; \
-                     --secret-file, --token-file or --remote-private allows it"
-                );
-            });
+            warn_of_private_files();
         }
         may_send
     }
@@ -141,6 +147,16 @@ impl Http {
         Tier::Http.note_error(&cause);
         Err(cause)
     }
+}
+
+fn warn_of_private_files() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        log::warn!(
+            "files that others may not read are not sent to the remote; \
+             leave out --remote-plain to send them sealed, or give --remote-private"
+        );
+    });
 }
 
 /// For callers on threads of their own.

@@ -3,10 +3,10 @@
 use reqwest::{Method, StatusCode};
 use tokio::time::timeout;
 
-use super::Http;
 use super::client::{Request, ignore_body};
 use super::failure::Failure;
 use super::lease::{self, LeaseId, Verb};
+use super::{Http, warn_of_private_files};
 use crate::cache::Block;
 use crate::cache::breaker::Verdict;
 use crate::cache::store::{Item, PutError, PutErrorKind};
@@ -15,11 +15,21 @@ use crate::trace::Task;
 
 impl Http {
     /// One attempt. It fills this mount's lease on the entry, if there is one.
+    ///
+    /// An entry that turns out to be private stays here, which is no failure.
     pub async fn store(&self, item: &Item, block: &Block) -> Result<(), PutError> {
         if !self.accepts(item.is_public) {
             return Err(PutError { kind: PutErrorKind::Refused, message: "this mount may not send it".into() });
         }
         let _slot = self.put_slots.acquire().await;
+        if !self.accepts_private {
+            let is_public = timeout(self.timeout, self.privacy.is_public(item.path.clone())).await;
+            let message = "the source is too slow to say who may read it";
+            if !is_public.map_err(|_| PutError { kind: PutErrorKind::TimedOut, message: message.into() })? {
+                warn_of_private_files();
+                return Ok(());
+            }
+        }
         if self.writes.verdict() == Verdict::Bypass {
             Tier::Http.count_dropped();
             return Err(Failure::Bypassed.into());

@@ -6,7 +6,7 @@
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, NONCE_LEN, Nonce, UnboundKey};
 use ring::rand::{SecureRandom, SystemRandom};
 
-use crate::cache::key::Secret;
+use crate::cache::key::{KeyMask, Secret};
 use crate::cache::{Address, Block};
 
 /// How much longer an entry is than its block.
@@ -15,16 +15,27 @@ pub(super) const OVERHEAD: usize = MAX_TAG_LEN + NONCE_LEN;
 pub struct Seal {
     names: [u8; 32],
     keys: [u8; 32],
+    /// Taken off each key, so that machines share entries whether or not their disks need a mask.
+    mask: KeyMask,
 }
 
 impl Seal {
     pub fn new(secret: &Secret) -> Self {
-        Self { names: secret.derive("warmfs sealed v1 entry name"), keys: secret.derive("warmfs sealed v1 entry key") }
+        Self {
+            names: secret.derive("warmfs sealed v1 entry name"),
+            keys: secret.derive("warmfs sealed v1 entry key"),
+            mask: KeyMask::default(),
+        }
+    }
+
+    /// For the keys of [`Namespace::masked`](crate::cache::Namespace::masked).
+    pub fn for_masked_keys(secret: &Secret) -> Self {
+        Self { mask: KeyMask::of(secret), ..Self::new(secret) }
     }
 
     /// 64 hex digits, where a plain entry's name has 40.
     pub(super) fn name(&self, address: &Address) -> String {
-        hex::encode(derive(&self.names, address))
+        hex::encode(self.derive(&self.names, address))
     }
 
     /// `None` if the system has no random numbers to give.
@@ -50,16 +61,16 @@ impl Seal {
     }
 
     fn key(&self, address: &Address) -> Option<LessSafeKey> {
-        UnboundKey::new(&AES_256_GCM, &derive(&self.keys, address)).ok().map(LessSafeKey::new)
+        UnboundKey::new(&AES_256_GCM, &self.derive(&self.keys, address)).ok().map(LessSafeKey::new)
     }
-}
 
-fn derive(from: &[u8; 32], address: &Address) -> [u8; 32] {
-    blake3::Hasher::new_keyed(from)
-        .update(&address.entry_key().0)
-        .update(&address.index.to_le_bytes())
-        .finalize()
-        .into()
+    fn derive(&self, from: &[u8; 32], address: &Address) -> [u8; 32] {
+        let mut unmasked = *address;
+        unmasked.key = self.mask.toggle(address.key);
+        let mut hasher = blake3::Hasher::new_keyed(from);
+        hasher.update(&unmasked.entry_key().0).update(&address.index.to_le_bytes());
+        hasher.finalize().into()
+    }
 }
 
 #[cfg(test)]

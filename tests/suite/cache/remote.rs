@@ -118,7 +118,8 @@ fn what_others_may_not_read_is_put_only_with_a_token_or_remote_private() {
     let data = Dataset { files: files.to_vec() };
     for allowing in [&[][..], &["--immutable"], &["--immutable", "--remote-private"], &["--token-file=token"]] {
         let server = store();
-        let mount = sandbox.mount(&[allowing, &["--disk-size=0", "--remote", &server.url()]].concat());
+        let mount =
+            sandbox.mount(&[allowing, &["--disk-size=0", "--remote-plain", "--remote", &server.url()]].concat());
         shell(r#"ls -lR "$1""#).arg(&mount.path).succeed();
         data.read_epoch(&mount.path, 0);
         let log = mount.unmount();

@@ -88,7 +88,7 @@ fn bad_answers_are_never_served_and_their_entries_are_put_again() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[5000, 5000, 2 * MIB]);
     let server = ScriptedServer::start(|_| Answer::Store);
-    let flags = ["--disk-size=0", "--remote", &server.url()];
+    let flags = ["--disk-size=0", "--remote-plain", "--remote", &server.url()];
     mounted_epoch(&sandbox, &data, &flags);
     let stored = server.stored();
     /// From the entry that was asked for, and another of the same length.

@@ -68,7 +68,7 @@ fn entry_that_does_not_open_is_a_counted_miss_and_is_replaced() {
     let data = prepare(&sandbox);
     let server = ScriptedServer::start(|_| Answer::Store);
     let url = server.url();
-    let [plain, foreign, own] = ["--remote-private", "--secret-file=other", "--secret-file=secret"].map(|flag| {
+    let [plain, foreign, own] = ["--token-file=other", "--secret-file=other", "--secret-file=secret"].map(|flag| {
         let before = server.stored();
         epoch(&sandbox, &data, "writer", &["--disk-size=0", "--remote", &url, flag]);
         server.stored().into_iter().filter(|(path, _)| !before.contains_key(path)).collect::<HashMap<_, _>>()

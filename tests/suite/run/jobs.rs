@@ -51,7 +51,8 @@ fn jobs_run_at_once_outlive_each_other_and_share_the_disk() {
 fn pending_puts_are_sent_before_run_returns() {
     let (node, bytes, sum) = node_with_data();
     let server = Serve::start(&node.sandbox.cache, &[]);
-    let arguments = format!("source --immutable --disk-size 0 --remote-timeout 30s --remote {}", server.url());
+    let arguments =
+        format!("source --immutable --disk-size 0 --remote-timeout 30s --remote-plain --remote {}", server.url());
     node.run(ALICE, &arguments, READ_ALL).succeed();
     assert_eq!(node.processes(), []);
     let output = node.run(ROOT, &arguments, &format!("{READ_ALL}; stat -c %u source/d00/f00000; {STATS}")).succeed();

@@ -152,6 +152,8 @@ fn daemon_of(mountpoint: &Path) -> Option<Pid> {
         let arguments = fs::read(process.join("cmdline")).ok()?;
         let mut arguments =
             arguments.split(|byte| *byte == 0).map(|bytes| Path::new(std::ffi::OsStr::from_bytes(bytes)));
+        // Past the subcommand, which a mount point may be named like.
+        arguments.nth(1);
         arguments.any(|path| path == mountpoint || path == name).then_some(pid)
     };
     let daemons: Vec<_> = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| daemon(entry.path())).collect();
