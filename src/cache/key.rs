@@ -1,5 +1,6 @@
 //! Keys: hashes of what an entry is for. Names never appear in a cache path or a URL.
 
+use std::ffi::OsStr;
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -106,6 +107,16 @@ impl Namespace {
         self.key_of_hash(b'a', listing)
     }
 
+    /// For what a machine found under these names, in the directory whose listing has this key.
+    pub fn checks(&self, listing: Key, names: &[&OsStr]) -> Key {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&listing.0);
+        for name in names {
+            hasher.update(name.as_bytes()).update(b"/");
+        }
+        self.key_of_hash(b'k', hasher.finalize().as_bytes())
+    }
+
     /// For the blocks of the long listing with this hash.
     pub fn content(&self, listing: &[u8; 32]) -> Key {
         if self.is_sealed { self.key_of_hash(b'c', listing) } else { self.mask.toggle(Key::from_hash(listing)) }
@@ -185,9 +196,16 @@ mod tests {
             Namespace::masked(b"a", &secret(1)),
         ]
         .map(|of| {
-            [of.file(path, &version), of.inode(&version), of.listing(path, &version), of.acls(&hash), of.content(&hash)]
+            [
+                of.file(path, &version),
+                of.inode(&version),
+                of.listing(path, &version),
+                of.acls(&hash),
+                of.content(&hash),
+                of.checks(Key([1; 16]), &[]),
+            ]
         });
-        assert_eq!(keys.as_flattened().iter().collect::<HashSet<_>>().len(), 20);
+        assert_eq!(keys.as_flattened().iter().collect::<HashSet<_>>().len(), 24);
     }
 
     #[test]

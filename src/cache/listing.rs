@@ -2,6 +2,8 @@
 //!
 //! It is held in memory as it is stored: postcard records back to back, about 60 bytes a file.
 
+pub mod checks;
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 

@@ -19,7 +19,10 @@ impl Background {
 
     pub fn run(&self, work: impl FnOnce() + Send + 'static) {
         let pending = self.pending.clone();
-        self.scheduler.run_as(Priority::ReadAhead, self.lane, move || drop((work(), pending)));
+        self.scheduler.run_as(Priority::ReadAhead, self.lane, move || {
+            work();
+            drop(pending);
+        });
     }
 
     pub fn pending(&self) -> usize {

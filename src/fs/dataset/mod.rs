@@ -1,15 +1,23 @@
 //! The filesystem of `--immutable`: listings and nodes. It has no TTL, writers, handles, locks or page states.
 //!
-//! The kernel keeps what it is told for ever. That changes only on a refresh, or when a file that must be fetched
-//! turns out to differ from its listing.
+//! Each directory and each file that is used is checked against the source once, and the kernel keeps the result for
+//! ever. That changes only on a refresh, or when a file that must be fetched turns out to differ. Where other users
+//! read, checks expire.
 
 mod background;
+mod batches;
 mod build;
+mod checker;
+mod child;
+mod directories;
 mod directory;
 mod files;
+mod freshness;
+mod guesses;
 mod listings;
-mod lookahead;
+mod lookups;
 mod mount_points;
+mod names;
 pub mod nodes;
 mod refresh;
 #[cfg(test)]
@@ -25,34 +33,28 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{OFlags, SeekFrom};
 
-use build::Child;
-use directory::{Directory, Known};
+use child::{Child, Known, may_hold_same_bytes};
+use directory::Directory;
 use files::Files;
-use lookahead::Lookahead;
+use freshness::{FOREVER, Freshness};
+use guesses::Guesses;
 use nodes::{DirNode, Node};
 
 use super::{ACCESS_ACL, Room, SourceTree, Stat, is_acl, is_writing, read_xattr};
 use super::{Caller, Context, DirEntry, Entry, Filesystem, HandleId, Needs, NodeId, Opened, ReadDone, Result};
-use crate::cache::BLOCK_SIZE;
+use crate::cache::{BLOCK_SIZE, Key};
 use crate::fetch::scheduler::Priority;
 use crate::readahead::prefetch::walk::Tree;
+use crate::source::access::{Grants, Reason, or_as_daemon};
 use crate::source::{Errno, SourceFile, User, Xattrs};
 
-const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Dataset {
     files: Arc<Files>,
-    lookahead: Arc<Lookahead>,
-}
-
-/// For names and attributes. The kernel has checked the caller's way here, which may begin at a directory that they
-/// were handed, below one that they may not search.
-fn as_user_or_daemon<T>(user: &User, call: impl Fn(&User) -> Result<T>) -> Result<T> {
-    match call(user) {
-        Err(Errno::ACCESS) if *user != User::default() => call(&User::default()),
-        result => result,
-    }
+    guesses: Arc<Guesses>,
+    /// Present where several users read, and checks expire.
+    grants: Option<Grants<Key>>,
 }
 
 impl Dataset {
@@ -62,42 +64,75 @@ impl Dataset {
         std::thread::Builder::new().name("housekeeping".into()).spawn(move || {
             while let Some(files) = weak.upgrade() {
                 files.close_idle(HOUSEKEEPING_INTERVAL);
-                files.listings.trim(|path| files.nodes.find_directory(path).is_some());
+                files.directories().trim(|path| files.nodes.find_directory(path).is_some());
                 drop(files);
                 std::thread::sleep(HOUSEKEEPING_INTERVAL);
             }
         })?;
-        Ok(Arc::new(Self { lookahead: Lookahead::new(&files), files }))
+        let grants = files.directories().freshness.max_age().map(Grants::new);
+        Ok(Arc::new(Self { guesses: Guesses::new(&files), grants, files }))
     }
 
     fn user(&self, caller: Caller) -> User {
         self.files.context.user(caller)
     }
 
+    fn freshness(&self) -> &Freshness {
+        &self.files.directories().freshness
+    }
+
+    /// The directory, if it has had its stat.
     fn known(&self, node: &DirNode) -> Option<Arc<Directory>> {
-        self.files.listings.known(&node.path).inspect(|directory| self.files.nodes.note_checked(node, &directory.attrs))
+        let directory = self.files.listings.known(&node.path)?;
+        self.files.nodes.note_checked(node, &directory.latest().0);
+        Some(directory)
     }
 
     fn check(&self, user: &User, node: &DirNode) -> Result<Arc<Directory>> {
         let directory = self.files.listings.directory(user, &node.path)?;
-        self.files.nodes.note_checked(node, &directory.attrs);
+        self.files.nodes.note_checked(node, &directory.latest().0);
         Ok(directory)
     }
 
-    fn enter(&self, parent: &Arc<DirNode>, name: &OsStr, child: Option<Child>) -> Result<Entry> {
-        let Some(Child { attrs, is_settled, .. }) = child else { return Ok(Entry { stat: None, ttl: FOREVER }) };
-        // A directory can change without its parent, so only a stat of its own counts.
-        let checked = attrs.is_dir().then(|| self.files.listings.known(&parent.path.join(name)));
-        let ttl = if matches!(checked, Some(None)) { Duration::ZERO } else { FOREVER };
-        let attrs = checked.flatten().map_or(attrs, |directory| directory.attrs);
-        let is_settled = is_settled || self.files.context.source.is_settled(&attrs, Duration::ZERO);
-        let node = self.files.nodes.enter(parent, name, &attrs, is_settled)?;
-        Ok(Entry { stat: Some(Stat { node, attrs, ttl }), ttl: FOREVER })
+    fn stat_of_directory(&self, node: NodeId, directory: &Directory) -> Stat {
+        let (attrs, checked) = directory.latest();
+        Stat { node, attrs, ttl: self.freshness().time_left(checked) }
     }
 
-    fn note_lookup(&self, caller: Caller, directory: &Arc<Directory>) {
-        self.files.listings.note_lookup(|| self.user(caller), directory);
-        self.lookahead.note_entered(|| self.user(caller), directory);
+    /// A node stands for one version, and its name's check decides how long the name leads to it.
+    fn stat_of_file(&self, node: NodeId) -> Result<Stat> {
+        Ok(Stat { node, attrs: self.files.nodes.attrs(node)?, ttl: FOREVER })
+    }
+
+    /// The kernel may keep it for as long as its check counts. So what has had none is looked up before it is used.
+    fn enter(&self, parent: &Arc<DirNode>, name: &OsStr, child: Option<Child>) -> Result<Entry> {
+        let Some(child) = child else { return Ok(Entry { stat: None, ttl: FOREVER }) };
+        let node = self.files.nodes.enter(parent, name, &child)?;
+        if !child.attrs.is_dir() {
+            let ttl = self.freshness().time_left(child.checked);
+            return Ok(Entry { stat: Some(Stat { node, attrs: child.attrs, ttl }), ttl });
+        }
+        // A directory can change without its parent, so it is checked when the kernel asks for its attributes.
+        let stat = match self.files.listings.known(&parent.path.join(name)) {
+            Some(directory) => self.stat_of_directory(node, &directory),
+            None => Stat { node, attrs: child.attrs, ttl: Duration::ZERO },
+        };
+        Ok(Entry { stat: Some(stat), ttl: FOREVER })
+    }
+
+    /// What a lookup finds, if that takes no call to the source. The inner `None` is an absence.
+    fn known_child(&self, directory: &Directory, name: &OsStr) -> Option<Option<Child>> {
+        match directory.child(name) {
+            Known::Present(child) if child.attrs.is_dir() => Some(Some(child)),
+            _ => self.files.listings.checker.known(directory, name),
+        }
+    }
+
+    fn note_lookup(&self, caller: Caller, directory: &Directory) {
+        if let Some(max_age) = self.freshness().max_age() {
+            directory.batches.note_lookup(directory.count().unwrap_or(0), max_age);
+        }
+        self.guesses.note_entered(|| self.user(caller), directory);
     }
 
     fn list(
@@ -108,24 +143,62 @@ impl Dataset {
         offset: u64,
         bytes: usize,
     ) -> Vec<DirEntry> {
-        self.lookahead.note_entered(|| self.user(caller), directory);
+        self.guesses.note_entered(|| self.user(caller), directory);
         let mut room = Room::new(bytes);
         let (mut entries, first) = room.dots(node.id, node.parent_id(), offset);
-        let fitting = directory.children_from(first).take_while(|(listed, _)| room.take(listed.name()));
-        entries.extend(fitting.zip(first..).map(|((listed, child), index)| {
-            let entry = child.and_then(|child| self.enter(node, listed.name(), Some(child)).ok());
-            DirEntry::named(listed.name(), listed.attrs.kind(), index, entry)
-        }));
+        let fitting = directory.children_from(first).take_while(|(name, ..)| room.take(name));
+        for ((name, kind, child), index) in fitting.zip(first..) {
+            let entry = child.and_then(|child| self.enter(node, name, Some(child)).ok());
+            entries.push(DirEntry::named(name, kind, index, entry));
+        }
         entries
     }
 
-    /// The node's entry in its parent's listing, if that is in memory and describes it still.
+    /// What its directory knows of the node, if that is in memory and describes it still.
     fn listed(&self, node: &Node) -> Option<Child> {
         let Known::Present(child) = self.files.listings.known(&node.parent.path)?.child(node.name()) else {
             return None;
         };
-        let attrs = if node.attrs.is_dir() { self.files.listings.known(&node.path)?.attrs } else { node.attrs };
+        let attrs = if node.attrs.is_dir() { self.files.listings.known(&node.path)?.latest().0 } else { node.attrs };
         (child.attrs.ctime == attrs.ctime).then_some(child)
+    }
+
+    /// The caller, if the source has to let them open the file before they get cached bytes. A server may have rules
+    /// that the kernel cannot see, such as NFSv4 ACLs.
+    fn user_without_grant(&self, caller: Caller, node: &Node) -> Option<User> {
+        let grants = self.grants.as_ref()?;
+        let filesystem = self.context().source.filesystem(&node.attrs);
+        if !filesystem.is_network && !filesystem.is_fuse {
+            return None;
+        }
+        Some(self.user(caller)).filter(|user| !user.is_daemon() && !grants.has(user, node.key))
+    }
+
+    fn ask_for_grant(&self, caller: Caller, node: &Node, flags: OFlags) -> Result<()> {
+        let Some((grants, user)) = self.grants.as_ref().zip(self.user_without_grant(caller, node)) else {
+            return Ok(());
+        };
+        let directories_above = || {
+            let above = node.path.ancestors().skip(1).filter_map(|above| self.files.listings.known(above));
+            above.map(|directory| directory.latest().0).collect()
+        };
+        let open = |user: &User| {
+            let reason = Reason::HandedOver(&directories_above);
+            self.context().source.open_past_directories(user, reason, &node.path, OFlags::RDONLY)
+        };
+        let opened = grants.ask(&user, node.key, || or_as_daemon(&user, Reason::Open(flags), open));
+        self.retire_if_gone(node.id, opened).map(drop)
+    }
+
+    fn retire_if_gone<T>(&self, id: NodeId, result: Result<T>) -> Result<T> {
+        match result {
+            // Otherwise the kernel's second try would find it in the listing again.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) if id != NodeId::ROOT => {
+                self.files.retire(id);
+                Err(Errno::STALE)
+            }
+            result => result,
+        }
     }
 
     fn listed_xattrs(&self, id: NodeId) -> Option<Xattrs> {
@@ -134,16 +207,11 @@ impl Dataset {
 
     fn open_for_metadata(&self, user: &User, id: NodeId) -> Result<SourceFile> {
         let path = self.path_of(id, None).ok_or(Errno::STALE)?;
-        let open = || as_user_or_daemon(user, |user| self.files.context.source.open_file(user, &path, OFlags::PATH));
+        let open = |user: &User| self.context().source.open_file(user, &path, OFlags::PATH);
         // Such an open wakes no automounter at its last name.
-        match self.files.listings.while_mounted(path.parent().unwrap_or(&path), open) {
-            // Otherwise the kernel's second try would find it in the listing again.
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) if id != NodeId::ROOT => {
-                self.files.retire(id);
-                Err(Errno::STALE)
-            }
-            opened => opened,
-        }
+        let parent = path.parent().unwrap_or(&path);
+        let opened = self.files.directories().while_mounted(parent, || or_as_daemon(user, Reason::Metadata, open));
+        self.retire_if_gone(id, opened)
     }
 }
 
@@ -181,52 +249,46 @@ impl Filesystem for Dataset {
     }
 
     fn tree(&self, user: User) -> Box<dyn Tree + '_> {
-        Box::new(tree::ListedTree {
-            listings: &self.files.listings,
-            source: SourceTree { context: self.context(), user },
-        })
+        Box::new(tree::ListedTree { files: &self.files, source: SourceTree { context: self.context(), user } })
     }
 
     fn try_lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Option<Entry> {
         let parent = self.files.nodes.directory(parent).ok()?;
         let directory = self.known(&parent)?;
-        let child = match directory.child(name) {
-            Known::Present(child) => Some(child),
-            Known::Absent => None,
-            Known::Nothing => return None,
-        };
+        let child = self.known_child(&directory, name)?;
         self.note_lookup(caller, &directory);
         self.enter(&parent, name, child).ok()
     }
 
     fn lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Result<Entry> {
-        let (user, parent) = (self.user(caller), self.files.nodes.directory(parent)?);
+        let user = self.user(caller);
+        let parent = self.files.nodes.directory(parent)?;
         let directory = self.check(&user, &parent)?;
         self.files.listings.load_if_quick(&user, &directory);
         self.note_lookup(caller, &directory);
-        self.enter(&parent, name, self.files.listings.child(&user, &directory, name)?)
+        let child = match self.known_child(&directory, name) {
+            Some(known) => known,
+            None => self.files.lookups.find(&user, &directory, name)?,
+        };
+        self.enter(&parent, name, child)
     }
 
     fn forget(&self, node: NodeId, lookups: u64) {
         self.files.nodes.forget(node, lookups);
     }
 
-    fn try_stat(&self, _: Caller, node: NodeId) -> Option<Stat> {
-        let attrs = match self.files.nodes.directory(node) {
-            Ok(directory) => self.known(&directory)?.attrs,
-            Err(_) => self.files.nodes.attrs(node).ok()?,
-        };
-        Some(Stat { node, attrs, ttl: FOREVER })
+    fn try_stat(&self, _: Caller, id: NodeId) -> Option<Stat> {
+        let Ok(node) = self.files.nodes.directory(id) else { return self.stat_of_file(id).ok() };
+        Some(self.stat_of_directory(id, &*self.known(&node)?)).filter(|stat| !stat.ttl.is_zero())
     }
 
-    fn stat(&self, caller: Caller, node: NodeId) -> Result<Stat> {
-        let attrs = match self.files.nodes.directory(node) {
-            Ok(directory) => {
-                self.check(&self.user(caller), &directory).inspect(|_| self.lookahead.note_waited())?.attrs
-            }
-            Err(_) => self.files.nodes.attrs(node)?,
-        };
-        Ok(Stat { node, attrs, ttl: FOREVER })
+    fn stat(&self, caller: Caller, id: NodeId) -> Result<Stat> {
+        let Ok(node) = self.files.nodes.directory(id) else { return self.stat_of_file(id) };
+        let user = self.user(caller);
+        let directory = self.check(&user, &node)?;
+        self.retire_if_gone(id, self.files.directories().renew(&user, &directory))?;
+        self.guesses.note_waited();
+        Ok(self.stat_of_directory(id, &directory))
     }
 
     fn try_read_link(&self, node: NodeId) -> Option<Vec<u8>> {
@@ -234,11 +296,10 @@ impl Filesystem for Dataset {
     }
 
     fn read_link(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
-        let (known, link) = (self.files.nodes.attrs(node)?, self.open_for_metadata(&self.user(caller), node)?);
+        let known = self.files.nodes.attrs(node)?;
+        let link = self.open_for_metadata(&self.user(caller), node)?;
         match link.stat() {
-            Ok(found) if (found.kind(), found.size, found.mtime) == (known.kind(), known.size, known.mtime) => {
-                Ok(link.read_link()?.into_vec())
-            }
+            Ok(found) if may_hold_same_bytes(&known, &found) => Ok(link.read_link()?.into_vec()),
             Ok(_) | Err(Errno::STALE) => {
                 self.files.retire(node);
                 Err(Errno::STALE)
@@ -251,7 +312,8 @@ impl Filesystem for Dataset {
         match self.listed_xattrs(node) {
             Some(Xattrs::None) => Some(Err(Errno::NODATA)),
             Some(Xattrs::Other) if is_acl(name) => Some(Err(Errno::NODATA)),
-            _ => self.known(&*self.files.nodes.directory(node).ok().filter(|_| name == ACCESS_ACL)?)?.access_acl(),
+            _ if name == ACCESS_ACL => self.known(&*self.files.nodes.directory(node).ok()?)?.access_acl(),
+            _ => None,
         }
     }
 
@@ -275,16 +337,21 @@ impl Filesystem for Dataset {
         self.open_for_metadata(&user, node)?.xattr_names(&user)
     }
 
-    fn try_open(&self, _: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
-        let size = self.files.nodes.attrs(node).ok().filter(|_| !is_writing(flags))?.size;
-        (!self.config().passthrough || size <= BLOCK_SIZE).then(|| unchanging(node, size))
+    fn try_open(&self, caller: Caller, id: NodeId, flags: OFlags) -> Option<Opened> {
+        let node = self.files.nodes.get(id).ok()?;
+        let may_pass_through = self.config().passthrough && node.attrs.size > BLOCK_SIZE;
+        if is_writing(flags) || may_pass_through || self.user_without_grant(caller, &node).is_some() {
+            return None;
+        }
+        Some(unchanging(id, node.attrs.size))
     }
 
-    fn open(&self, _: Caller, id: NodeId, flags: OFlags) -> Result<Opened> {
+    fn open(&self, caller: Caller, id: NodeId, flags: OFlags) -> Result<Opened> {
         if is_writing(flags) {
             return Err(Errno::ROFS);
         }
         let node = self.files.nodes.get(id)?;
+        self.ask_for_grant(caller, &node, flags)?;
         let key = self.files.key(&node).filter(|_| self.config().passthrough);
         let backing = key.and_then(|key| self.context().fetcher.tiers.verified_file(key, node.attrs.size));
         Ok(Opened { backing: backing.filter(|_| self.files.nodes.serve(&node)), ..unchanging(id, node.attrs.size) })
@@ -297,7 +364,8 @@ impl Filesystem for Dataset {
     /// Only the source knows where the holes are, so it is asked about a file that has any.
     fn seek(&self, caller: Caller, node: NodeId, to: SeekFrom) -> Result<u64> {
         let node = self.files.nodes.get(node)?;
-        let (size, has_holes) = (node.attrs.size, node.attrs.blocks.saturating_mul(512) < node.attrs.size);
+        let size = node.attrs.size;
+        let has_holes = node.attrs.blocks.saturating_mul(512) < size;
         match (to, has_holes.then(|| self.files.open(caller, node))) {
             (_, Some(Ok(file))) => file.seek(to),
             (SeekFrom::Data(offset), _) if offset < size => Ok(offset),
@@ -309,7 +377,7 @@ impl Filesystem for Dataset {
     fn try_read_directory(&self, caller: Caller, node: NodeId, offset: u64, bytes: usize) -> Option<Vec<DirEntry>> {
         let node = self.files.nodes.directory(node).ok()?;
         if offset == 0 {
-            self.lookahead.note_listed(|| self.user(caller), &node.path);
+            self.guesses.note_listed(|| self.user(caller), &node.path);
         }
         let directory = self.known(&node).filter(|directory| directory.loaded().is_some())?;
         Some(self.list(caller, &node, &directory, offset, bytes))
@@ -323,7 +391,8 @@ impl Filesystem for Dataset {
         offset: u64,
         bytes: usize,
     ) -> Result<Vec<DirEntry>> {
-        let (user, node) = (self.user(caller), self.files.nodes.directory(node)?);
+        let user = self.user(caller);
+        let node = self.files.nodes.directory(node)?;
         let directory = self.check(&user, &node)?;
         self.files.listings.load(&user, &directory, Priority::Reader)?;
         Ok(self.list(caller, &node, &directory, offset, bytes))

@@ -28,8 +28,9 @@ impl MountPoints {
 
     /// Makes a call about `path`, and believes it only if its filesystem was there before and after.
     pub fn guard<T>(&self, source: &Source, path: &Path, call: impl Fn() -> Result<T>) -> Result<T> {
+        let was_away = self.is_away(source, path);
         // Made in any case, since it may wake an automounter.
-        let (was_away, result) = (self.is_away(source, path), call());
+        let result = call();
         match (was_away, self.is_away(source, path)) {
             (_, true) => Err(Errno::NOTCONN),
             (true, false) => call(),

@@ -15,10 +15,12 @@ use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::{Deserialize, Serialize};
 
+use super::child::{Child, may_hold_same_bytes};
+use crate::cache::Key;
 use crate::cache::listing::StoredAttrs;
 use crate::clock::monotonic_ns;
 use crate::fs::table::{self, Kind, Table};
-use crate::fs::{NodeId, Result, ids};
+use crate::fs::{Keys, NodeId, Result, ids};
 use crate::sharded::Sharded;
 use crate::source::{Attrs, Errno, Source};
 
@@ -38,6 +40,13 @@ struct Record<'a> {
     /// Parent and name, the latest first.
     #[serde(borrow)]
     names: Vec<(u64, &'a [u8])>,
+    key: [u8; 16],
+}
+
+impl Record<'_> {
+    fn others_may_search(&self) -> bool {
+        Attrs::from(self.attrs).others_may_search()
+    }
 }
 
 pub struct DirNode {
@@ -51,13 +60,13 @@ pub struct DirNode {
 }
 
 impl DirNode {
-    fn new(id: NodeId, within: Option<(&Arc<DirNode>, &OsStr)>, attrs: Option<Attrs>) -> Arc<Self> {
+    fn new(id: NodeId, within: Option<(&Arc<DirNode>, &OsStr)>, others_may_search: bool) -> Arc<Self> {
         Arc::new(Self {
             id,
             path: within.map_or(Path::new("").into(), |(parent, name)| parent.path.join(name).into()),
             parent: within.map(|(parent, _)| parent.clone()),
             path_hash: within.map_or(0, |(parent, name)| ids::path_hash(parent.path_hash, name)),
-            others_may_search: attrs.is_some_and(|attrs| attrs.others_may_search()).into(),
+            others_may_search: others_may_search.into(),
             children: Mutex::default(),
         })
     }
@@ -66,7 +75,7 @@ impl DirNode {
         self.parent.as_ref().map_or(self.id, |parent| parent.id)
     }
 
-    /// Whether the mode bits, from the root down, let others get at what is in it.
+    /// Whether every directory from the root down lets others get at what is in it.
     pub fn is_searchable(&self) -> bool {
         std::iter::successors(Some(self), |directory| directory.parent.as_deref())
             .all(|each| each.others_may_search.load(Relaxed))
@@ -80,6 +89,8 @@ pub struct Node {
     pub attrs: Attrs,
     pub parent: Arc<DirNode>,
     pub path: Arc<Path>,
+    /// Of its bytes in the cache, if it is settled.
+    pub key: Key,
     /// Whether the kernel may hold bytes of it.
     pub has_served: bool,
     first_seen: Option<u64>,
@@ -98,6 +109,7 @@ impl Node {
 
 pub struct Nodes {
     source: Arc<Source>,
+    keys: Keys,
     table: Arc<Table>,
     directories: Sharded<FxHashMap<NodeId, Arc<DirNode>>>,
 }
@@ -112,35 +124,34 @@ fn now_unless(is_settled: bool) -> Option<u64> {
 
 impl Nodes {
     /// Takes over whatever an earlier process left in the table.
-    pub fn new(source: Arc<Source>, table: Arc<Table>) -> Self {
-        let (mut subdirectories, mut children) =
-            (FxHashMap::<u64, Vec<_>>::default(), FxHashMap::<u64, Vec<_>>::default());
+    pub fn new(source: Arc<Source>, keys: Keys, table: Arc<Table>) -> Self {
+        let mut subdirectories = FxHashMap::<u64, Vec<_>>::default();
+        let mut children = FxHashMap::<u64, Vec<_>>::default();
         table.for_each(Kind::NODE, |id, count, bytes| {
-            let Ok(Record { attrs, names, .. }) = postcard::from_bytes(bytes) else { return };
-            let attrs = Attrs::from(attrs);
-            for (parent, name) in names.into_iter().filter(|_| count & IS_RETIRED == 0) {
+            let Ok(record) = postcard::from_bytes::<Record>(bytes) else { return };
+            if count & IS_RETIRED != 0 {
+                return;
+            }
+            for &(parent, name) in &record.names {
                 children.entry(parent).or_default().push((name_hash(name), NodeId(id)));
-                if attrs.is_dir() {
-                    subdirectories.entry(parent).or_default().push((
-                        NodeId(id),
-                        OsStr::from_bytes(name).to_owned(),
-                        attrs,
-                    ));
+                if Attrs::from(record.attrs).is_dir() {
+                    let subdirectory = (NodeId(id), OsStr::from_bytes(name).to_owned(), record.others_may_search());
+                    subdirectories.entry(parent).or_default().push(subdirectory);
                 }
             }
         });
-        let root_attrs = table.lock(Kind::NODE, NodeId::ROOT.0).get::<Record>().map(|record| record.attrs.into());
-        let (directories, mut pending) =
-            (Sharded::<FxHashMap<_, _>>::default(), vec![DirNode::new(NodeId::ROOT, None, root_attrs)]);
+        let others_may_search =
+            table.lock(Kind::NODE, NodeId::ROOT.0).get::<Record>().is_some_and(|root| root.others_may_search());
+        let directories = Sharded::<FxHashMap<_, _>>::default();
+        let mut pending = vec![DirNode::new(NodeId::ROOT, None, others_may_search)];
         while let Some(directory) = pending.pop() {
             directory.children.lock().extend(children.remove(&directory.id.0).unwrap_or_default());
-            let below = subdirectories.remove(&directory.id.0).unwrap_or_default();
-            pending.extend(
-                below.iter().map(|(id, name, attrs)| DirNode::new(*id, Some((&directory, name)), Some(*attrs))),
-            );
+            for (id, name, others_may_search) in subdirectories.remove(&directory.id.0).unwrap_or_default() {
+                pending.push(DirNode::new(id, Some((&directory, &name)), others_may_search));
+            }
             directories.lock(&directory.id).insert(directory.id, directory);
         }
-        Self { source, table, directories }
+        Self { source, keys, table, directories }
     }
 
     pub fn directory(&self, id: NodeId) -> Result<Arc<DirNode>> {
@@ -164,15 +175,13 @@ impl Nodes {
 
     pub fn under_names(&self, id: NodeId, most: usize) -> Vec<Node> {
         let record = self.table.lock(Kind::NODE, id.0);
-        let Some(Record { attrs, first_seen, names }) = record.get().filter(|_| record.count() & IS_RETIRED == 0)
-        else {
-            return Vec::new();
-        };
+        let found = record.get().filter(|_| record.count() & IS_RETIRED == 0);
+        let Some(Record { attrs, first_seen, names, key }) = found else { return Vec::new() };
+        let has_served = record.count() & HAS_SERVED != 0;
         let under = |(parent, name)| {
             let parent = self.directory(NodeId(parent)).ok()?;
-            let (path, has_served) =
-                (parent.path.join(OsStr::from_bytes(name)).into(), record.count() & HAS_SERVED != 0);
-            Some(Node { id, attrs: attrs.into(), parent, path, has_served, first_seen })
+            let path = parent.path.join(OsStr::from_bytes(name)).into();
+            Some(Node { id, attrs: attrs.into(), parent, path, key: Key(key), has_served, first_seen })
         };
         names.into_iter().filter_map(under).take(most).collect()
     }
@@ -198,27 +207,36 @@ impl Nodes {
     }
 
     /// The node for what is under a name, with one more lookup.
-    pub fn enter(&self, parent: &Arc<DirNode>, name: &OsStr, attrs: &Attrs, is_settled: bool) -> Result<NodeId> {
-        let (link, mut children) = ((parent.id.0, name.as_bytes()), parent.children.lock());
-        let known = children.get(&name_hash(link.1)).copied();
+    pub fn enter(&self, parent: &Arc<DirNode>, name: &OsStr, child: &Child) -> Result<NodeId> {
+        let attrs = &child.attrs;
+        let link = (parent.id.0, name.as_bytes());
+        let hash = name_hash(name.as_bytes());
+        let mut children = parent.children.lock();
+        let known = children.get(&hash).copied();
         // All names of one file must lead to one id, whichever comes first.
-        let seed = || match attrs.is_hard_linked() && !self.source.filesystem(attrs).has_stable_inodes {
-            true => ids::path_hash(attrs.inode, OsStr::new("/")),
-            false => ids::path_hash(parent.path_hash, name),
+        let seed = || {
+            if attrs.is_hard_linked() && !self.source.filesystem(attrs).has_stable_inodes {
+                ids::path_hash(attrs.inode, OsStr::new("/"))
+            } else {
+                ids::path_hash(parent.path_hash, name)
+            }
         };
+        let key = || self.keys.of_file(&self.source, &parent.path.join(name), attrs).0;
         for id in known.into_iter().chain(ids::candidates(&self.source, seed, attrs)) {
             let mut record = self.table.lock(Kind::NODE, id.0);
-            let (count, first_seen) = (record.count(), now_unless(is_settled));
+            let count = record.count();
             let replacement = match record.get::<Record>() {
-                None if known == Some(id) && children.remove(&name_hash(link.1)).is_some() => continue,
-                None => Some(Record { attrs: (*attrs).into(), first_seen, names: vec![link] }),
+                None if known == Some(id) && children.remove(&hash).is_some() => continue,
+                None => Some(Record {
+                    attrs: (*attrs).into(),
+                    first_seen: now_unless(child.is_settled || self.source.is_settled(attrs, Duration::ZERO)),
+                    names: vec![link],
+                    key: key(),
+                }),
                 Some(found) if count & IS_RETIRED != 0 || !self.is_same(&found.attrs.into(), attrs) => continue,
                 Some(found) if found.names.contains(&link) => None,
                 Some(found) if attrs.is_hard_linked() && Attrs::from(found.attrs).inode == attrs.inode => {
-                    let mut room = MAX_NAME_BYTES;
-                    let fits =
-                        |(_, name): &(u64, &[u8])| room.checked_sub(name.len() + 12).map(|left| room = left).is_some();
-                    Some(Record { names: std::iter::once(link).chain(found.names).take_while(fits).collect(), ..found })
+                    Some(Record { names: with_latest(link, found.names), key: key(), ..found })
                 }
                 Some(_) => continue,
             };
@@ -226,12 +244,10 @@ impl Nodes {
                 record.set_encoded(&bytes.map_err(|_| Errno::NOMEM)?).map_err(|_| Errno::NOMEM)?;
             }
             record.set_count(count + u64::from(count & LOOKUPS < LOOKUPS));
-            children.insert(name_hash(link.1), id);
+            children.insert(hash, id);
             if attrs.is_dir() {
-                self.directories
-                    .lock(&id)
-                    .entry(id)
-                    .or_insert_with(|| DirNode::new(id, Some((parent, name)), Some(*attrs)));
+                let new = || DirNode::new(id, Some((parent, name)), attrs.others_may_search());
+                self.directories.lock(&id).entry(id).or_insert_with(new);
             }
             return Ok(id);
         }
@@ -263,13 +279,17 @@ impl Nodes {
 
     /// Takes a directory's own stat in place of what its parent's listing said.
     pub fn note_checked(&self, directory: &DirNode, attrs: &Attrs) {
-        if directory.others_may_search.swap(attrs.others_may_search(), Relaxed) != attrs.others_may_search() {
-            let mut record = self.table.lock(Kind::NODE, directory.id.0);
-            if directory.id == NodeId::ROOT {
-                // If this fails, a successor takes the directory for private.
-                let _ = record.set(&Record { attrs: (*attrs).into(), first_seen: None, names: Vec::new() });
-            }
-            rewrite(&mut record, attrs, None);
+        let others_may_search = attrs.others_may_search();
+        if directory.others_may_search.swap(others_may_search, Relaxed) == others_may_search {
+            return;
+        }
+        let mut record = self.table.lock(Kind::NODE, directory.id.0);
+        let attrs = (*attrs).into();
+        if directory.id == NodeId::ROOT {
+            // If this fails, a successor takes the directory for private.
+            let _ = record.set(&Record { attrs, first_seen: None, names: Vec::new(), key: [0; 16] });
+        } else {
+            rewrite(&mut record, |old| Record { attrs, ..old });
         }
     }
 
@@ -291,10 +311,16 @@ impl Nodes {
     pub fn adopt(&self, node: &Node, found: &Attrs, is_proven: bool) -> bool {
         let mut record = self.table.lock(Kind::NODE, node.id.0);
         let Some(current) = record.get::<StoredAttrs>().map(Attrs::from) else { return false };
-        let is_alike = (found.kind(), found.size, found.mtime) == (current.kind(), current.size, current.mtime);
-        let is_allowed = is_alike && (is_proven || record.count() & HAS_SERVED == 0);
-        let is_settled = self.source.is_settled(found, Duration::ZERO);
-        current != node.attrs || (is_allowed && rewrite(&mut record, found, now_unless(is_settled)))
+        if current != node.attrs {
+            // Another reader has moved it on.
+            return true;
+        }
+        if !may_hold_same_bytes(&current, found) || (!is_proven && record.count() & HAS_SERVED != 0) {
+            return false;
+        }
+        let first_seen = now_unless(self.source.is_settled(found, Duration::ZERO));
+        let key = self.keys.of_file(&self.source, &node.path, found).0;
+        rewrite(&mut record, |old| Record { attrs: (*found).into(), first_seen, key, ..old })
     }
 
     /// From here on the node answers ESTALE, on which the kernel looks its name up anew.
@@ -305,23 +331,37 @@ impl Nodes {
     }
 }
 
-fn rewrite(record: &mut table::Record, attrs: &Attrs, first_seen: Option<u64>) -> bool {
-    let bytes = record
-        .get::<Record>()
-        .and_then(|old| postcard::to_stdvec(&Record { attrs: (*attrs).into(), first_seen, ..old }).ok());
+/// As many of the names as fit in a record, `latest` first.
+fn with_latest<'a>(latest: (u64, &'a [u8]), earlier: Vec<(u64, &'a [u8])>) -> Vec<(u64, &'a [u8])> {
+    const PARENT_AND_LENGTH_BYTES: usize = 12;
+    let mut bytes = 0;
+    let fits = |(_, name): &(u64, &[u8])| {
+        bytes += name.len() + PARENT_AND_LENGTH_BYTES;
+        bytes <= MAX_NAME_BYTES
+    };
+    std::iter::once(latest).chain(earlier).take_while(fits).collect()
+}
+
+fn rewrite(record: &mut table::Record, change: impl for<'a> FnOnce(Record<'a>) -> Record<'a>) -> bool {
+    let bytes = record.get::<Record>().and_then(|old| postcard::to_stdvec(&change(old)).ok());
     bytes.is_some_and(|bytes| record.set_encoded(&bytes).is_ok())
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::freshness::CheckTime;
     use super::*;
+    use crate::cache::listing::Entry;
 
     #[test]
     fn inherited_lookup_count_at_its_limit_does_not_carry_into_the_flags() {
         let source = Arc::new(Source::open(Path::new("/dev")).unwrap());
-        let nodes = Nodes::new(source, Arc::new(Table::open(Table::create().unwrap()).unwrap()));
+        let context = crate::fs::testing::context(source, &[], true);
+        let nodes = Nodes::new(context.source, context.config.keys, context.table);
         let attrs = Attrs { mode: libc::S_IFREG, inode: 3, links: 1, ..Attrs::default() };
-        let look_up = || nodes.enter(&nodes.directory(NodeId::ROOT).unwrap(), "a".as_ref(), &attrs, true).unwrap();
+        let entry = Entry { name: b"a", attrs, target: b"", may_have_xattrs: false };
+        let child = Child::from_entry(&entry, false, true, CheckTime::NEVER);
+        let look_up = || nodes.enter(&nodes.directory(NodeId::ROOT).unwrap(), "a".as_ref(), &child).unwrap();
         let file = look_up();
         for count in [LOOKUPS, HAS_SERVED | LOOKUPS] {
             nodes.table.lock(Kind::NODE, file.0).set_count(count);

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 
-use super::directory::Known;
+use super::child::{Known, may_hold_same_bytes};
 use super::files::Files;
 use super::nodes::DirNode;
 use crate::fetch::scheduler::{Lane, Priority};
 use crate::fs::Kernel;
-use crate::source::{Attrs, Errno, User};
+use crate::source::{Attrs, Errno, Kind, User};
 
 pub struct Refresh<'a> {
     files: &'a Arc<Files>,
@@ -28,7 +28,7 @@ impl<'a> Refresh<'a> {
             found => Some(found.with_context(|| format!("cannot look at {}", refresh.in_source(path)))?),
         };
         files.context.fetcher.tiers.try_remote_again();
-        files.listings.forget_below(path);
+        files.directories().forget_below(path);
         // The path's own attributes are in its parent's listing.
         refresh.rebuild(path.parent().map(Path::to_owned), false);
         refresh.rebuild(found.filter(Attrs::is_dir).map(|_| path.to_owned()), true);
@@ -53,7 +53,8 @@ impl<'a> Refresh<'a> {
 
     /// Stored listings of directories that this mount has never seen are replaced too, for later mounts.
     fn rebuild(&mut self, top: Option<PathBuf>, recurse: bool) {
-        let (mut pending, Files { listings, context, .. }) = (Vec::from_iter(top), &**self.files);
+        let Files { listings, context, .. } = &**self.files;
+        let mut pending = Vec::from_iter(top);
         while !pending.is_empty() {
             let batch = pending.split_off(pending.len().saturating_sub(16));
             let rebuild = |path: &PathBuf| listings.rebuild(&User::default(), path, Priority::ReadAhead);
@@ -65,12 +66,13 @@ impl<'a> Refresh<'a> {
                         let stored = stored
                             .context("this mount is refreshed, but a PUT failed, so others may see the old listing");
                         self.failures.extend(stored.err());
-                        for (entry, child) in directory.children_from(0).filter(|_| recurse) {
+                        for (name, kind, child) in directory.children_from(0).filter(|_| recurse) {
                             if child.is_none() {
-                                self.failures
-                                    .push(anyhow!("cannot look at {}", self.in_source(&path.join(entry.name()))));
+                                self.failures.push(anyhow!("cannot look at {}", self.in_source(&path.join(name))));
                             }
-                            pending.extend(entry.attrs.is_dir().then(|| path.join(entry.name())));
+                            if kind == Kind::Directory {
+                                pending.push(path.join(name));
+                            }
                         }
                     }
                     // What has vanished needs no listing, and what we may not read has none of ours.
@@ -83,15 +85,17 @@ impl<'a> Refresh<'a> {
 
     /// Returns the subdirectories that the kernel knows.
     fn reconcile_directory(&mut self, node: &Arc<DirNode>) -> Vec<Arc<DirNode>> {
-        let (Files { listings, nodes, .. }, user) = (&**self.files, User::default());
+        let Files { listings, nodes, .. } = &**self.files;
+        let user = User::default();
         let mut names: HashSet<Box<OsStr>> = nodes.names_in(node).into_iter().collect();
-        let directory = listings.directory(&user, &node.path);
-        match directory
-            .and_then(|directory| listings.load(&user, &directory, Priority::ReadAhead).map(drop).map(|()| directory))
-        {
+        let loaded = listings.directory(&user, &node.path).and_then(|directory| {
+            listings.load(&user, &directory, Priority::ReadAhead)?;
+            Ok(directory)
+        });
+        match loaded {
             Ok(directory) => {
                 // A name that has no node may be a cached absence.
-                names.extend(directory.children_from(0).map(|(entry, _)| entry.name().into()));
+                names.extend(directory.entries_from(0).map(|entry| entry.name().into()));
                 for name in &names {
                     match directory.child(name) {
                         Known::Present(child) => self.reconcile(node, name, Some(&child.attrs)),
@@ -101,7 +105,9 @@ impl<'a> Refresh<'a> {
                 }
             }
             Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) => {
-                names.iter().for_each(|name| self.reconcile(node, name, None))
+                for name in &names {
+                    self.reconcile(node, name, None);
+                }
             }
             // A failure is no absence: the files that a job has open must keep their names.
             Err(errno) => self.failures.push(anyhow!("cannot list {}: {errno}", self.in_source(&node.path))),
@@ -118,13 +124,13 @@ impl<'a> Refresh<'a> {
                 return;
             }
             // Where only the metadata may have changed, those who have the old node open read on.
-            let may_be_intact = found.map_or(known.is_hard_linked(), |found| {
-                (found.kind(), found.size, found.mtime) == (known.kind(), known.size, known.mtime)
-            });
+            let may_be_intact = found.map_or(known.is_hard_linked(), |found| may_hold_same_bytes(&known, found));
             if !may_be_intact {
                 let key = nodes.get(id).ok().filter(|_| !known.is_dir()).and_then(|node| self.files.key(&node));
                 nodes.retire(id);
-                key.into_iter().for_each(|key| context.fetcher.demote(key));
+                if let Some(key) = key {
+                    context.fetcher.demote(key);
+                }
             }
         }
         self.files.context.kernel.forget_name(parent.id, name);

@@ -101,17 +101,85 @@ fn hard_links_are_one_node_that_lasts_until_every_lookup_is_forgotten() {
 }
 
 #[test]
-fn each_lookup_earns_eight_stats_and_the_finished_listing_serves_the_next_mount() {
+fn lookups_earn_the_listing_and_one_alone_does_not() {
     let rig = Rig::with_files(80);
     let dataset = rig.mount();
     node(&dataset, "7");
     assert!(dataset.drain(Instant::now() + PATIENCE));
     assert!(rig.source.count(Op::SourceStat) < 20 && rig.disk.count() == 0, "{}", rig.source.count(Op::SourceStat));
-    (70..80).for_each(|number| _ = node(&dataset, &number.to_string()));
+    (0..80).for_each(|number| _ = node(&dataset, &number.to_string()));
     wait_until("the listing is stored", || rig.disk.count() == 1);
     let before = rig.source.count(Op::SourceStat);
     assert_eq!(names(&rig.mount()).len(), 80);
     assert_eq!(rig.source.count(Op::SourceStat), before + 1);
+}
+
+#[test]
+fn files_of_a_stored_listing_are_checked_once_and_mostly_ahead_of_their_lookups() {
+    let rig = Rig::with_files(640);
+    names(&rig.mount());
+    let (dataset, before) = (rig.mount(), rig.source.count(Op::SourceStat));
+    let mut waits = 0;
+    for name in (0..640).map(|number| (number * 77 % 640).to_string()) {
+        waits += usize::from(dataset.try_lookup(CALLER, NodeId::ROOT, name.as_ref()).is_none());
+        node(&dataset, &name);
+        assert!(dataset.files.listings.drain(Instant::now() + PATIENCE));
+    }
+    assert!(waits <= 640 / 16, "{waits} waits");
+    assert!((641..=720).contains(&(rig.source.count(Op::SourceStat) - before)));
+}
+
+#[test]
+fn file_that_a_tree_has_found_needs_no_listing_and_costs_its_lookup_no_call() {
+    for is_stored in [false, true] {
+        let rig = Rig::with_files(100);
+        if is_stored {
+            names(&rig.mount());
+        }
+        let (dataset, _no_listing) = (rig.mount(), rig.source.pause(Op::SourceList, ""));
+        let before = rig.source.count(Op::SourceStat);
+        dataset.tree(User::default()).child("".as_ref(), "7".as_ref()).unwrap();
+        assert!(dataset.try_lookup(CALLER, NodeId::ROOT, "7".as_ref()).is_some_and(|entry| entry.ttl == FOREVER));
+        assert!(dataset.try_lookup(CALLER, NodeId::ROOT, "8".as_ref()).is_none());
+        assert!(rig.source.count(Op::SourceStat) - before <= 3);
+    }
+}
+
+#[test]
+fn where_others_read_the_kernel_keeps_nothing_for_a_minute() {
+    let rig = Rig::new(&[("d/a", b"a")]);
+    let mut context = rig.context();
+    context.config.allow_other = true;
+    let dataset = rig.start(context);
+    let directory = node(&dataset, "d");
+    let entry = dataset.lookup(CALLER, directory, "a".as_ref()).unwrap();
+    let [root, directory] = [NodeId::ROOT, directory].map(|id| dataset.stat(CALLER, id).unwrap());
+    for ttl in [entry.ttl, entry.stat.unwrap().ttl, root.ttl, directory.ttl] {
+        assert!(!ttl.is_zero() && ttl < Duration::from_secs(60), "{ttl:?}");
+    }
+}
+
+#[test]
+fn directory_past_the_limit_is_refused_once_and_before_any_stat_of_its_files() {
+    let rig = Rig::new(&[]);
+    (0..300).for_each(|number| rig.source.write(format!("{number:0250}"), ""));
+    let dataset = rig.mount();
+    for _ in 0..3 {
+        assert_eq!(dataset.read_directory(CALLER, NodeId::ROOT, HandleId::NONE, 0, 4096).err(), Some(Errno::OVERFLOW));
+    }
+    assert!(rig.source.count(Op::SourceList) == 1 && rig.source.count(Op::SourceStat) <= 2);
+    node(&dataset, &format!("{:0250}", 299));
+}
+
+#[test]
+fn name_that_an_automounter_does_not_list_is_found() {
+    let rig = Rig::with_files(1);
+    rig.source.describe(Description { is_autofs: true, ..Description::LOCAL });
+    let dataset = rig.mount();
+    names(&dataset);
+    rig.source.write("key/file", "x");
+    node(&dataset, "key/file");
+    assert_eq!((look_up(&*dataset, "other").err(), rig.disk.count()), (Some(Errno::NOENT), 0));
 }
 
 #[test]

@@ -1,12 +1,13 @@
-//! A dataset as a tree to walk: from its listings, and from the source only where those lack something.
+//! A dataset as a tree to walk. What a walk finds has been checked, and so costs the job's own lookup no call.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::directory::Directory;
-use super::listings::{Listings, Stores};
+use super::child::may_hold_same_bytes;
+use super::files::Files;
+use super::listings::PutResult;
 use crate::fetch::CachedFile;
 use crate::fetch::scheduler::Priority;
 use crate::fs::{Result, SourceTree};
@@ -14,16 +15,8 @@ use crate::readahead::prefetch::walk::{Located, Tree};
 use crate::source::{Attrs, Errno, Kind};
 
 pub struct ListedTree<'a> {
-    pub listings: &'a Arc<Listings>,
+    pub files: &'a Files,
     pub source: SourceTree<'a>,
-}
-
-impl ListedTree<'_> {
-    fn loaded(&self, path: &Path) -> Result<Arc<Directory>> {
-        let directory = self.listings.directory(&self.source.user, path)?;
-        self.listings.load(&self.source.user, &directory, Priority::Prefetch)?;
-        Ok(directory)
-    }
 }
 
 impl Tree for ListedTree<'_> {
@@ -32,21 +25,24 @@ impl Tree for ListedTree<'_> {
     }
 
     fn stat_directory(&self, path: &Path) -> Result<Attrs> {
-        Ok(self.listings.directory(&self.source.user, path)?.attrs)
+        Ok(self.files.listings.directory(&self.source.user, path)?.latest().0)
     }
 
     fn child(&self, parent: &Path, name: &OsStr) -> Result<(Attrs, Option<PathBuf>)> {
-        let child = self.listings.child(&self.source.user, &self.loaded(parent)?, name)?.ok_or(Errno::NOENT)?;
-        match child.attrs.kind() {
-            Kind::Symlink if child.target.is_empty() => self.source.child(parent, name),
-            kind => Ok((child.attrs, (kind == Kind::Symlink).then(|| child.target.into()))),
-        }
+        let directory = self.files.listings.directory(&self.source.user, parent)?;
+        let child = self.files.lookups.find_named(&self.source.user, &directory, name)?.ok_or(Errno::NOENT)?;
+        Ok((child.attrs, (child.attrs.kind() == Kind::Symlink).then(|| child.target.into())))
     }
 
     fn children(&self, path: &Arc<Path>, each: &mut dyn FnMut(&OsStr, Result<Attrs>)) -> Result<()> {
-        for (entry, child) in self.loaded(path)?.children_from(0) {
-            let stat = || self.source.child(path, entry.name()).map(|(attrs, _)| attrs);
-            each(entry.name(), child.map_or_else(stat, |child| Ok(child.attrs)));
+        let Files { listings, lookups, .. } = self.files;
+        let user = &self.source.user;
+        let directory = listings.directory(user, path)?;
+        listings.load(user, &directory, Priority::Prefetch)?;
+        lookups.check_all(user, &directory, Priority::Prefetch);
+        for entry in directory.entries_from(0) {
+            let child = lookups.find_with_batch(user, &directory, entry.name());
+            each(entry.name(), child.and_then(|child| Ok(child.ok_or(Errno::NOENT)?.attrs)));
         }
         Ok(())
     }
@@ -60,18 +56,17 @@ impl Tree for ListedTree<'_> {
     }
 
     fn recheck(&self, Located { path, attrs, .. }: &Located) -> std::result::Result<Attrs, &'static str> {
-        let found = self.listings.context.source.stat_uncached(&self.source.user, path).ok();
-        let alike =
-            found.filter(|found| (found.kind(), found.size, found.mtime) == (attrs.kind(), attrs.size, attrs.mtime));
+        let found = self.files.context.source.stat_uncached(&self.source.user, path).ok();
+        let alike = found.filter(|found| may_hold_same_bytes(attrs, found));
         let found = alike.ok_or("it differs from its listing; run `warmfs refresh` first")?;
         if let Some((parent, name)) = path.parent().zip(path.file_name()) {
-            self.listings.correct(&parent.into(), name, attrs);
+            self.files.listings.correct(&parent.into(), name, attrs);
         }
         Ok(found)
     }
 
-    fn publish(&self, directory: &Path) -> Stores {
+    fn publish(&self, directory: &Path) -> PutResult {
         // A directory that cannot be listed has been reported by the walk.
-        self.listings.publish(&self.source.user, directory).unwrap_or(Ok(()))
+        self.files.listings.publish(&self.source.user, directory).unwrap_or(Ok(()))
     }
 }

@@ -50,18 +50,24 @@ impl Default for Trust {
 }
 
 impl Trust {
+    pub fn sees_real_owners(&self) -> bool {
+        self.owners == Owners::Real
+    }
+
     /// Whether a listing of this directory is worth looking for.
     pub fn may_be_stored(&self, context: &Context, path: &Path, directory: &Attrs) -> bool {
         let config = &context.config;
-        let is_dated = || {
-            let is_bucket = !context.source.filesystem(directory).has_directory_times;
-            if is_bucket {
-                self.note_undated(context, path, directory)
-            } else {
-                !self.undated.lock().contains(&directory.device)
-            }
-        };
-        self.owners != Owners::Shifted && config.keys.has_version(directory) && (config.trust_listings || is_dated())
+        let filesystem = context.source.filesystem(directory);
+        if self.owners == Owners::Shifted || filesystem.is_autofs || !config.keys.has_version(directory) {
+            return false;
+        }
+        if config.trust_listings {
+            return true;
+        }
+        if !filesystem.has_directory_times {
+            self.note_undated(context, path, directory);
+        }
+        !self.undated.lock().contains(&directory.device)
     }
 
     pub fn may_believe(&self, context: &Context, path: &Path, directory: &Attrs, listing: &Listing) -> bool {
@@ -70,28 +76,25 @@ impl Trust {
             && context.source.filesystem(directory).is_fuse
             && listing.entries_from(0).any(|entry| !entry.attrs.is_dir() && entry.attrs.mtime.seconds > dated);
         if is_suspicious {
-            self.note_undated(context, path, directory)
-        } else {
-            self.may_be_stored(context, path, directory)
+            self.note_undated(context, path, directory);
         }
+        self.may_be_stored(context, path, directory)
     }
 
     pub fn may_store(&self, context: &Context, path: &Path, directory: &Attrs, listing: &Listing) -> bool {
         let has_real_owners =
             || listing.entries_from(0).all(|entry| entry.attrs.uid != UNMAPPED && entry.attrs.gid != UNMAPPED);
-        self.may_believe(context, path, directory, listing) && (self.owners == Owners::Real || has_real_owners())
+        self.may_believe(context, path, directory, listing) && (self.sees_real_owners() || has_real_owners())
     }
 
-    /// Always false.
-    fn note_undated(&self, context: &Context, path: &Path, directory: &Attrs) -> bool {
+    fn note_undated(&self, context: &Context, path: &Path, directory: &Attrs) {
         if self.undated.lock().insert(directory.device) {
             log::warn!(
                 "the times of {} do not show when its files change, as on a bucket mount, so each mount lists it anew; \
                  if it never changes, --trust-listings saves that",
-                context.source.path().iter().chain(path).collect::<std::path::PathBuf>().display()
+                context.source.full_path(path).display()
             );
         }
-        false
     }
 }
 

@@ -10,7 +10,7 @@ use super::{describe, node};
 use crate::support::*;
 
 #[test]
-fn new_machine_and_remount_ask_the_source_about_no_file() {
+fn new_machine_and_remount_that_trust_listings_ask_the_source_about_no_file() {
     let sandbox = Sandbox::new();
     let dataset = Dataset::create(&sandbox.source, 1, 4000, 1..=600);
     let (slow, nginx) = (sandbox.slow_source(SlowOptions::default()), Nginx::start(&sandbox));
@@ -22,7 +22,7 @@ fn new_machine_and_remount_ask_the_source_about_no_file() {
     dataset.read_epoch(&first.path, 1);
     first.unmount();
 
-    for (name, flags) in [("second", &["--remote", &url][..]), ("second", &[])] {
+    for (name, flags) in [("second", &["--trust-listings", "--remote", &url][..]), ("second", &["--trust-listings"])] {
         let mount = node(&sandbox, slow.path(), name, flags);
         slow.reset_counts();
         assert!(describe(&mount.path) == expected);
@@ -43,7 +43,7 @@ fn job_that_opens_files_by_name_shares_and_uses_listings_too() {
     dataset.read_epoch(&first.path, 1);
     first.unmount();
 
-    let second = node(&sandbox, slow.path(), "second", &["--remote", &nginx.url()]);
+    let second = node(&sandbox, slow.path(), "second", &["--trust-listings", "--remote", &nginx.url()]);
     slow.reset_counts();
     dataset.read_epoch(&second.path, 2);
     assert_eq!(errno(fs::metadata(second.join("d00/missing"))), libc::ENOENT);
@@ -51,7 +51,7 @@ fn job_that_opens_files_by_name_shares_and_uses_listings_too() {
 }
 
 #[test]
-fn second_directory_of_a_walk_has_its_siblings_listed_ahead() {
+fn walk_has_its_next_directories_listed_ahead() {
     let sandbox = Sandbox::new();
     (0..30).for_each(|number| drop(sandbox.write(format!("d{number:02}/file"), b"x")));
     let slow = sandbox.slow_source(SlowOptions::default());
@@ -61,10 +61,10 @@ fn second_directory_of_a_walk_has_its_siblings_listed_ahead() {
     slow.reset_counts();
     list("d00");
     assert_eq!(slow.count(Call::List), 1);
-    list("d01");
-    wait_until("the next 16 are listed", || slow.count(Call::List) == 18);
+    ["d01", "d02", "d03", "d04"].into_iter().for_each(|name| assert_eq!(list(name), 1));
+    wait_until("the next 16 are listed", || slow.count(Call::List) == 21);
     mount.unmount();
-    assert_eq!(slow.count(Call::List), 18);
+    assert_eq!(slow.count(Call::List), 21);
 }
 
 #[test]
@@ -213,13 +213,14 @@ fn listing_with_a_file_still_being_written_is_not_stored() {
 }
 
 #[test]
-fn edit_in_place_shows_once_the_listing_is_too_old() {
+fn edit_in_place_shows_once_a_trusted_listing_is_too_old() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "before");
     let nginx = Nginx::start(&sandbox);
     settle(&sandbox.source);
     let read = |name, flags: &[&str]| {
-        let mount = node(&sandbox, &sandbox.source, name, &[&["--remote", &nginx.url()], flags].concat());
+        let mount =
+            node(&sandbox, &sandbox.source, name, &[&["--trust-listings", "--remote", &nginx.url()], flags].concat());
         assert_eq!(names_in(&mount.path), ["file"]);
         let content = mount.read("file");
         mount.unmount();
@@ -244,7 +245,7 @@ fn uncached_file_that_differs_from_its_listing_is_read_whole() {
     first.unmount();
     edits.iter().for_each(|(name, content)| drop(sandbox.write(format!("{name}/file"), content)));
 
-    let again = node(&sandbox, &sandbox.source, "first", &[]);
+    let again = node(&sandbox, &sandbox.source, "first", &["--trust-listings"]);
     for (name, content) in edits {
         // A descriptor opened under the old listing may answer ESTALE, but never a mixture.
         let read = || fs::read(again.join(name).join("file"));

@@ -1,5 +1,6 @@
 //! One machine reads, and the whole cluster has it: shared listings, refresh, prefetch and the cache servers.
 
+mod checks;
 mod defaults;
 mod leases;
 mod listings;

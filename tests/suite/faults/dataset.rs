@@ -165,3 +165,22 @@ fn snapshot_directories_are_found_though_they_are_not_listed() {
         mount.unmount();
     }
 }
+
+#[test]
+fn filesystem_that_appears_between_opendir_and_readdir_is_listed() {
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.source.join("child")).unwrap();
+    settle(&sandbox.source);
+    // The first mount stores the listing of the bare mount point, if it takes it for the directory's own.
+    for _mount in 0..2 {
+        let mount = sandbox.mount(&IMMUTABLE);
+        assert_eq!(names_in(&mount.path), ["child"]);
+        let opened = fs::read_dir(mount.join("child")).unwrap();
+        let child = sandbox.tmpfs("source/child", "size=1m");
+        sandbox.write("child/file", "x");
+        assert_eq!(opened.map(|entry| entry.unwrap().file_name()).collect::<Vec<_>>(), ["file"]);
+        assert_eq!(mount.read("child/file"), b"x");
+        mount.unmount();
+        unmount(&child, UnmountFlags::DETACH).unwrap();
+    }
+}
