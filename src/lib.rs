@@ -24,6 +24,7 @@ mod runtime;
 mod server;
 mod service;
 mod sharded;
+mod signals;
 mod source;
 mod stats;
 mod text;
