@@ -30,21 +30,35 @@ pub struct Breaker {
 #[derive(Default)]
 struct State {
     score: u32,
-    /// While bypassed: the time of the next probe, and the pause before it.
-    tripped: Option<(Instant, Duration)>,
+    bypass: Option<Bypass>,
+}
+
+#[derive(Clone, Copy)]
+struct Bypass {
+    next_probe: Instant,
+    /// Between the last probe and the next.
+    pause: Duration,
+}
+
+impl Bypass {
+    fn lasting(pause: Duration) -> Self {
+        Self { next_probe: Instant::now() + pause, pause }
+    }
+
+    fn is_probe_due(self) -> bool {
+        Instant::now() >= self.next_probe
+    }
 }
 
 impl Breaker {
     pub fn verdict(&self) -> Verdict {
-        match self.after_failure().as_mut().and_then(|state| state.tripped.as_mut()) {
-            None => Verdict::Use,
-            Some((next_probe, _)) if Instant::now() < *next_probe => Verdict::Bypass,
-            Some((next_probe, pause)) => {
-                *pause = (*pause * 2).min(LONGEST_PAUSE);
-                *next_probe = Instant::now() + *pause;
-                Verdict::Probe
-            }
+        let Some(mut state) = self.after_failure() else { return Verdict::Use };
+        let Some(bypass) = state.bypass else { return Verdict::Use };
+        if !bypass.is_probe_due() {
+            return Verdict::Bypass;
         }
+        state.bypass = Some(Bypass::lasting(LONGEST_PAUSE.min(bypass.pause * 2)));
+        Verdict::Probe
     }
 
     /// Whether successes have made up for every failure.
@@ -53,12 +67,12 @@ impl Breaker {
     }
 
     pub fn is_tripped(&self) -> bool {
-        self.after_failure().is_some_and(|state| state.tripped.is_some())
+        self.after_failure().is_some_and(|state| state.bypass.is_some())
     }
 
     /// Whether [`Self::verdict`] would say to bypass. Unlike it, this does not use up a probe.
     pub fn is_paused(&self) -> bool {
-        self.after_failure().and_then(|state| state.tripped).is_some_and(|(next_probe, _)| Instant::now() < next_probe)
+        self.after_failure().and_then(|state| state.bypass).is_some_and(|bypass| !bypass.is_probe_due())
     }
 
     /// True if this ended a bypass.
@@ -66,7 +80,7 @@ impl Breaker {
         let Some(mut state) = self.after_failure() else { return false };
         state.score = state.score.saturating_sub(1);
         self.has_failed.store(state.score > 0, Relaxed);
-        state.tripped.take().is_some()
+        state.bypass.take().is_some()
     }
 
     pub fn failed(&self) {
@@ -74,7 +88,7 @@ impl Breaker {
         self.has_failed.store(true, Relaxed);
         state.score = (state.score + FAILURE_WEIGHT).min(TRIP_SCORE);
         if state.score == TRIP_SCORE {
-            state.tripped.get_or_insert((Instant::now() + FIRST_PAUSE, FIRST_PAUSE));
+            state.bypass.get_or_insert(Bypass::lasting(FIRST_PAUSE));
         }
     }
 
@@ -100,7 +114,7 @@ mod tests {
             assert_eq!(breaker.verdict(), Verdict::Use);
             breaker.failed();
         }
-        breaker.state.lock().tripped.as_mut().expect("tripped").0 = Instant::now();
+        breaker.state.lock().bypass.as_mut().expect("tripped").next_probe = Instant::now();
         assert!(breaker.is_tripped() && !breaker.is_paused());
         assert_eq!([breaker.verdict(), breaker.verdict()], [Verdict::Probe, Verdict::Bypass]);
         assert!(breaker.succeeded());

@@ -21,7 +21,8 @@ impl TokenFile {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let token = Arc::new(ArcSwap::from_pointee(read(path)?));
         // A daemon leaves its working directory.
-        let (path, followed) = (path::absolute(path)?, Arc::downgrade(&token));
+        let path = path::absolute(path)?;
+        let followed = Arc::downgrade(&token);
         thread::Builder::new().name("token".into()).spawn(move || follow(&path, &followed))?;
         Ok(Self(token))
     }

@@ -1,6 +1,6 @@
 //! The flags that `mount`, `run` and `upgrade` share.
 //!
-//! They reach a mount's processes as a command line, which each reads for itself, whatever its release.
+//! They reach a mount's processes as a command line, which each reads for itself.
 
 use std::any::TypeId;
 use std::ffi::{OsStr, OsString};

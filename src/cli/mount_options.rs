@@ -30,7 +30,9 @@ pub fn rewrite(mut arguments: Vec<OsString>, cli: &clap::Command) -> Result<Opti
         return Ok(Some(arguments));
     };
 
-    let (mut rewritten, mut lists, mut is_sloppy) = (Vec::new(), Vec::new(), false);
+    let mut rewritten = Vec::new();
+    let mut lists = Vec::new();
+    let mut is_sloppy = false;
     let mut rest = arguments.into_iter();
     while let Some(argument) = rest.next() {
         match argument.as_bytes() {
@@ -56,9 +58,10 @@ pub fn rewrite(mut arguments: Vec<OsString>, cli: &clap::Command) -> Result<Opti
     }
     for option in lists.iter().flat_map(|list| split(list.as_bytes())) {
         match translate(&option, mount) {
-            Some(flag) => rewritten.extend(flag),
-            None if is_sloppy => {}
-            None => {
+            Meaning::Argument(argument) => rewritten.push(argument),
+            Meaning::Ignored => {}
+            Meaning::Unknown if is_sloppy => {}
+            Meaning::Unknown => {
                 let option = crate::text::printable(&String::from_utf8_lossy(&option));
                 let message =
                     format!("unknown mount option '{option}'; -o takes the long flags of `warmfs mount --help`\n");
@@ -82,20 +85,28 @@ fn split(list: &[u8]) -> Vec<Vec<u8>> {
         .collect()
 }
 
-/// The argument that an option stands for, if any. `None` if it is unknown.
-fn translate(option: &[u8], mount: &clap::Command) -> Option<Option<OsString>> {
+/// What one option of `-o` stands for.
+enum Meaning {
+    Argument(OsString),
+    Ignored,
+    Unknown,
+}
+
+fn translate(option: &[u8], mount: &clap::Command) -> Meaning {
+    let argument = |parts: &[&[u8]]| Meaning::Argument(OsStr::from_bytes(&parts.concat()).to_owned());
     let (name, value) = option.split_at(option.iter().position(|byte| *byte == b'=').unwrap_or(option.len()));
-    let name = str::from_utf8(name).ok()?;
+    let Ok(name) = str::from_utf8(name) else { return Meaning::Unknown };
     let long = if name == "ro" { "read-only".to_owned() } else { name.replace('_', "-") };
     if mount.get_arguments().any(|flag| flag.get_long() == Some(&long)) {
-        Some(Some(OsStr::from_bytes(&[b"--", long.as_bytes(), value].concat()).to_owned()))
+        argument(&[b"--", long.as_bytes(), value])
     } else if SECURITY_LABELS.contains(&name) {
-        Some(Some(OsStr::from_bytes(&[b"--security-label=", option].concat()).to_owned()))
+        argument(&[b"--security-label=", option])
     } else if KernelOption::from_str(name, false).is_ok() {
-        Some(Some(format!("-o{name}").into()))
+        argument(&[b"-o", name.as_bytes()])
+    } else if IGNORED.split(' ').any(|ignored| ignored == name) || long.to_ascii_lowercase().starts_with("x-") {
+        Meaning::Ignored
     } else {
-        (IGNORED.split(' ').any(|ignored| ignored == name) || long.to_ascii_lowercase().starts_with("x-"))
-            .then_some(None)
+        Meaning::Unknown
     }
 }
 

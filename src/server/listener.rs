@@ -37,17 +37,18 @@ pub struct Rules {
 }
 
 pub async fn serve(listener: TcpListener, router: Router, rules: Rules, stop: impl Future) {
-    let (limit, budget) = (connection_limit(), Budget::new());
+    let limit = connection_limit();
+    let budget = Budget::new();
     let slots = Arc::new(Semaphore::new(limit as usize));
     let stopping = CancellationToken::new();
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let conversation =
-                        converse(stream, router.clone(), rules, Account::new(budget.clone()), stopping.clone());
+                    let connection =
+                        serve_connection(stream, router.clone(), rules, Account::new(budget.clone()), stopping.clone());
                     tokio::spawn(async move {
-                        conversation.await;
+                        connection.await;
                         drop(slot);
                     });
                 }
@@ -76,19 +77,20 @@ fn connection_limit() -> u32 {
     (descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / 2).clamp(1, MAX_CONNECTIONS.into()) as u32
 }
 
-async fn converse(
+async fn serve_connection(
     mut stream: TcpStream,
     router: Router,
     rules: Rules,
     account: Arc<Account>,
     stopping: CancellationToken,
 ) {
-    let (Rules { idle_timeout, wants_token }, line) = (rules, RequestLine::default());
+    let Rules { idle_timeout, wants_token } = rules;
+    let line = RequestLine::default();
     {
-        let mut patient = pin!(TimeoutWriter::new(&mut stream));
-        patient.as_mut().set_timeout_pinned(Some(idle_timeout));
+        let mut writer = pin!(TimeoutWriter::new(&mut stream));
+        writer.as_mut().set_timeout_pinned(Some(idle_timeout));
         let router = TowerToHyperService::new(router);
-        let socket = TokioIo::new(Socket::new(patient, line.clone(), account.clone()));
+        let socket = TokioIo::new(Socket::new(writer, line.clone(), account.clone()));
         let service = service_fn(|mut request| {
             let target = line.begin_request(request.uri());
             request.extensions_mut().insert(target);

@@ -66,13 +66,10 @@ impl Service {
 
     fn authorize(&self, headers: &HeaderMap) -> Result<(), Refusal> {
         let Some(token) = &self.token else { return Ok(()) };
-        let offered = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let (_, offered) = offered.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).unwrap_or_default();
-        if offered.trim().as_bytes().ct_eq(token.current().as_bytes()).into() {
-            Ok(())
-        } else {
-            Err(Refusal::Unauthorized)
-        }
+        let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let (scheme, offered) = authorization.and_then(|value| value.split_once(' ')).unwrap_or_default();
+        let is_right: bool = offered.trim().as_bytes().ct_eq(token.current().as_bytes()).into();
+        if scheme.eq_ignore_ascii_case("bearer") && is_right { Ok(()) } else { Err(Refusal::Unauthorized) }
     }
 
     /// What an authorized request says about a lease.

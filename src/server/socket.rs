@@ -91,7 +91,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Socket<S> {
         if head_length > Some(USUAL_HEAD) && self.long_head.is_none() {
             self.long_head = Some(self.account.take_long_head().ok_or(io::ErrorKind::OutOfMemory)?);
         }
-        let (before, limit) = (buffer.filled().len(), if head_length.is_some() { USUAL_HEAD } else { MAX_READ });
+        let before = buffer.filled().len();
+        let limit = if head_length.is_some() { USUAL_HEAD } else { MAX_READ };
         ready!(Pin::new(&mut (&mut self.stream).take(limit as u64)).poll_read(context, buffer))?;
         self.line.observe(&buffer.filled()[before..]);
         self.account.count_moved(buffer.filled().len() - before);
