@@ -175,8 +175,8 @@ fn mounted_directories(matches: &ArgMatches) -> Vec<PathBuf> {
     directories
 }
 
-fn default_memory_size(cgroup_limit: Option<u64>) -> u64 {
-    cgroup_limit.map_or(USUAL_MEMORY_SIZE, |limit| USUAL_MEMORY_SIZE.min(limit / CGROUP_SHARE))
+fn default_memory_size() -> u64 {
+    crate::limits::memory_limit().map_or(USUAL_MEMORY_SIZE, |limit| USUAL_MEMORY_SIZE.min(limit / CGROUP_SHARE))
 }
 
 /// Reads a plan in any of a mount's processes. The environment has had its say by then.
@@ -293,7 +293,7 @@ impl Flags {
             grace: self.grace,
             kernel_options: self.options,
             security_labels: self.security_label,
-            memory_size: self.memory_size.unwrap_or_else(|| default_memory_size(crate::limits::memory_limit())),
+            memory_size: self.memory_size.unwrap_or_else(default_memory_size),
             cache_dir,
             limits: Limits { size: self.disk_size, min_free: self.min_free.unwrap_or(default_min_free) },
             eviction: self.eviction,
@@ -317,16 +317,5 @@ pub fn warn_of_two_cache_dirs(arguments: &[OsString]) {
     let flags = arguments.iter().map(|argument| argument.to_string_lossy()).take_while(|argument| argument != "--");
     if flags.filter(|flag| flag == "--cache-dir" || flag.starts_with("--cache-dir=")).count() > 1 {
         log::warn!("--cache-dir is given more than once, and only the last counts");
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn default_memory_tier_leaves_a_small_cgroup_to_the_job() {
-        let sizes = [None, Some(64 << 30), Some(512 << 20)].map(default_memory_size);
-        assert_eq!(sizes, [256 << 20, 256 << 20, 64 << 20]);
     }
 }

@@ -305,3 +305,35 @@ fn variables_stand_for_flags_and_flags_win() {
         sandbox.warmfs().env(name, "").args(["run", "source", "--", "true"]).succeed();
     }
 }
+
+#[test]
+fn job_may_cache_the_home_that_holds_its_secret() {
+    let sandbox = with_file();
+    let server = store();
+    let mut command = sandbox.warmfs();
+    command.env_remove("XDG_CACHE_HOME").env_remove("XDG_CONFIG_HOME").env("HOME", &sandbox.source);
+    command.args(["run", "source", "--remote-timeout=30s", "--remote", &server.url(), "--", "cat", "source/file"]);
+    assert_eq!(command.succeed(), CONTENT);
+    assert!(holds_content(Path::new("/var/tmp/warmfs-0")) && !sandbox.source.join(".cache").exists());
+    assert!(!server.stored().is_empty() && !has_seen(&server, CONTENT));
+}
+
+#[test]
+fn default_memory_tier_leaves_a_small_cgroup_to_the_job() {
+    let sandbox = Sandbox::new();
+    let data = Dataset::create(&sandbox.source, 1, 24, MIB..=MIB);
+    settle(&sandbox.source);
+    // Only the limit that the daemon reads, in this test's namespace.
+    let cgroup = sandbox.directory("cgroup");
+    fs::write(cgroup.join("memory.max"), format!("{}\n", 64 * MIB)).unwrap();
+    rustix::mount::mount_bind(&cgroup, "/sys/fs/cgroup").unwrap();
+    let held_with = |flags: &[&str]| {
+        let mount = sandbox.mount(&[&["--disk-size=0"], flags].concat());
+        data.read_epoch(&mount.path, 0);
+        let held = mount.stats().tier("memory", "used_bytes");
+        mount.unmount();
+        held as usize
+    };
+    assert!((1..=8 * MIB).contains(&held_with(&[])));
+    assert!(held_with(&["--memory-size=256M"]) >= 24 * MIB);
+}
