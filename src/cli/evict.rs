@@ -3,40 +3,44 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::control::{Connection, Request};
+use super::target::{CacheFlags, Runs};
+use crate::control::Request;
 use crate::text::size;
 
-/// Unpin paths in a mount, and drop them from this machine's caches
+/// Unpin paths, and drop them from this machine's caches
 ///
 /// The source and the remote keep their copies, and a job that is reading goes on. Goes on past a path
 /// that fails, and then exits 1.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  warmfs evict /mnt/datasets/coco")]
 pub struct Args {
-    /// Files or directories in a mount
+    /// Files or directories in a mount or a run, or directories that `warmfs run` is given
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Instead, keep the data and drop every pin in the mount's cache directory, also of files that are gone
     #[arg(long)]
     unpin_all: bool,
+    #[command(flatten)]
+    cache: CacheFlags,
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
         super::exit_on_interrupt()?;
-        let by_mount = Connection::locate_all(&self.paths)?;
+        let targets = self.cache.locate(matches, &self.paths, Runs::All)?;
         if self.unpin_all {
-            for (mount, _) in by_mount {
-                Connection::open(mount)?.request(&Request::UnpinAll)?;
+            for target in targets {
+                target.connect()?.connection.request(&Request::UnpinAll)?;
             }
             return Ok(ExitCode::SUCCESS);
         }
         let (mut dropped, mut unpinned, mut failed) = (0, 0, 0);
-        for (mount, paths) in by_mount {
-            let mut connection = Connection::open(mount)?;
+        for target in targets {
+            let mut daemon = target.connect()?;
+            let connection = &mut daemon.connection;
             connection.send(&Request::Evict)?;
-            connection.send_paths(paths)?;
-            let findings = super::survey::follow(&mut connection, |_, _| {})?;
+            connection.send_paths(target.paths)?;
+            let findings = super::survey::follow(connection, |_, _| {})?;
             dropped += findings.total.cached_bytes;
             unpinned += findings.total.pinned_bytes;
             failed += findings.failed_paths;

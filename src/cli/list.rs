@@ -3,18 +3,19 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::Receiver;
 use serde::Serialize;
 
-use crate::control::{Connection, is_warmfs};
+use crate::control::{Connection, Description, is_warmfs, runs};
 use crate::fuse::mounts::Mount;
 use crate::text::{printable, table};
 
 /// For all mounts together, so that one that hangs does not hide the others.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Show the mounts that you can see
+/// Show the mounts that you can see, and your runs
 ///
-/// What a mount's daemon does not tell is null, or a dash: it has died, is another user's, or is too old.
+/// What a mount's daemon does not tell is null, or a dash: it has died, or is another user's.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  warmfs list --json")]
 pub struct Args {
@@ -32,6 +33,14 @@ struct Row {
     remote: Option<String>,
     pid: Option<u32>,
     version: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    run: Option<Run>,
+}
+
+#[derive(Serialize)]
+struct Run {
+    program: String,
+    job: Option<String>,
 }
 
 impl Row {
@@ -40,47 +49,81 @@ impl Row {
         Self { mountpoint, source, ..Self::default() }
     }
 
-    fn from_daemon(mount: Mount) -> Option<Self> {
-        let row = Self::from_mount_table(&mount);
-        let connection = Connection::open(Some(mount).filter(is_warmfs)?).ok()?;
-        let pid = connection.daemon().map(|pid| pid.as_raw_pid() as u32);
-        let Ok(described) = connection.describe() else { return Some(Self { pid, ..row }) };
-        Some(Self {
+    fn of_mount(mount: Mount) -> Option<Self> {
+        if !is_warmfs(&mount) {
+            return None;
+        }
+        let mountpoint = mount.mountpoint.to_string_lossy().into_owned();
+        Some(Self::described(mountpoint, Connection::open(mount).ok()?.describe().ok()?))
+    }
+
+    fn of_run(socket_name: &str) -> Option<Self> {
+        let described = Connection::to_own_socket(socket_name)?.describe().ok()?;
+        Some(Self::described(described.source.to_string_lossy().into_owned(), described))
+    }
+
+    fn described(mountpoint: String, described: Description) -> Self {
+        Self {
+            mountpoint,
             source: described.source.to_string_lossy().into_owned(),
             immutable: Some(described.immutable),
             cache_dir: described.cache_dir.map(|path| path.to_string_lossy().into_owned()),
             remote: described.remote,
             pid: Some(described.pid),
             version: Some(described.version),
-            ..row
-        })
+            run: described.run.map(|run| Run { program: run.program, job: run.job }),
+        }
     }
 
     fn cells(self) -> Vec<String> {
         let mode = self.immutable.map(|immutable| if immutable { "immutable" } else { "live" }.to_owned());
         let pid = self.pid.map(|pid| pid.to_string());
-        let cells = [Some(self.mountpoint), Some(self.source), mode, self.cache_dir, self.remote, pid, self.version];
+        let run = self.run.map(|run| run.job.unwrap_or(run.program));
+        let cells =
+            [Some(self.mountpoint), Some(self.source), mode, self.cache_dir, self.remote, pid, self.version, run];
         cells.iter().map(|cell| printable(cell.as_deref().unwrap_or("-"))).collect()
     }
 }
 
+/// Asks on a thread of its own.
+fn ask(question: impl FnOnce() -> Option<Row> + Send + 'static) -> std::io::Result<Receiver<Option<Row>>> {
+    let (answer, answered) = crossbeam_channel::bounded(1);
+    std::thread::Builder::new().spawn(move || drop(answer.send(question())))?;
+    Ok(answered)
+}
+
+fn rows() -> anyhow::Result<Vec<Row>> {
+    let deadline = Instant::now() + PATIENCE;
+    let mounts = Mount::all()?;
+    let mut runs = runs::all();
+    // A run that we are in is among the mounts.
+    runs.retain(|run| mounts.iter().all(|mount| mount.device != run.device));
+
+    let mut asked = Vec::new();
+    for mount in mounts {
+        let unanswered = mount.is_named_warmfs.then(|| Row::from_mount_table(&mount));
+        asked.push((ask(move || Row::of_mount(mount))?, unanswered));
+    }
+    for run in runs.into_iter().rev() {
+        asked.push((ask(move || Row::of_run(&run.name))?, None));
+    }
+    let mut rows = Vec::new();
+    for (answered, unanswered) in asked {
+        rows.extend(answered.recv_deadline(deadline).ok().flatten().or(unanswered));
+    }
+    Ok(rows)
+}
+
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let (deadline, mut asked) = (Instant::now() + PATIENCE, Vec::new());
-        for mount in Mount::all()? {
-            let (answer, answered) = crossbeam_channel::bounded(1);
-            asked.push((answered, mount.is_named_warmfs.then(|| Row::from_mount_table(&mount))));
-            std::thread::Builder::new().spawn(move || answer.send(Row::from_daemon(mount)).is_ok())?;
-        }
-        let rows =
-            asked.into_iter().filter_map(|(answered, bare)| answered.recv_deadline(deadline).ok().flatten().or(bare));
-        let rows: Vec<_> = rows.collect();
+        let rows = rows()?;
         if self.json {
             super::print(&(serde_json::to_string_pretty(&rows)? + "\n"))?;
         } else if !rows.is_empty() {
-            let header =
-                ["mount point", "source", "mode", "cache", "remote", "pid", "version"].map(String::from).to_vec();
-            super::print(&table(&[header].into_iter().chain(rows.into_iter().map(Row::cells)).collect::<Vec<_>>()))?;
+            let header = ["mount point", "source", "mode", "cache", "remote", "pid", "version", "run"];
+            let mut lines = vec![header.map(String::from).to_vec()];
+            lines.extend(rows.into_iter().map(Row::cells));
+            super::print(&table(&lines))?;
         }
         Ok(ExitCode::SUCCESS)
     }

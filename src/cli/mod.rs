@@ -20,6 +20,7 @@ mod serve;
 mod stats;
 mod status;
 mod survey;
+mod target;
 mod trace;
 mod unmount;
 mod upgrade;
@@ -51,10 +52,10 @@ enum Command {
     Unmount(unmount::Args),
     Upgrade(Box<upgrade::Args>),
     List(list::Args),
-    Status(status::Args),
-    Prefetch(prefetch::Args),
-    Evict(evict::Args),
-    Refresh(refresh::Args),
+    Status(Box<status::Args>),
+    Prefetch(Box<prefetch::Args>),
+    Evict(Box<evict::Args>),
+    Refresh(Box<refresh::Args>),
     Stats(stats::Args),
     Trace(trace::Args),
     Report(report::Args),
@@ -66,7 +67,9 @@ enum Command {
 
 pub fn run() -> ExitCode {
     crate::logging::init();
-    crate::daemon::resume(mount_flags::parse).unwrap_or_else(run_command).unwrap_or_else(crate::logging::complain)
+    let outcome = crate::daemon::resume(mount_flags::parse).unwrap_or_else(run_command);
+    log::logger().flush();
+    outcome.unwrap_or_else(crate::logging::complain)
 }
 
 fn run_command() -> anyhow::Result<ExitCode> {
@@ -84,10 +87,10 @@ fn run_command() -> anyhow::Result<ExitCode> {
         Command::Upgrade(args) => args.run(matches),
         Command::List(args) => args.run(),
         Command::Unmount(args) => args.run(),
-        Command::Prefetch(args) => args.run(),
-        Command::Status(args) => args.run(),
-        Command::Evict(args) => args.run(),
-        Command::Refresh(args) => args.run(),
+        Command::Prefetch(args) => args.run(matches),
+        Command::Status(args) => args.run(matches),
+        Command::Evict(args) => args.run(matches),
+        Command::Refresh(args) => args.run(matches),
         Command::Stats(args) => args.run(),
         Command::Trace(args) => args.run(),
         Command::Report(args) => args.run(),
@@ -100,8 +103,8 @@ fn run_command() -> anyhow::Result<ExitCode> {
 
 /// For a command that has nothing to finish when it gets Ctrl-C.
 fn exit_on_interrupt() -> io::Result<()> {
-    let always = std::sync::Arc::new(true.into());
-    signal_hook::flag::register_conditional_shutdown(signal_hook::consts::SIGINT, INTERRUPTED.into(), always).map(drop)
+    // SAFETY: it only ends the process. Exit handlers could wait for a lock that another thread holds.
+    crate::signals::on_signal(&[libc::SIGINT], |_| unsafe { libc::_exit(INTERRUPTED.into()) })
 }
 
 /// Writes a result to standard output. A reader that has gone, as `head` does, is no error.
@@ -115,7 +118,9 @@ fn print(text: &str) -> io::Result<()> {
 
 /// Passes on what a daemon has said of single paths.
 fn print_messages(messages: &[String]) {
-    messages.iter().for_each(|message| drop(writeln!(io::stderr(), "warmfs: {}", crate::text::printable(message))));
+    for message in messages {
+        let _ = writeln!(io::stderr(), "warmfs: {}", crate::text::printable(message));
+    }
 }
 
 #[cfg(test)]

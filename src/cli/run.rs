@@ -1,13 +1,19 @@
 //! `warmfs run`.
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
+use clap::Arg;
+use clap::builder::NonEmptyStringValueParser;
 use clap::error::ErrorKind;
 
 use super::mount_flags::{Flags, parse};
-use crate::daemon;
+use crate::daemon::Run;
+
+/// What most jobs need, in the order of the help. The other flags follow in `--help`, and are left out of `-h`.
+const MAIN_FLAGS: [&str; 8] = ["immutable", "writable", "lookahead", "cache_dir", "remote", "trace", "job", "quiet"];
 
 /// Run a command with slow directories cached at their own paths
 ///
@@ -17,15 +23,22 @@ use crate::daemon;
 #[command(
     args_override_self = true,
     after_help = "Examples:\n  warmfs run --immutable /nfs/imagenet -- python train.py\n  \
-                  warmfs run --immutable /nfs/imagenet -- warmfs run --ttl 1m /nfs/project -- python train.py"
+                  srun warmfs run --immutable /nfs/data /nfs/env --writable /nfs/data/out -- python train.py"
 )]
+#[command(mut_args = place_in_help)]
 pub struct Args {
     /// The slow directories
-    #[arg(value_name = "DIR", required = true)]
+    #[arg(value_name = "DIR", required_unless_present = "writable")]
     directories: Vec<PathBuf>,
     /// The command and its arguments
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
+    /// A further directory, which stays live and writable; it may lie inside an immutable one
+    #[arg(long, value_name = "DIR")]
+    writable: Vec<PathBuf>,
+    /// Runs with this name share their mounts on a machine; ranks of Slurm, MPI and torchrun do so without it
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    job: Option<String>,
     /// Print no summary at the end
     #[arg(short, long)]
     quiet: bool,
@@ -33,25 +46,39 @@ pub struct Args {
     flags: Flags,
 }
 
+fn place_in_help(argument: Arg) -> Arg {
+    if argument.is_positional() {
+        return argument;
+    }
+    match MAIN_FLAGS.iter().position(|id| argument.get_id() == id) {
+        Some(place) => argument.help_heading(None).display_order(place),
+        None if argument.get_help_heading().is_none() => argument.help_heading("Mount options").hide_short_help(true),
+        None => argument.hide_short_help(true),
+    }
+}
+
 impl Args {
     pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
-        if let Some(flag) =
-            ["trace", "namespace"].iter().find(|id| self.directories.len() > 1 && matches.contains_id(id))
-        {
-            let message = format!("--{flag} is for one directory; nest a `warmfs run` for each\n");
+        if self.directories.len() > 1 && matches.contains_id("namespace") {
+            let message = "--namespace is for one directory; nest a `warmfs run` for each\n";
             clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
         }
-        let outcome = daemon::run(&self.directories, &self.flags.given(matches)?, &self.command, parse)?;
-        for used in outcome.mounts.iter().filter(|_| !self.quiet) {
-            let mut lines = crate::report::closing_lines(&used.stats, outcome.wall_time, used.is_immutable);
-            if outcome.mounts.len() > 1 {
-                lines.insert_str(
-                    0,
-                    &format!("warmfs: {}:\n", crate::text::printable(&used.directory.to_string_lossy())),
-                );
-            }
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        let flags = self.flags.given(matches)?;
+        let run = Run {
+            directories: self.directories,
+            writable: self.writable,
+            job: self.job,
+            lookahead: false,
+            flags,
+            command,
+        };
+        let outcome = run.run(parse)?;
+        if let Some(summary) = outcome.summary.as_ref().filter(|_| !self.quiet) {
+            let lines = crate::report::summary(&summary.stats, summary.wall_time, &summary.flags);
             // The command's exit status matters more than a terminal that has gone.
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), lines.as_bytes());
+            let _ = io::stderr().write_all(lines.as_bytes());
         }
         Ok(outcome.exit_likewise())
     }

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use crate::control::{Connection, Request, Tally};
+use super::target::{CacheFlags, Runs};
+use crate::control::{Request, Tally};
 use crate::text::{printable, size, table};
 
 const BAR_WIDTH: usize = 20;
@@ -15,13 +16,15 @@ const BAR_WIDTH: usize = 20;
 /// Counts what the mount's memory and the disk cache hold, with a row for each subdirectory. Reads no
 /// file data. Exits 1 if it could not look at some of the tree.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  warmfs status /mnt/imagenet")]
+#[command(after_help = "Example:\n  warmfs status /nfs/imagenet")]
 pub struct Args {
-    /// A file or directory in a mount
+    /// A file or directory in a mount or a run, or a directory that `warmfs run` is given
     path: PathBuf,
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    cache: CacheFlags,
 }
 
 #[derive(Serialize)]
@@ -39,14 +42,15 @@ struct Row {
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
         super::exit_on_interrupt()?;
-        let (mut connection, relative) = Connection::for_path(&self.path)?;
-        connection.send(&Request::Status { path: relative.into() })?;
+        let target = self.cache.locate(matches, &[self.path], Runs::Latest)?.remove(0);
+        let mut daemon = target.connect()?;
+        daemon.connection.send(&Request::Status { path: target.paths[0].clone().into() })?;
         let mut directories = Vec::new();
         let add_row =
             |name: &std::ffi::OsStr, tally| directories.push(Row { name: name.to_string_lossy().into(), tally });
-        let findings = super::survey::follow(&mut connection, add_row)?;
+        let findings = super::survey::follow(&mut daemon.connection, add_row)?;
         let status = Status { total: findings.total, directories };
         if findings.failed_paths == 0 || status.total.files > 0 {
             super::print(&if self.json { serde_json::to_string_pretty(&status)? + "\n" } else { status.table() })?;

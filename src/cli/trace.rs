@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use crate::control::{Connection, Reply, Request};
 use crate::text::printable;
 
-/// Record traces of a running mount, and merge them with a training job's
+/// Record traces of a mount or a run, and merge them with a training job's
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  warmfs trace merge warmfs.json torch.json -o timeline.json")]
 pub struct Args {
@@ -19,7 +19,7 @@ enum Command {
     /// Begin a trace of a running mount
     #[command(after_help = "Example:\n  warmfs trace start /mnt/imagenet epoch.json")]
     Start {
-        /// The mount to trace
+        /// The mount to trace, or a directory of a run
         mountpoint: PathBuf,
         /// Where to write the trace
         file: PathBuf,
@@ -30,7 +30,7 @@ enum Command {
     /// End a mount's trace, and wait until it is written
     #[command(after_help = "Example:\n  warmfs trace stop /mnt/imagenet")]
     Stop {
-        /// The mount that is tracing
+        /// The mount that is tracing, or a directory of the run
         mountpoint: PathBuf,
     },
     Merge(super::merge::Args),

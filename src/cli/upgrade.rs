@@ -30,9 +30,10 @@ pub struct Args {
 impl Args {
     pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
         super::exit_on_interrupt()?;
-        let (connection, binary) = (Connection::for_path(&self.mountpoint)?.0, crate::daemon::own_binary()?);
+        let (connection, _) = Connection::for_path(&self.mountpoint)?;
+        let binary = crate::daemon::own_binary()?;
         ensure!(
-            device_name(rustix::fs::fstat(&binary)?.st_dev) != connection.mount.device,
+            device_name(rustix::fs::fstat(&binary)?.st_dev) != connection.endpoint.mount.device,
             "this binary is inside the mount, which cannot serve its own daemon; copy it elsewhere and run that"
         );
         let warnings = connection.upgrade(binary.as_fd(), Flags::typed(matches)?)?;

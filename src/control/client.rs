@@ -5,64 +5,58 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use rustix::process::{Pid, geteuid};
 
+use super::endpoint::{self, Endpoint};
+use super::handler::Handler;
+use super::peer::Peer;
 use super::tunnel::Entrance;
 use super::{Description, Reply, Request, peer_of, receive, send, socket};
 use crate::descriptors;
 use crate::fuse::mounts::{self, Mount};
 use crate::stats::Snapshot;
 
+const HUNG_UP: &str = "the mount's daemon hung up";
+
 pub struct Connection {
     stream: BufReader<UnixStream>,
-    pub mount: Mount,
+    pub endpoint: Endpoint,
 }
 
 /// The counters of the mount that holds `path`, or `None` if that is no warmfs mount.
 pub fn stats_at(path: &Path) -> anyhow::Result<Option<Snapshot>> {
-    holding(&mounts::resolve(path)?)?.map(|mount| Connection::open(mount)?.stats()).transpose()
-}
-
-/// A mount that someone else made for us, as `/dev/fd/N`, need not bear our name, so it is asked.
-pub fn is_warmfs(mount: &Mount) -> bool {
-    mount.is_named_warmfs || Entrance::find(&mount.mountpoint).is_some()
-}
-
-fn holding(path: &Path) -> io::Result<Option<Mount>> {
-    Ok(Mount::any_containing(path)?.filter(is_warmfs))
+    endpoint::mount_holding(&mounts::resolve(path)?)?.map(|mount| Connection::open(mount)?.stats()).transpose()
 }
 
 impl Connection {
-    /// Connects to the mount that holds `path`, and gives the path relative to its source.
+    /// Connects to the mount or the run that holds `path`, and gives the path relative to its source.
     pub fn for_path(path: &Path) -> anyhow::Result<(Self, PathBuf)> {
-        let (mount, relative) = Self::locate(path)?;
-        Ok((Self::open(mount)?, relative))
+        let (endpoint, relative) = Endpoint::first_holding(path)?;
+        Ok((Self::to(endpoint)?, relative))
     }
 
-    pub fn locate(path: &Path) -> anyhow::Result<(Mount, PathBuf)> {
-        let resolved = mounts::resolve(path).with_context(|| format!("cannot use the path '{}'", path.display()))?;
-        let located = holding(&resolved)?.and_then(|mount| Some((mount.relative(&resolved)?, mount)));
-        let (relative, mount) = located.with_context(|| match path.is_symlink() {
-            true => format!("{} leads to {}, which is not in a warmfs mount", path.display(), resolved.display()),
-            false => format!("{} is not in a warmfs mount", path.display()),
-        })?;
-        Ok((mount, relative))
+    pub fn to(endpoint: Endpoint) -> anyhow::Result<Self> {
+        let Some(name) = &endpoint.run_socket else { return Self::open(endpoint.mount) };
+        let stream = socket::connect(name.as_bytes(), endpoint.mount.owner);
+        let stream = stream.with_context(|| format!("the run on {} has ended", endpoint.mount.mountpoint.display()))?;
+        Ok(Self { stream: BufReader::new(stream), endpoint })
     }
 
-    /// The same for several paths, by mount.
-    pub fn locate_all(paths: &[PathBuf]) -> anyhow::Result<Vec<(Mount, Vec<PathBuf>)>> {
-        let mut by_mount: Vec<(Mount, Vec<PathBuf>)> = Vec::new();
-        for path in paths {
-            let (mount, relative) = Self::locate(path)?;
-            match by_mount.iter_mut().find(|(known, _)| known.device == mount.device) {
-                Some((_, paths)) => paths.push(relative),
-                None => by_mount.push((mount, vec![relative])),
-            }
-        }
-        Ok(by_mount)
+    /// To a run of our own user.
+    pub fn to_own_socket(name: &str) -> Option<Self> {
+        Self::to(Endpoint::of_run(name, Path::new(""))?).ok()
+    }
+
+    /// To a thread of this process, for one request.
+    pub fn in_process(handler: Arc<Handler>) -> anyhow::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let peer = Peer { caller: peer_of(&theirs)?, is_tunnelled: false };
+        std::thread::Builder::new().name("control".into()).spawn(move || handler.serve(&theirs, peer))?;
+        Ok(Self::new(ours, &Mount::default()))
     }
 
     pub fn open(mount: Mount) -> anyhow::Result<Self> {
@@ -88,12 +82,12 @@ impl Connection {
 
     fn through_mount(mount: &Mount) -> Option<Self> {
         let entrance = Entrance::find(&mount.mountpoint)?;
-        let stream = socket::connect(&entrance.socket_name, mount).or_else(|| entrance.connect())?;
+        let stream = socket::connect(&entrance.socket_name, mount.owner).or_else(|| entrance.connect())?;
         Some(Self::new(stream, mount))
     }
 
     fn new(stream: UnixStream, mount: &Mount) -> Self {
-        Self { stream: BufReader::new(stream), mount: mount.clone() }
+        Self { stream: BufReader::new(stream), endpoint: Endpoint::from(mount.clone()) }
     }
 
     /// The process that opened the socket, if we can see it: the keeper.
@@ -113,23 +107,11 @@ impl Connection {
     }
 
     pub fn send(&self, request: &Request) -> anyhow::Result<()> {
-        send(self.stream.get_ref(), request).context(self.hang_up())
-    }
-
-    fn hang_up(&self) -> &'static str {
-        match geteuid().is_root() || geteuid().as_raw() == self.mount.owner {
-            true => "the mount's daemon hung up",
-            false => "the mount's daemon hung up; one of the first release answers only root and its owner",
-        }
+        send(self.stream.get_ref(), request).context(HUNG_UP)
     }
 
     pub fn reply(&mut self) -> anyhow::Result<Reply> {
-        match receive(&mut self.stream).context(self.hang_up())? {
-            // The first release's words for a request that it does not know.
-            Reply::Failed(message) if message.contains("remount to upgrade") => bail!(
-                "the daemon of {} is from before `warmfs upgrade`, and too old for this command; unmount it and mount it again",
-                self.mount.mountpoint.display()
-            ),
+        match receive(&mut self.stream).context(HUNG_UP)? {
             Reply::Failed(message) => bail!(message),
             reply => Ok(reply),
         }
@@ -143,7 +125,7 @@ impl Connection {
         };
         for _ in 0..3 {
             match self.request(request) {
-                Err(error) if has_hung_up(&error) => self = Self::open(self.mount)?,
+                Err(error) if has_hung_up(&error) => self = Self::to(self.endpoint)?,
                 result => return result,
             }
         }
@@ -157,7 +139,6 @@ impl Connection {
         }
     }
 
-    /// Fails for a daemon from before this request.
     pub fn describe(self) -> anyhow::Result<Description> {
         match self.query(&Request::Describe)? {
             Reply::Described(description) => Ok(description),

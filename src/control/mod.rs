@@ -6,9 +6,11 @@
 //! out of reach, as in a container, the same lines go through the mount.
 
 mod client;
+mod endpoint;
 mod handler;
 mod peer;
 mod permitted;
+pub mod runs;
 mod server;
 pub mod socket;
 mod survey;
@@ -16,13 +18,14 @@ pub mod tunnel;
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use client::{Connection, is_warmfs, stats_at};
+pub use client::{Connection, stats_at};
+pub use endpoint::{Endpoint, is_warmfs};
 pub use handler::{Handler, Supervisor};
 pub use server::Server;
 pub use survey::{Findings, Tally};
@@ -50,7 +53,7 @@ pub enum Request {
     Prefetch {
         jobs: usize,
     },
-    /// The same. Not a field of `Prefetch`, which an older daemon would ignore.
+    /// The same, and keeps them on the disk.
     Pin {
         jobs: usize,
     },
@@ -84,6 +87,18 @@ pub struct Description {
     /// The worker's.
     pub pid: u32,
     pub version: String,
+    pub run: Option<RunDetails>,
+}
+
+/// What tells one `warmfs run` from another.
+#[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
+pub struct RunDetails {
+    pub program: String,
+    /// What `--job` names.
+    pub job: Option<String>,
+    /// Whether other ranks may join.
+    pub is_shared: bool,
+    pub lookahead: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -110,16 +125,9 @@ pub enum Reply {
     Failed(String),
 }
 
-/// The process at the other end has the id 0 if it is outside our PID namespace, which rustix cannot express.
 fn peer_of(stream: &UnixStream) -> io::Result<Caller> {
-    let (mut peer, mut length) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `length` bytes.
-    match unsafe {
-        libc::getsockopt(stream.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
-    } {
-        0 => Ok(Caller { uid: peer.uid, gid: peer.gid, tid: peer.pid as u32 }),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let peer = crate::descriptors::peer_of(stream.as_fd())?;
+    Ok(Caller { uid: peer.uid, gid: peer.gid, tid: peer.pid as u32 })
 }
 
 pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {

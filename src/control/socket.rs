@@ -25,9 +25,12 @@ fn prefix(device: &str) -> String {
     format!("warmfs/{device}/")
 }
 
+pub fn new_name(device_number: Option<&str>, label: &str) -> String {
+    format!("{}{label}{:016x}", prefix(device_number.unwrap_or("unknown")), rand::random::<u64>())
+}
+
 /// The keeper has it, so that a command waits while there is no worker.
-pub fn listen(device_number: Option<&str>) -> io::Result<UnixListener> {
-    let name = format!("{}{:016x}", prefix(device_number.unwrap_or("unknown")), rand::random::<u64>());
+pub fn listen(name: &str) -> io::Result<UnixListener> {
     UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)
 }
 
@@ -38,31 +41,36 @@ pub fn close(listener: impl AsFd) {
 }
 
 /// `None` unless root or the mount's owner listens there.
-pub(super) fn connect(name: &[u8], mount: &Mount) -> Option<UnixStream> {
+pub(super) fn connect(name: &[u8], owner: u32) -> Option<UnixStream> {
     // A socket whose queue is full would keep us waiting before we know whose it is.
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let stream = UnixStream::from(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?);
     rustix::net::connect(&stream, &SocketAddrUnix::new_abstract_name(name).ok()?).ok()?;
     stream.set_nonblocking(false).ok()?;
-    [0, mount.owner].contains(&peer_of(&stream).ok()?.uid).then_some(stream)
+    [0, owner].contains(&peer_of(&stream).ok()?.uid).then_some(stream)
+}
+
+/// Those of all mounts in this network namespace. Each connection is listed under the name too.
+pub(super) fn all_names() -> BTreeSet<String> {
+    let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
+    let sockets = String::from_utf8_lossy(&sockets);
+    let names = sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1));
+    names.filter(|name| name.starts_with("warmfs/")).map(String::from).collect()
 }
 
 pub(super) fn find(mount: &Mount) -> Option<UnixStream> {
-    let sockets = std::fs::read("/proc/net/unix").unwrap_or_default();
-    let (sockets, prefix) = (String::from_utf8_lossy(&sockets), prefix(&mount.device));
-    let names = sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1));
-    // Each connection is listed under the name too.
-    let names: BTreeSet<_> = names.filter(|name| name.starts_with(&prefix)).map(str::as_bytes).collect();
-    let mut reached: Vec<_> = names.into_iter().filter_map(|name| Some((name, connect(name, mount)?))).collect();
+    let prefix = prefix(&mount.device);
+    let all_names = all_names();
+    let names = all_names.iter().filter(|name| name.starts_with(&prefix)).map(String::as_bytes);
+    let mut reached: Vec<_> = names.filter_map(|name| Some((name, connect(name, mount.owner)?))).collect();
     match reached.len() {
         0 | 1 => Some(reached.pop()?.1),
-        _ => connect(still_serving(reached)?, mount),
+        _ => connect(still_serving(reached)?, mount.owner),
     }
 }
 
 /// The first to answer, or else one that has not hung up.
 fn still_serving(mut reached: Vec<(&[u8], UnixStream)>) -> Option<&[u8]> {
-    // Every release knows this request.
     reached.retain(|(_, stream)| stream.set_read_timeout(Some(PATIENCE)).and(send(stream, &Request::Stats)).is_ok());
     while reached.len() > 1 {
         let mut awaited: Vec<_> = reached.iter().map(|(_, stream)| PollFd::new(stream, PollFlags::IN)).collect();

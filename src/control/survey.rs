@@ -21,7 +21,6 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A file counts once, however many links lead to it.
 #[derive(Clone, Copy, Default, Deserialize, Serialize)]
-#[serde(default)]
 pub struct Tally {
     pub files: u64,
     pub bytes: u64,
@@ -32,7 +31,6 @@ pub struct Tally {
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
-#[serde(default)]
 pub struct Findings {
     pub total: Tally,
     pub failed_paths: u64,

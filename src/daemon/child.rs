@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::exec::{Launch, Role};
 use super::link::Link;
-use super::state::{MountState, Origin};
+use super::state::{Origin, State};
 
 /// A worker that has been exiting for this long has a thread that waits in the kernel, and will run no more of ours.
 const EXIT_PATIENCE: Duration = Duration::from_millis(150);
@@ -48,14 +48,15 @@ fn with_huge_pages(theirs: Option<OsString>) -> OsString {
 }
 
 impl Child {
-    pub fn spawn(binary: BorrowedFd, state: &MountState, briefing: Briefing) -> anyhow::Result<Self> {
+    pub fn spawn(binary: BorrowedFd, state: &State, briefing: Briefing) -> anyhow::Result<Self> {
         let (link, theirs) = Link::pair()?;
+        let mountpoint = &state.first().plan.mountpoint;
         let given = (state, briefing, theirs);
         let mut launch = Launch::new(binary, Role::Worker, &given)?;
-        launch.command.arg0("warmfs").arg([OsStr::new("worker for"), &state.plan.mountpoint].join(OsStr::new(" ")));
+        launch.command.arg0("warmfs").arg([OsStr::new("worker for"), mountpoint].join(OsStr::new(" ")));
         launch.command.env("GLIBC_TUNABLES", with_huge_pages(std::env::var_os("GLIBC_TUNABLES")));
         if state.origin == Origin::Own {
-            keep_out_of(Path::new(&state.plan.mountpoint), &mut launch);
+            keep_out_of(Path::new(mountpoint), &mut launch);
         }
         Ok(Self::new(launch.spawn().context("cannot start the worker")?, link))
     }

@@ -20,23 +20,39 @@ pub enum Side {
 /// The command that is waiting for the daemon.
 pub struct Parent(PipeWriter);
 
+/// Those above standard error.
+pub fn open_descriptors() -> Vec<RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let mut numbers: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    // SAFETY: the kernel checks the number. The one that listed them is closed by now.
+    numbers.retain(|number| *number > 2 && unsafe { libc::fcntl(*number, libc::F_GETFD) } >= 0);
+    numbers
+}
+
+/// # Safety
+/// None of them may be used again.
+pub unsafe fn close(numbers: &[RawFd]) {
+    for number in numbers {
+        // SAFETY: the caller's promise.
+        unsafe { libc::close(*number) };
+    }
+}
+
 /// Closes what the shell handed down: a pipe or a lock would stay open for as long as the mount.
 ///
 /// # Safety
 /// No descriptor above standard error may be used again, other than `kept`.
-pub unsafe fn close_inherited(kept: Option<RawFd>) {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let numbers: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for number in numbers.into_iter().filter(|number| *number > 2 && Some(*number) != kept) {
-        // SAFETY: the caller's promise. The one that listed them is closed already, which does no harm.
-        unsafe { libc::close(number) };
-    }
+pub unsafe fn close_inherited(kept: &[RawFd]) {
+    let mut numbers = open_descriptors();
+    numbers.retain(|number| !kept.contains(number));
+    // SAFETY: the caller's promise.
+    unsafe { close(&numbers) };
 }
 
 /// Must run before any thread is started, or any file but `kept` is opened.
 pub fn fork(kept: Option<RawFd>) -> anyhow::Result<Side> {
     // SAFETY: nothing in this process owns another descriptor above standard error yet.
-    unsafe { close_inherited(kept) };
+    unsafe { close_inherited(kept.as_slice()) };
     let (mut ready, announce) = std::io::pipe()?;
     // SAFETY: this is the only thread.
     let ForkResult::Parent { child } = unsafe { nix::unistd::fork() }.context("cannot start the daemon")? else {

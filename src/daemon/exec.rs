@@ -1,4 +1,4 @@
-//! Carrying state and descriptors through `exec`, to this binary or to a later release.
+//! Carrying state and descriptors through `exec`, to this binary or to the one of an upgrade.
 //!
 //! The state is JSON in a memfd, whose number is in a variable that names the new program's role. A descriptor in
 //! it is written as its number, and stays open through the `exec`.
@@ -9,9 +9,10 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
+use nix::unistd::ForkResult;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal};
@@ -19,9 +20,10 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::descriptors::memory_file;
+use crate::{logging, signals};
 
-/// Covers the state, the link's messages and the journal. A release must go on reading the layouts before its own.
-const LAYOUT: u32 = 1;
+/// Covers the state, the link's messages and the journal. Any change to them needs a new number.
+const LAYOUT: u32 = 2;
 
 #[derive(Clone, Copy)]
 pub enum Role {
@@ -99,6 +101,21 @@ pub fn die_with(parent: Pid) -> io::Result<()> {
     if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
 }
 
+/// Runs `body` in a child. This process must have no other thread.
+pub fn fork(body: impl FnOnce() -> anyhow::Result<ExitCode>) -> anyhow::Result<Pid> {
+    // SAFETY: this is the only thread.
+    match unsafe { nix::unistd::fork() }.context("cannot start a process")? {
+        ForkResult::Parent { child } => Pid::from_raw(child.as_raw()).context("a child has no pid"),
+        ForkResult::Child => {
+            let outcome = body().unwrap_or_else(logging::complain);
+            log::logger().flush();
+            // An `ExitCode` does not tell its number.
+            let code = (0..=u8::MAX).find(|code| ExitCode::from(*code) == outcome);
+            std::process::exit(code.map_or(1, i32::from))
+        }
+    }
+}
+
 /// A program that is about to be given some state.
 pub struct Launch<'a> {
     pub command: Command,
@@ -108,7 +125,8 @@ pub struct Launch<'a> {
 
 impl<'a> Launch<'a> {
     pub fn new(binary: BorrowedFd<'a>, role: Role, state: &'a impl Serialize) -> io::Result<Self> {
-        let (text, mut passed) = (serde_json::to_string(state), WRITTEN.take());
+        let text = serde_json::to_string(state);
+        let mut passed = WRITTEN.take();
         let mut file = memory_file("warmfs-state")?;
         file.write_all(format!("{LAYOUT}\n{}", text?).as_bytes())?;
         file.rewind()?;
@@ -132,8 +150,11 @@ impl<'a> Launch<'a> {
         self.spawn_independent()
     }
 
+    /// It gets our log file too, for the reason given at [`leave_open`](Self::leave_open).
     pub fn spawn_independent(mut self) -> io::Result<Pid> {
-        let passed = self.passed;
+        let mut passed = self.passed;
+        let log_file = logging::file();
+        passed.extend(log_file.as_ref().map(|file| file.as_raw_fd()));
         // SAFETY: these are plain system calls.
         unsafe { self.command.pre_exec(move || set_flags(&passed, FdFlags::empty())) };
         Ok(Pid::from_child(&self.command.spawn()?))
@@ -141,10 +162,11 @@ impl<'a> Launch<'a> {
 
     /// Becomes the program, or returns why not.
     pub fn exec(mut self) -> io::Error {
+        log::logger().flush();
         let error = set_flags(&self.passed, FdFlags::empty()).err().unwrap_or_else(|| self.command.exec());
         let _ = set_flags(&self.passed, FdFlags::CLOEXEC);
-        // SAFETY: `exec` has undone what Rust does at every start, and this does it again.
-        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        // `exec` has undone what Rust does at every start.
+        signals::ignore(nix::sys::signal::SIGPIPE);
         error
     }
 }
@@ -158,7 +180,10 @@ pub fn inherited<T: DeserializeOwned>(role: Role) -> Option<anyhow::Result<T>> {
         let mut text = String::new();
         File::from(claim(number.parse()?)?).read_to_string(&mut text)?;
         let (layout, state) = text.split_once('\n').unwrap_or_default();
-        ensure!(layout.parse() == Ok(LAYOUT), "it has layout {layout}, which this release does not know");
+        ensure!(
+            layout.parse() == Ok(LAYOUT),
+            "it has layout {layout}, and this release {LAYOUT}; unmount, and mount again"
+        );
         Ok(serde_json::from_str(state)?)
     };
     Some(read().context("cannot take over the mount's state"))

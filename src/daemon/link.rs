@@ -1,4 +1,4 @@
-//! The messages between a keeper and its worker. During an upgrade the two are of different releases.
+//! The messages between a keeper and its worker. During an upgrade the two are different binaries.
 
 use std::ffi::OsString;
 use std::io;
@@ -34,16 +34,19 @@ pub enum Order {
 /// From the worker.
 #[derive(Deserialize, Serialize)]
 pub enum Report {
-    Ready(Terms),
+    /// For each mount that is still there.
+    Ready(Vec<Option<Terms>>),
     /// Its last words.
     Failed(String),
     /// Carries the descriptor.
     Hold {
         call: u64,
+        mount: usize,
         id: u64,
     },
     Release {
         call: u64,
+        mount: usize,
         id: u64,
     },
     /// Carries the file of a running one.
@@ -67,6 +70,12 @@ impl AsFd for Link {
     }
 }
 
+impl From<OwnedFd> for Link {
+    fn from(socket: OwnedFd) -> Self {
+        Self(Fd(socket))
+    }
+}
+
 impl Link {
     pub fn pair() -> io::Result<(Self, Self)> {
         let (one, other) = socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
@@ -86,7 +95,7 @@ impl Link {
         let _ = self.send_with(message, &[]);
     }
 
-    /// `None` once the other side has gone. What a later release sends and we do not know is skipped.
+    /// `None` once the other side has gone. A message that is no `T` comes as `None`.
     pub fn receive<T: DeserializeOwned>(&self) -> Option<(Option<T>, Vec<OwnedFd>)> {
         let mut buffer = vec![0; MAX_MESSAGE];
         let (length, descriptors) = match descriptors::receive(self.as_fd(), &mut buffer) {

@@ -2,7 +2,7 @@
 //!
 //! A mount is two processes. The keeper holds the connection to the kernel and all that must outlast a crash, and
 //! is the one that users, systemd and signals see. The worker answers requests, and can be replaced at any moment.
-//! `mount` and `run` differ only in how the keeper comes by its connection.
+//! `mount` and `run` differ only in how the keeper comes by its connections: a run has one for each directory.
 
 mod assemble;
 mod child;
@@ -11,13 +11,13 @@ mod exec;
 mod keeper;
 pub mod link;
 mod mount;
-mod namespace;
-mod relay;
+mod mountpoint;
 mod remote;
 mod run;
 mod settings;
 mod state;
 mod sweeper;
+mod unmounted;
 mod upgrade;
 mod worker;
 
@@ -26,8 +26,9 @@ use std::process::ExitCode;
 pub use exec::own_binary;
 use exec::{Role, inherited};
 pub use mount::mount;
-pub use run::run;
+pub use run::Run;
 pub use settings::{Parse, Plan, Settings};
+pub use unmounted::Unmounted;
 
 /// Goes on as one of a mount's processes, if a keeper has started this one.
 pub fn resume(parse: Parse) -> Option<anyhow::Result<ExitCode>> {

@@ -1,27 +1,21 @@
 //! `warmfs mount`: getting a connection to the kernel for a mount point, and becoming its keeper.
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
 use super::detach::{self, Side};
 use super::keeper::{Events, Keeper, Ties};
-use super::state::{Attachment, MountState, Origin};
-use super::{Parse, Plan, Settings, sweeper};
+use super::mountpoint::claim;
+use super::settings::{Parse, Plan, Settings};
+use super::state::{Attachment, MountState, Origin, State};
+use super::sweeper;
 use crate::control::Connection;
 use crate::fuse::device::{self, KernelOption};
 use crate::fuse::mounts::{Mount, WhenBusy, resolve};
 use crate::fuse::sees_one_user;
 use crate::logging;
-
-/// Any user can take the name of the lock, so the wait for it is bounded.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Mounts, and serves until the mount ends. Unless in the foreground, this process returns once it answers.
 pub fn mount(plan: Plan, foreground: bool, parse: Parse) -> anyhow::Result<ExitCode> {
@@ -51,8 +45,9 @@ fn serve_descriptor(mut plan: Plan, device: OwnedFd, parse: Parse) -> anyhow::Re
     plan.flags.push("--allow-other".into());
     parse(&plan)?.open_log()?;
     let device_number = device::device_number(&device);
-    let attachment = Attachment { origin: Origin::Foreign, device, device_number, maps_owners: sees_one_user() };
-    Keeper::new(MountState::new(plan, source, attachment)?, Ties::default(), parse, Events::new()?)
+    let attachment = Attachment { device, device_number, maps_owners: sees_one_user() };
+    let mount = MountState::new(plan, &Origin::Foreign, &source, attachment)?;
+    Keeper::new(State::new(Origin::Foreign, vec![mount]), Ties::default(), parse, Events::new()?)
 }
 
 fn mount_on_directory(plan: Plan, mut settings: Settings, parse: Parse) -> anyhow::Result<Keeper> {
@@ -76,38 +71,11 @@ fn mount_on_directory(plan: Plan, mut settings: Settings, parse: Parse) -> anyho
     let device = settings.mount_options().mount()?;
     let mount = Mount::at(&settings.mountpoint)?.context("the new mount is missing from /proc/self/mountinfo")?;
     let device_number = Some(mount.device.clone());
-    let attachment = Attachment { origin: Origin::Own, device, device_number, maps_owners: sees_one_user() };
+    let attachment = Attachment { device, device_number, maps_owners: sees_one_user() };
     let ties = Ties { watched, ..Ties::default() };
-    let keeper = MountState::new(plan, source, attachment).and_then(|state| Keeper::new(state, ties, parse, events));
+    let keeper = MountState::new(plan, &Origin::Own, &source, attachment)
+        .and_then(|state| Keeper::new(State::new(Origin::Own, vec![state]), ties, parse, events));
     keeper.inspect_err(|_| drop(mount.unmount(WhenBusy::Abort)))
-}
-
-/// Clears dead mounts away, and refuses a live one. While the result is held, no other command mounts there.
-pub(super) fn claim(mountpoint: &Path) -> anyhow::Result<Option<UnixDatagram>> {
-    // A lock on the directory itself would be covered by the first mount.
-    let namespace = std::fs::metadata("/proc/self/ns/mnt").map_or(0, |link| link.ino());
-    let name = format!("warmfs-mounting/{namespace}/{}", blake3::hash(mountpoint.as_os_str().as_encoded_bytes()));
-    let (address, began) = (SocketAddr::from_abstract_name(name)?, Instant::now());
-    let lock = loop {
-        match UnixDatagram::bind_addr(&address) {
-            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse && began.elapsed() < LOCK_PATIENCE => {
-                std::thread::sleep(Duration::from_millis(2));
-            }
-            bound => break bound.ok(),
-        }
-    };
-    while let Some(mount) = Mount::at(mountpoint)? {
-        let is_dead = !answers(&mount) && mount.is_dead();
-        ensure!(is_dead, "{} is already mounted; run `warmfs unmount` on it first", mountpoint.display());
-        mount.unmount(WhenBusy::Detach)?;
-    }
-    Ok(lock)
-}
-
-/// The mount itself would hang with its source, and pass on the error of one that has died.
-fn answers(mount: &Mount) -> bool {
-    let connection = Connection::over_socket(mount).ok().flatten();
-    connection.is_some_and(|connection| connection.with_patience(LOCK_PATIENCE).and_then(Connection::stats).is_ok())
 }
 
 fn warn_of_hidden_entries(settings: &Settings) {

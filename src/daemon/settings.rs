@@ -1,9 +1,7 @@
 //! What a mount is asked to be, and the checks that need the filesystem.
 
 use std::ffi::OsString;
-use std::fs::OpenOptions;
 use std::num::NonZeroU64;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,14 +11,15 @@ use serde_json::json;
 
 use crate::cache::disk::Limits;
 use crate::cache::policy::Eviction;
-use crate::control::Description;
+use crate::control::{Description, RunDetails};
 use crate::fuse::device::{self, KernelOption};
 use crate::fuse::mounts::resolve;
 use crate::logging;
 use crate::readahead::ReadAheadMode;
 use crate::source::Source;
+use crate::stats;
 
-/// What a mount was asked to be, in the form that every release understands: its command line.
+/// What a mount was asked to be, in the form that passes between its processes: its command line.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Plan {
     pub source: OsString,
@@ -128,9 +127,8 @@ impl Settings {
 
     pub(super) fn open_log(&self) -> anyhow::Result<()> {
         if let Some(path) = &self.log_file {
-            let file =
-                OpenOptions::new().append(true).create(true).mode(0o600).custom_flags(libc::O_NONBLOCK).open(path);
-            logging::to_file(file.with_context(|| format!("cannot use the log file {}", path.display()))?);
+            let file = logging::open(path).with_context(|| format!("cannot use the log file {}", path.display()))?;
+            logging::to_file(file);
         }
         Ok(())
     }
@@ -146,7 +144,7 @@ impl Settings {
         }
     }
 
-    pub(super) fn describe(&self) -> Description {
+    pub(super) fn describe(&self, run: Option<&RunDetails>) -> Description {
         let without_password = |mut url: crate::cache::http::Url| {
             let _ = (url.set_username(""), url.set_password(None));
             url.to_string()
@@ -159,15 +157,22 @@ impl Settings {
             remote: self.remote.clone().map(without_password),
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
+            run: run.cloned(),
         }
     }
 
+    pub(super) fn flags_in_force(&self, run: Option<&RunDetails>) -> stats::Flags {
+        serde_json::from_value(self.for_trace(run)).unwrap_or_default()
+    }
+
     /// What `warmfs report` needs to know of the mount.
-    pub(super) fn for_trace(&self, source: &Source) -> serde_json::Value {
+    pub(super) fn for_trace(&self, run: Option<&RunDetails>) -> serde_json::Value {
         json!({
-            "source": source.path().to_string_lossy(),
+            "source": self.source.to_string_lossy(),
             "mountpoint": self.mountpoint.to_string_lossy(),
             "immutable": self.immutable,
+            "trust_listings": self.trust_listings,
+            "lookahead": run.is_some_and(|run| run.lookahead),
             "ttl_s": self.ttl.as_secs_f64(),
             "memory_size": self.memory_size,
             "disk_size": self.limits.size,

@@ -13,7 +13,7 @@ use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use super::exec::{Fd, Launch, Role, own_binary};
-use super::mount::claim;
+use super::mountpoint::claim;
 
 /// A mount that answers for this long after our keeper has gone is somebody else's.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -17,9 +17,11 @@ use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
+use super::assemble::Caches;
+use super::child;
 use super::exec::{Fd, Launch, Role};
-use super::state::{MountState, Origin};
-use super::{Parse, Plan, assemble, child};
+use super::settings::{Parse, Plan};
+use super::state::{Origin, State};
 use crate::control::{self, Reply};
 use crate::descriptors::memory_file;
 use crate::fs::Handover;
@@ -32,25 +34,53 @@ const KEEPER_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize, Serialize)]
 pub struct Trial {
+    origin: Origin,
+    mounts: Vec<TrialMount>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct TrialMount {
     old: Plan,
     new: Plan,
-    origin: Origin,
     source_root: Fd,
     table: Fd,
+}
+
+impl Trial {
+    fn new(state: &State, plans: &[Plan]) -> std::io::Result<Self> {
+        let mut mounts = Vec::new();
+        for (mount, new) in state.mounts.iter().zip(plans) {
+            mounts.push(TrialMount {
+                old: mount.plan.clone(),
+                new: new.clone(),
+                source_root: Fd(mount.source_root.0.try_clone()?),
+                table: Fd(mount.table.0.try_clone()?),
+            });
+        }
+        Ok(Self { origin: state.origin.clone(), mounts })
+    }
 }
 
 /// What the new binary does to find out whether it can take over. It must leave the mount's state alone.
 pub fn try_out(trial: Trial, parse: Parse) -> anyhow::Result<ExitCode> {
     logging::set_starting(true);
-    let settings = parse(&trial.new)?;
-    settings.check_upgrade_from(&parse(&trial.old)?)?;
-    if trial.origin == Origin::Own {
-        settings.check_own_files()?;
+    let mut caches = None;
+    for mount in trial.mounts {
+        let settings = parse(&mount.new)?;
+        settings.check_upgrade_from(&parse(&mount.old)?)?;
+        if trial.origin == Origin::Own {
+            settings.check_own_files()?;
+        }
+        settings.open_log()?;
+        Table::check(&mount.table.0)?;
+        let source = Arc::new(Source::from_root(mount.source_root.0, settings.source.clone())?);
+        let caches = match &caches {
+            Some(caches) => caches,
+            None => &*caches.insert(Caches::open(&settings, true)?),
+        };
+        // Dropping it could wait for the source.
+        std::mem::forget(caches.filesystem(&settings, &source, Handover::without_keeper()?)?);
     }
-    settings.open_log()?;
-    Table::check(&trial.table.0)?;
-    let source = Arc::new(Source::from_root(trial.source_root.0, settings.source.clone())?);
-    let _filesystem = assemble::filesystem(&settings, &source, Handover::without_keeper()?, true)?;
     // At once, without waiting for the threads that it has started.
     std::process::exit(0)
 }
@@ -91,26 +121,26 @@ impl Client {
 pub struct Upgrade {
     pub stage: Stage,
     pub client: Client,
-    /// Whichever binary and plan are not in use: first the new ones, then the old.
-    other: (OwnedFd, Plan),
+    /// Whichever binary and plans are not in use: first the new ones, then the old.
+    other: (OwnedFd, Vec<Plan>),
     trial_output: File,
     began: Instant,
 }
 
 impl Upgrade {
     /// Starts the trial, or tells the client why not.
-    pub fn begin(state: &MountState, client: Client, binary: OwnedFd, flags: Vec<OsString>) -> Option<Self> {
-        let mut plan = state.plan.clone();
-        // So that a mount which is upgraded for years keeps a short command line.
-        plan.flags.retain(|flag| !flags.contains(flag));
-        plan.flags.extend(flags);
+    pub fn begin(state: &State, client: Client, binary: OwnedFd, flags: Vec<OsString>) -> Option<Self> {
+        let mut plans: Vec<_> = state.mounts.iter().map(|mount| mount.plan.clone()).collect();
+        for plan in &mut plans {
+            // So that a mount which is upgraded for years keeps a short command line.
+            plan.flags.retain(|flag| !flags.contains(flag));
+            plan.flags.extend(flags.iter().cloned());
+        }
         let start = || -> std::io::Result<_> {
-            let [source_root, table] = [&state.source_root, &state.table].map(|kept| kept.0.try_clone().map(Fd));
-            let (old, new, origin) = (state.plan.clone(), plan.clone(), state.origin);
-            let trial = Trial { old, new, origin, source_root: source_root?, table: table? };
-            let (output, mut launch) =
-                (memory_file("warmfs-trial")?, Launch::new(binary.as_fd(), Role::Trial, &trial)?);
-            launch.leave_open(state.held.values().chain(state.trace.as_ref().map(|(_, file)| file)));
+            let trial = Trial::new(state, &plans)?;
+            let output = memory_file("warmfs-trial")?;
+            let mut launch = Launch::new(binary.as_fd(), Role::Trial, &trial)?;
+            launch.leave_open(state.held().chain(state.trace.as_ref().map(|(_, file)| file)));
             launch.command.arg0("warmfs").arg("trial of an upgrade").stderr(output.try_clone()?);
             Ok((launch.spawn()?, output))
         };
@@ -118,7 +148,7 @@ impl Upgrade {
             Ok((pid, trial_output)) => Some(Self {
                 stage: Stage::Trying(pid),
                 client,
-                other: (binary, plan),
+                other: (binary, plans),
                 trial_output,
                 began: Instant::now(),
             }),
@@ -130,7 +160,8 @@ impl Upgrade {
     }
 
     pub fn note_serving(&mut self) {
-        (self.stage, self.began) = (Stage::Serving, Instant::now());
+        self.stage = Stage::Serving;
+        self.began = Instant::now();
     }
 
     /// Whether the keeper has waited long enough for its own turn.
@@ -159,9 +190,11 @@ impl Upgrade {
         Ok(())
     }
 
-    /// Puts the new binary and plan in use, or the old ones back.
-    pub fn swap(&mut self, binary: &mut OwnedFd, plan: &mut Plan) {
+    /// Puts the new binary and plans in use, or the old ones back.
+    pub fn swap(&mut self, binary: &mut OwnedFd, state: &mut State) {
         std::mem::swap(binary, &mut self.other.0);
-        std::mem::swap(plan, &mut self.other.1);
+        for (mount, plan) in state.mounts.iter_mut().zip(&mut self.other.1) {
+            std::mem::swap(&mut mount.plan, plan);
+        }
     }
 }

@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,6 @@ use super::owners::Owners;
 use super::passthrough::Passthrough;
 use super::terms::Terms;
 use super::threads;
-use super::users::Users;
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::table::Table;
 use crate::fs::{Fs, HandleId, Kernel, NodeId};
@@ -42,8 +42,11 @@ pub struct Connection<'a> {
     /// Whether the kernel still waits for the answer to its INIT.
     pub is_new: bool,
     pub journal: Journal,
-    pub users: Users,
     pub table: Arc<Table>,
+    /// They share its threads.
+    pub mounts_in_process: usize,
+    /// The run's other directories that are mounted below this one, relative to its root.
+    pub inner_mounts: Vec<PathBuf>,
 }
 
 /// A connection whose requests are being answered.
@@ -52,6 +55,8 @@ pub struct Session {
     device: Arc<OwnedFd>,
     /// The number of the descriptor that fuser reads and writes.
     channel: i32,
+    /// Until its threads are started.
+    unstarted: Option<fuser::Session<Adapter>>,
 }
 
 /// Makes the descriptor `number` another name for `file`.
@@ -64,35 +69,31 @@ fn redirect(number: i32, file: BorrowedFd) -> io::Result<()> {
 }
 
 impl Session {
-    /// Calls `joined`, then answers requests on other threads, and calls `ended` once the mount is gone. No other
-    /// worker may be running.
-    pub fn start(
-        fs: &Arc<Fs>,
-        connection: Connection,
-        ioctl: Ioctl,
-        joined: impl FnOnce(),
-        ended: impl FnOnce(io::Result<()>) + Send + 'static,
-    ) -> io::Result<Self> {
-        let Connection { device, init, terms, is_new, journal, users, table } = connection;
-        let (device, read_only) = (Arc::new(device), fs.config().read_only);
+    /// Reads no request yet. No other worker may be running.
+    pub fn join(fs: &Arc<Fs>, connection: Connection, ioctl: Ioctl) -> io::Result<Self> {
+        let Connection { device, init, terms, is_new, journal, table, mounts_in_process, inner_mounts } = connection;
+        let device = Arc::new(device);
+        let read_only = fs.config().read_only;
         let passthrough = fs.config().passthrough.then(|| Passthrough::new(table, device.clone()));
         let owners = terms.maps_owners.then(|| Owners::of_this_process(read_only));
         let context = Context { fs: fs.clone(), passthrough, owners };
-        let dispatcher = Dispatcher::new(context, journal, (!read_only).then_some(users), init.can_resend());
+        let dispatcher = Dispatcher::new(context, journal, None, init.can_resend());
 
-        // fuser insists on an INIT, so it gets the kernel's through a socket, which then becomes the device.
+        // fuser needs an INIT, so it gets the kernel's through a socket, which then becomes the device.
         let (ours, theirs) = UnixDatagram::pair()?;
         let channel = theirs.as_raw_fd();
         ours.send(&init.0)?;
         super::buffers::prepare(read_only);
         let mut config = fuser::Config::default();
-        config.n_threads = Some(threads::count()).inspect(|count| crate::fetch::set_request_threads(*count));
+        let thread_count = threads::count(mounts_in_process);
+        config.n_threads = Some(thread_count);
+        crate::fetch::set_request_threads(thread_count);
         // The kernel keeps other users out, unless the mount lets them in.
         let adapter = Adapter::new(dispatcher, terms, ioctl);
         let session = fuser::Session::from_fd(adapter, theirs.into(), SessionACL::All, config)?;
         redirect(channel, device.as_fd())?;
 
-        let this = Self { dispatcher, device, channel };
+        let this = Self { dispatcher, device, channel, unstarted: None };
         if is_new {
             this.relay(&ours)?;
         } else if dispatcher.can_resend {
@@ -100,10 +101,15 @@ impl Session {
         } else {
             this.answer_lost();
         }
-        fs.context().kernel.attach(Box::new(session.notifier()));
-        joined();
-        thread::Builder::new().name("session".into()).spawn(move || ended(session.run()))?;
-        Ok(this)
+        let caches = KernelCaches { notifier: session.notifier(), fs: Arc::downgrade(fs), inner_mounts };
+        fs.context().kernel.attach(Box::new(caches));
+        Ok(Self { unstarted: Some(session), ..this })
+    }
+
+    /// Answers requests on other threads, and calls `ended` once the mount is gone.
+    pub fn start(&mut self, ended: impl FnOnce(io::Result<()>) + Send + 'static) -> io::Result<()> {
+        let Some(session) = self.unstarted.take() else { return Ok(()) };
+        thread::Builder::new().name("session".into()).spawn(move || ended(session.run())).map(drop)
     }
 
     /// Passes on the replies that fuser has written to a socket in place of the device.
@@ -146,66 +152,99 @@ impl Session {
         }
     }
 
-    /// Comes to a point at which this process can exit and fail no request. On an error, it serves on.
-    pub fn retire(&self) -> anyhow::Result<()> {
-        let Dispatcher { journal, gate, can_resend, .. } = self.dispatcher;
+    /// Comes to a point at which this process can exit and fail no request. On an error, they all serve on.
+    pub fn retire_all(sessions: &[&Self]) -> anyhow::Result<()> {
+        let can_resend = sessions.iter().all(|session| session.dispatcher.can_resend);
         let is_awaited = |effect| !can_resend || effect != Effect::LockWait;
         let would_fail = |effect| !can_resend || effect == Effect::Change;
+        let running = || sessions.iter().flat_map(|session| session.dispatcher.journal.running());
+        let set_gates = |position| {
+            for session in sessions {
+                session.dispatcher.gate.set(position);
+            }
+        };
         for _ in 0..RETIRE_ROUNDS {
-            gate.set(Position::Closing);
+            set_gates(Position::Closing);
             let deadline = Instant::now() + RETIRE_ROUND;
             while Instant::now() < deadline {
                 thread::sleep(Duration::from_millis(1));
-                if journal.running().any(is_awaited) {
+                if running().any(is_awaited) {
                     continue;
                 }
-                gate.set(Position::Shut);
-                if !journal.running().any(would_fail) && (*can_resend || self.stop_reading()) {
+                set_gates(Position::Shut);
+                if !running().any(would_fail) && (can_resend || Self::stop_reading(sessions)) {
                     return Ok(());
                 }
-                gate.set(Position::Closing);
+                set_gates(Position::Closing);
             }
-            gate.set(Position::Shut);
-            if *can_resend && !journal.running().any(would_fail) {
+            set_gates(Position::Shut);
+            if can_resend && !running().any(would_fail) {
                 return Ok(());
             }
             // What is running may be waiting for a request that we have not read.
-            gate.set(Position::Open);
+            set_gates(Position::Open);
             threads::wake();
             thread::sleep(RETIRE_ROUND / 10);
         }
-        if !can_resend && journal.running().any(|effect| effect == Effect::LockWait) {
+        if !can_resend && running().any(|effect| effect == Effect::LockWait) {
             bail!("a process is waiting for a lock, which only Linux 6.9 can carry over; try again when it has it");
         }
         bail!("a request has been waiting for the source for over {RETIRE_ROUNDS} s; try again when that answers")
     }
 
     /// Moves the idle threads from the device to a silent socket. False if one of them may have got a request first.
-    fn stop_reading(&self) -> bool {
-        let divert = || {
-            let (ours, theirs) = UnixDatagram::pair()?;
-            redirect(self.channel, theirs.as_fd())?;
+    fn stop_reading(sessions: &[&Self]) -> bool {
+        let divert = || -> io::Result<bool> {
+            let sockets = sessions.iter().map(|_| UnixDatagram::pair()).collect::<io::Result<Vec<_>>>()?;
+            for (session, (_, theirs)) in sessions.iter().zip(&sockets) {
+                redirect(session.channel, theirs.as_fd())?;
+            }
             threads::wake();
             let have_moved = threads::fall_asleep_within(RETIRE_ROUND);
-            redirect(self.channel, self.device.as_fd())?;
-            self.relay(&ours).map(|()| have_moved)
+            for session in sessions {
+                redirect(session.channel, session.device.as_fd())?;
+            }
+            for (session, (ours, _)) in sessions.iter().zip(&sockets) {
+                session.relay(ours)?;
+            }
+            Ok(have_moved)
         };
-        divert().unwrap_or(false) && self.dispatcher.journal.running().next().is_none()
+        divert().unwrap_or(false)
+            && sessions.iter().all(|session| session.dispatcher.journal.running().next().is_none())
+    }
+}
+
+struct KernelCaches {
+    notifier: Notifier,
+    fs: Weak<Fs>,
+    inner_mounts: Vec<PathBuf>,
+}
+
+impl KernelCaches {
+    fn leads_to_inner_mount(&self, parent: NodeId, name: &OsStr) -> bool {
+        if !self.inner_mounts.iter().any(|mount| mount.iter().any(|component| component == name)) {
+            return false;
+        }
+        let path = self.fs.upgrade().and_then(|fs| fs.path_of(parent, Some(name)));
+        path.is_none_or(|path| self.inner_mounts.iter().any(|mount| mount.starts_with(&path)))
     }
 }
 
 /// A notification fails only if the kernel has forgotten the node or the mount, which is just as good.
-impl Kernel for Notifier {
+impl Kernel for KernelCaches {
     fn expire_attrs(&self, node: NodeId) {
-        let _ = self.inval_inode(INodeNo(node.0), -1, 0);
+        let _ = self.notifier.inval_inode(INodeNo(node.0), -1, 0);
     }
 
     fn drop_pages(&self, node: NodeId) {
-        let _ = self.inval_inode(INodeNo(node.0), 0, 0);
+        let _ = self.notifier.inval_inode(INodeNo(node.0), 0, 0);
     }
 
     fn forget_name(&self, parent: NodeId, name: &OsStr) {
-        let _ = self.inval_entry(INodeNo(parent.0), name);
+        // The kernel detaches whatever is mounted at or below a name that it forgets.
+        if !self.leads_to_inner_mount(parent, name) {
+            let _ = self.notifier.inval_entry(INodeNo(parent.0), name);
+        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! The threads on which fuser reads requests.
 
-use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,12 +11,14 @@ const COST: u64 = 19 << 20;
 /// Long enough for a thread to get a lock that it sleeps on.
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// More than the cores, since a disk hit waits for the disk on its thread.
-pub fn count() -> usize {
+/// For each of this many mounts. More than the cores, since a disk hit waits for the disk on its thread.
+pub fn count(mounts: usize) -> usize {
     let wanted = thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 256));
-    let wanted = wanted.min(crate::limits::max_threads() / 4);
     let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
-    memory.map_or(wanted, |bytes| ((bytes / 4 / COST) as usize).clamp(2, wanted))
+    let fit_in_memory = memory.map_or(usize::MAX, |bytes| (bytes / COST) as usize);
+    // The rest is for fetches and their buffers.
+    let allowed = fit_in_memory.min(crate::limits::max_threads()) / 4;
+    (allowed / mounts).clamp(2, wanted)
 }
 
 /// Each with its state, as /proc spells it.
@@ -32,11 +33,11 @@ fn all() -> impl Iterator<Item = (Task, char)> {
 /// Has each that waits in `read` call it again, on whatever its descriptor now is.
 pub fn wake() {
     static HANDLER: std::sync::Once = std::sync::Once::new();
-    HANDLER.call_once(|| drop(signal_hook::flag::register(libc::SIGURG, Arc::default())));
+    HANDLER.call_once(|| drop(crate::signals::make_harmless(libc::SIGURG)));
     for (thread, _) in all() {
         // /proc may number it as an outer PID namespace does.
         let tid = thread.status().ok().and_then(|status| status.nspid?.pop()).unwrap_or(thread.tid);
-        // SAFETY: the signal's handler sets a flag.
+        // SAFETY: the signal's handler does nothing.
         unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), tid, libc::SIGURG) };
     }
 }

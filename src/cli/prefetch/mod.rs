@@ -13,14 +13,14 @@ use anyhow::{Context, bail};
 use clap::error::ErrorKind;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::control::{Connection, Reply, Request};
-use crate::fuse::mounts::Mount;
+use super::target::{CacheFlags, Runs, Target};
+use crate::control::{Reply, Request};
 use crate::readahead::Progress;
 use crate::text::size;
 
 type Paths = Box<dyn Iterator<Item = PathBuf> + Send>;
 
-/// Fill the disk and the remote for paths in a mount
+/// Fill the disk and the remote for some paths
 ///
 /// Returns when they are stored. Goes on past a file that fails, and then exits 1, as it does when a
 /// PUT failed or some data fitted in no tier.
@@ -29,7 +29,7 @@ type Paths = Box<dyn Iterator<Item = PathBuf> + Send>;
     after_help = "Examples:\n  warmfs prefetch /mnt/imagenet/train\n  warmfs prefetch /mnt/imagenet --files-from train.txt"
 )]
 pub struct Args {
-    /// Files or directories in a mount
+    /// Files or directories in a mount or a run, or directories that `warmfs run` is given
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Only the files in this list, one a line, relative to the one PATH; - is standard input
@@ -44,10 +44,12 @@ pub struct Args {
     /// How many blocks to fetch at once
     #[arg(short, long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: u16,
+    #[command(flatten)]
+    cache: CacheFlags,
 }
 
 impl Args {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
         if self.files_from.is_some() && self.paths.len() > 1 {
             clap::Error::raw(
                 ErrorKind::ArgumentConflict,
@@ -56,9 +58,11 @@ impl Args {
             .exit();
         }
         super::exit_on_interrupt()?;
-        let (mut is_complete, (report, list_errors)) = (true, mpsc::channel());
-        for (mount, tops) in Connection::locate_all(&self.paths)? {
-            is_complete &= prefetch(mount, self.select(tops, report.clone())?, self.jobs.into(), self.pin)?;
+        let mut is_complete = true;
+        let (report, list_errors) = mpsc::channel();
+        for target in self.cache.locate(matches, &self.paths, Runs::Latest)? {
+            let paths = self.select(target.paths.clone(), report.clone())?;
+            is_complete &= prefetch(&target, paths, self.jobs.into(), self.pin)?;
         }
         if let Ok(error) = list_errors.try_recv() {
             return Err(error);
@@ -104,8 +108,10 @@ fn without_stray_spaces<'a>(line: &'a Path, directory: &Path) -> &'a Path {
 }
 
 /// False if something is not stored.
-fn prefetch(mount: Mount, paths: Paths, jobs: usize, pins: bool) -> anyhow::Result<bool> {
-    let (began, mut connection) = (Instant::now(), Connection::open(mount)?);
+fn prefetch(target: &Target, paths: Paths, jobs: usize, pins: bool) -> anyhow::Result<bool> {
+    let began = Instant::now();
+    let mut daemon = target.connect()?;
+    let connection = &mut daemon.connection;
     connection.send(&if pins { Request::Pin { jobs } } else { Request::Prefetch { jobs } })?;
     connection.send_paths(paths)?;
     let style = ProgressStyle::with_template("{wide_bar} {msg}, {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")?;
@@ -161,6 +167,10 @@ fn summary(done: &Progress, seconds: f64) -> String {
         (done.failed_puts, format!("{} to the remote failed", counted(done.failed_puts, "PUT"))),
         (done.failed_paths, format!("{} failed", counted(done.failed_paths, "path"))),
     ];
-    shortfalls.iter().filter(|(count, _)| *count > 0).for_each(|(_, line)| text += &format!("{line}\n"));
+    for (count, line) in shortfalls {
+        if count > 0 {
+            text += &format!("{line}\n");
+        }
+    }
     text
 }

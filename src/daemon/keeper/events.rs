@@ -1,24 +1,27 @@
 //! All that the keeper waits for, in one place. It never waits for the source, the caches or the mount.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{SigHandler, SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions};
 
 use crate::daemon::child::Child;
 use crate::daemon::exec::Fd;
 use crate::daemon::link::{Link, Order, Report};
-use crate::daemon::state::MountState;
-use crate::{control, fuse};
+use crate::daemon::state::State;
+use crate::service::descriptor_limit;
+use crate::{control, signals};
 
 const TICK: Duration = Duration::from_millis(200);
+/// Descriptors that a job's open files may not take. Each new worker gets all those files, and needs its own besides.
+const RESERVED_DESCRIPTORS: u64 = 80;
+const RESERVED_PER_MOUNT: u64 = 16;
 
 pub enum Event {
     Report(Report, Vec<OwnedFd>),
@@ -26,13 +29,13 @@ pub enum Event {
     WorkerDied(ExitStatus),
     OtherChildEnded(Pid, ExitStatus),
     Signal(Signal),
-    /// The lifeline has something to read.
-    Lifeline,
+    /// One of the caller's sockets has something to read.
+    Socket,
     Tick,
 }
 
 pub struct Events {
-    signals: SignalFd,
+    signals: signals::Queue,
     queue: VecDeque<Event>,
     next_tick: Instant,
     /// Each descriptor that is being closed holds a reference.
@@ -49,19 +52,17 @@ struct Closing {
 impl Drop for Closing {
     fn drop(&mut self) {
         self.descriptor = None;
-        self.call.iter().for_each(|(call, link)| link.tell(&Order::Done { call: *call, is_ok: true }));
+        if let Some((call, link)) = &self.call {
+            link.tell(&Order::Done { call: *call, is_ok: true });
+        }
     }
 }
 
 impl Events {
     /// From here on signals wait for us. SIGXFSZ is among them only so that a write past the limit fails.
-    pub fn new() -> nix::Result<Self> {
+    pub fn new() -> std::io::Result<Self> {
         use Signal::*;
-        let heard = SigSet::from_iter([SIGINT, SIGTERM, SIGHUP, SIGXFSZ, SIGCHLD]);
-        heard.thread_block()?;
-        // SAFETY: it installs no handler. Were the signal ignored, children would leave no status.
-        unsafe { nix::sys::signal::signal(SIGCHLD, SigHandler::SigDfl) }?;
-        let signals = SignalFd::with_flags(&heard, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let signals = signals::Queue::new(&SigSet::from_iter([SIGINT, SIGTERM, SIGHUP, SIGXFSZ, SIGCHLD]))?;
         Ok(Self { signals, queue: VecDeque::new(), next_tick: Instant::now() + TICK, closing: Arc::default() })
     }
 
@@ -71,7 +72,7 @@ impl Events {
     }
 
     /// Meanwhile keeps what the worker asks us to keep.
-    pub fn next(&mut self, worker: &mut Child, state: &mut MountState, lifeline: Option<&Link>) -> Event {
+    pub fn next(&mut self, worker: &mut Child, state: &mut State, sockets: &[BorrowedFd]) -> Event {
         let mut is_link_open = true;
         loop {
             if let Some(event) = self.queue.pop_front() {
@@ -87,35 +88,40 @@ impl Events {
                 self.next_tick = Instant::now() + TICK;
                 worker.look_for_stuck_exit();
                 // The worker may be in no state to, and the next mount may get the device number.
-                if !fuse::is_connected(&state.device) {
-                    control::socket::close(&state.control_socket);
+                for mount in state.mounts.iter().filter(|mount| !mount.is_connected()) {
+                    control::socket::close(&mount.control_socket);
                 }
                 return Event::Tick;
             };
-            let sources =
-                [Some(self.signals.as_fd()), is_link_open.then(|| worker.link.as_fd()), lifeline.map(Link::as_fd)];
-            let mut polled: Vec<_> =
-                sources.iter().flatten().map(|source| PollFd::new(source, PollFlags::IN)).collect();
+            let mut polled = vec![PollFd::new(&self.signals, PollFlags::IN)];
+            polled.extend(sockets.iter().map(|socket| PollFd::new(socket, PollFlags::IN)));
+            if is_link_open {
+                polled.push(PollFd::new(&worker.link, PollFlags::IN));
+            }
             let _ = poll(&mut polled, Timespec::try_from(timeout).ok().as_ref());
-            let mut answers = polled.iter().map(|source| !source.revents().is_empty());
-            let [has_signal, has_report, has_word] =
-                sources.map(|source| source.is_some() && answers.next() == Some(true));
+            let is_ready: Vec<_> = polled.iter().map(|source| !source.revents().is_empty()).collect();
+            let has_signal = is_ready[0];
+            let has_message = is_ready[1..=sockets.len()].contains(&true);
+            let has_report = is_ready.get(1 + sockets.len()) == Some(&true);
             if has_report {
                 is_link_open = self.hear(worker, state);
             }
             if has_signal {
                 self.take_signals(worker);
             }
-            self.queue.extend(has_word.then_some(Event::Lifeline));
+            if has_message {
+                self.queue.push_back(Event::Socket);
+            }
         }
     }
 
     fn take_signals(&mut self, worker: &mut Child) {
-        while let Ok(Some(signal)) = self.signals.read_signal() {
-            let signal = Signal::try_from(signal.ssi_signo as i32).ok();
-            self.queue.extend(
-                signal.filter(|signal| ![Signal::SIGCHLD, Signal::SIGXFSZ].contains(signal)).map(Event::Signal),
-            );
+        while let Some(signal) = self.signals.take() {
+            if let Ok(signal @ (Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP)) =
+                Signal::try_from(signal.ssi_signo as i32)
+            {
+                self.queue.push_back(Event::Signal(signal));
+            }
         }
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             let status = ExitStatus::from_raw(status.as_raw());
@@ -128,23 +134,32 @@ impl Events {
     }
 
     /// False if the link is closed.
-    fn hear(&mut self, worker: &mut Child, state: &mut MountState) -> bool {
+    fn hear(&mut self, worker: &mut Child, state: &mut State) -> bool {
         let Some((report, mut descriptors)) = worker.link.receive() else { return false };
         match report {
-            Some(Report::Hold { call, id }) => {
-                let is_ok = !descriptors.is_empty();
-                let replaced = descriptors.pop().and_then(|descriptor| state.held.insert(id, Fd(descriptor)));
-                self.close(replaced, None);
+            Some(Report::Hold { call, mount, id }) => {
+                let has_room = has_room_to_hold(state);
+                let descriptor = descriptors.pop().map(Fd);
+                let (is_ok, unwanted) = match (descriptor, state.mounts.get_mut(mount)) {
+                    (Some(descriptor), Some(mount)) if has_room || mount.held.contains_key(&id) => {
+                        (true, mount.held.insert(id, descriptor))
+                    }
+                    (descriptor, _) => (false, descriptor),
+                };
+                self.close(unwanted, None);
                 worker.link.tell(&Order::Done { call, is_ok });
             }
-            Some(Report::Release { call, id }) => match worker.link.try_clone() {
-                Ok(link) => self.close(state.held.remove(&id), Some((call, link))),
-                // We are out of descriptors, which this will mend.
-                Err(_) => {
-                    state.held.remove(&id);
-                    worker.link.tell(&Order::Done { call, is_ok: true });
+            Some(Report::Release { call, mount, id }) => {
+                let released = state.mounts.get_mut(mount).and_then(|mount| mount.held.remove(&id));
+                match worker.link.try_clone() {
+                    Ok(link) => self.close(released, Some((call, link))),
+                    // We are out of descriptors, which this will mend.
+                    Err(_) => {
+                        drop(released);
+                        worker.link.tell(&Order::Done { call, is_ok: true });
+                    }
                 }
-            },
+            }
             Some(Report::Trace(trace)) => {
                 let replaced = std::mem::replace(&mut state.trace, trace.zip(descriptors.pop().map(Fd)));
                 self.close(replaced.map(|(_, file)| file), None);
@@ -164,4 +179,11 @@ impl Events {
             let _ = std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(closing));
         }
     }
+}
+
+fn has_room_to_hold(state: &State) -> bool {
+    let held: usize = state.mounts.iter().map(|mount| mount.held.len()).sum();
+    let reserved = RESERVED_DESCRIPTORS + RESERVED_PER_MOUNT * state.mounts.len() as u64;
+    let limit = descriptor_limit();
+    held as u64 + reserved.min(limit / 2) < limit
 }

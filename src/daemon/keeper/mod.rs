@@ -1,6 +1,7 @@
 //! The process that holds a mount: it restarts the worker, carries out upgrades, and decides when the mount ends.
 
 mod events;
+pub mod ranks;
 
 use std::fmt::Display;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,18 +18,19 @@ use serde::{Deserialize, Serialize};
 
 use events::Event;
 pub use events::Events;
+use ranks::Ranks;
 
 use super::child::{Briefing, Child};
+use super::detach;
 use super::exec::{Fd, Launch, Role, own_binary};
 use super::link::{Link, Order, Report};
-use super::state::{MountState, Origin};
+use super::settings::{Parse, Settings};
+use super::state::{Origin, State};
 use super::upgrade::{Client, Stage, Upgrade};
 use super::worker::{DRAIN_AFTER_SIGNAL, DRAIN_AFTER_UNMOUNT};
-use super::{Parse, Settings, detach};
 use crate::fuse::mounts::{Mount, WhenBusy};
-use crate::fuse::{self, Users};
 use crate::logging::{self, EVERY_TIME};
-use crate::service::{notify_systemd, raise_descriptor_limit};
+use crate::service::{notify_systemd, raise_descriptor_limit, within};
 
 /// The mount ends when so many workers in a row have each died within `QUICK` of starting.
 const MAX_QUICK_DEATHS: u32 = 5;
@@ -41,6 +43,8 @@ const CHANGEOVER_PATIENCE: Duration = Duration::from_secs(15);
 const SYNC_PATIENCE: Duration = Duration::from_secs(3);
 /// What a worker may need to exit, beyond its drain.
 const EXIT_PATIENCE: Duration = Duration::from_secs(4);
+/// For a log file that hangs.
+const LOG_PATIENCE: Duration = Duration::from_secs(2);
 /// How long the command of a `warmfs run` that was killed has to die, and to close its files.
 const ORPHAN_GRACE: Duration = Duration::from_secs(1);
 
@@ -49,14 +53,12 @@ const ORPHAN_GRACE: Duration = Duration::from_secs(1);
 pub struct Ties {
     /// With `auto_unmount`, the sweeper waits for this to close.
     pub watched: Option<Fd>,
-    /// To `warmfs run`. A message says that the command has ended; closed without one, `run` was killed.
-    pub lifeline: Option<Link>,
-    pub is_let_go: bool,
+    pub ranks: Option<Ranks>,
     pub is_detached: bool,
 }
 
 pub struct Keeper {
-    state: MountState,
+    state: State,
     ties: Ties,
     settings: Settings,
     parse: Parse,
@@ -78,16 +80,18 @@ enum Ending {
 
 /// Goes on after the keeper has executed a new binary.
 pub fn resume(
-    (state, ties, link, pid, client): (MountState, Ties, Link, i32, Client),
+    (state, ties, link, pid, client): (State, Ties, Link, i32, Client),
     parse: Parse,
 ) -> anyhow::Result<ExitCode> {
     if ties.is_detached {
         logging::detach();
     }
-    let settings = parse(&state.plan)?;
+    let events = Events::new()?;
+    logging::write_in_background();
+    let settings = parse(&state.first().plan)?;
     let mut worker = Child::new(Pid::from_raw(pid).ok_or_else(|| anyhow!("the worker has no pid"))?, link);
     worker.is_ready = true;
-    let keeper = Keeper::with_worker(state, ties, (settings, parse), Events::new()?, own_binary()?, worker);
+    let keeper = Keeper::with_worker(state, ties, (settings, parse), events, own_binary()?, worker);
     keeper.reopen_log();
     log::info!(target: EVERY_TIME, "upgraded to warmfs {}", env!("CARGO_PKG_VERSION"));
     client.confirm();
@@ -96,27 +100,31 @@ pub fn resume(
 
 impl Keeper {
     /// Starts the first worker of a new mount.
-    pub fn new(state: MountState, ties: Ties, parse: Parse, events: Events) -> anyhow::Result<Self> {
-        let settings = parse(&state.plan)?;
+    pub fn new(state: State, ties: Ties, parse: Parse, events: Events) -> anyhow::Result<Self> {
+        let settings = parse(&state.first().plan)?;
         // Files that callers hold open for writing are ours too.
         raise_descriptor_limit();
         // So that we keep no directory busy. Every path that we still need is absolute.
         let _ = std::env::set_current_dir("/");
         let binary = own_binary()?;
         let worker = Child::spawn(binary.as_fd(), &state, Briefing::default())?;
+        logging::write_in_background();
         Ok(Self::with_worker(state, ties, (settings, parse), events, binary, worker))
     }
 
     fn with_worker(
-        state: MountState,
+        state: State,
         ties: Ties,
         (settings, parse): (Settings, Parse),
         events: Events,
         binary: OwnedFd,
         worker: Child,
     ) -> Self {
-        set_log_level(state.origin, &settings);
-        let (briefing, quick_deaths, upgrade, ends_by, waiting_parent) = Default::default();
+        set_log_level(&state.origin, &settings);
+        std::panic::set_hook(Box::new(|panic| {
+            log::error!("a bug: {panic}");
+            log::logger().flush();
+        }));
         Self {
             state,
             ties,
@@ -125,11 +133,11 @@ impl Keeper {
             binary,
             events,
             worker,
-            briefing,
-            quick_deaths,
-            upgrade,
-            ends_by,
-            waiting_parent,
+            briefing: Briefing::default(),
+            quick_deaths: 0,
+            upgrade: None,
+            ends_by: None,
+            waiting_parent: None,
         }
     }
 
@@ -141,19 +149,25 @@ impl Keeper {
     /// Returns when the mount has ended.
     pub fn keep(mut self) -> anyhow::Result<ExitCode> {
         let ending = self.supervise();
-        let has_served = self.state.terms.is_some();
-        if has_served && self.state.origin != Origin::Run {
+        let has_served = self.state.has_served();
+        if has_served && self.state.origin.run().is_none() {
             notify_systemd(&[NotifyState::Stopping]);
         }
         self.refuse_upgrade("the mount is ending");
-        // `warmfs run` takes this to mean that it is worth waiting for us.
-        self.ties.lifeline = None;
+        if let Some(ranks) = &mut self.ties.ranks {
+            ranks.hang_up();
+        }
         let result = match ending {
             Ok(Ending::Unmounted) => {
                 self.await_worker(DRAIN_AFTER_UNMOUNT + EXIT_PATIENCE, |_| false);
                 Ok(())
             }
             Ok(Ending::Told) if has_served => self.end_now(),
+            // Were it unmounted, a job would go on to save below it, and be told that all is well.
+            Err(error) if has_served && !self.settings.refuses_writes() => {
+                self.worker.kill();
+                Err(anyhow!("{error:#}; calls fail until you mount again or unmount"))
+            }
             outcome => {
                 self.worker.kill();
                 self.await_worker(EXIT_PATIENCE, |_| false);
@@ -174,17 +188,21 @@ impl Keeper {
 
     fn supervise(&mut self) -> anyhow::Result<Ending> {
         loop {
-            match self.events.next(&mut self.worker, &mut self.state, self.ties.lifeline.as_ref()) {
+            let sockets = self.ties.ranks.as_ref().map(Ranks::sockets).unwrap_or_default();
+            match self.events.next(&mut self.worker, &mut self.state, &sockets) {
                 Event::Report(Report::Unmounted, _) => return Ok(Ending::Unmounted),
                 Event::Report(report, descriptors) => self.hear(report, descriptors),
-                Event::WorkerDied(_) if !fuse::is_connected(&self.state.device) && self.state.terms.is_some() => {
+                Event::WorkerDied(_) if !self.state.is_connected() && self.state.has_served() => {
                     return Ok(Ending::Unmounted);
                 }
                 Event::WorkerDied(status) => self.replace_worker(status)?,
                 Event::OtherChildEnded(pid, status) => self.end_trial(pid, status),
                 Event::Signal(signal) => self.count_signal(signal),
-                Event::Lifeline => self.hear_run(),
-                Event::Tick => self.watch_starts(),
+                Event::Socket => self.hear_ranks(),
+                Event::Tick => {
+                    self.watch_starts();
+                    self.hear_ranks();
+                }
             }
             if self.is_time_to_end() {
                 return Ok(Ending::Told);
@@ -202,11 +220,11 @@ impl Keeper {
         let Some(deadline) = self.ends_by else { return false };
         // Ending saves what mappings hold, and that takes a worker which serves.
         let is_changing_over =
-            self.stage() == Some(Stage::Retiring) || !self.worker.is_ready && self.state.terms.is_some();
+            self.stage() == Some(Stage::Retiring) || !self.worker.is_ready && self.state.has_served();
         if is_changing_over && self.state.origin == Origin::Own && !self.settings.refuses_writes() {
             Instant::now() >= deadline + CHANGEOVER_PATIENCE
         } else {
-            Instant::now() >= deadline || !self.is_needed()
+            Instant::now() >= deadline || !self.is_in_place()
         }
     }
 
@@ -214,7 +232,11 @@ impl Keeper {
         match report {
             Report::Ready(terms) => {
                 self.worker.is_ready = true;
-                if self.state.terms.replace(terms).is_none() {
+                let is_first = !self.state.has_served();
+                for (mount, terms) in self.state.mounts.iter_mut().zip(terms) {
+                    mount.terms = terms.or(mount.terms);
+                }
+                if is_first {
                     self.announce();
                 }
                 if let Some(upgrade) = self.upgrade.as_mut().filter(|upgrade| upgrade.stage == Stage::Starting) {
@@ -237,15 +259,17 @@ impl Keeper {
 
     fn announce(&mut self) {
         logging::set_starting(false);
-        match &self.ties.lifeline {
-            Some(lifeline) => lifeline.tell(&()),
+        match &self.ties.ranks {
+            Some(ranks) => ranks.announce_serving(),
             None => notify_systemd(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]),
         }
         if let Some(parent) = self.waiting_parent.take() {
             self.leave_terminal();
             parent.release();
         }
-        log::info!("mounted {} on {}", self.settings.source.display(), self.settings.mountpoint.display());
+        for mount in &self.state.mounts {
+            log::info!("mounted {} on {}", mount.plan.source.display(), mount.plan.mountpoint.display());
+        }
     }
 
     fn leave_terminal(&mut self) {
@@ -255,19 +279,20 @@ impl Keeper {
     }
 
     fn replace_worker(&mut self, status: ExitStatus) -> anyhow::Result<()> {
-        let (cause, is_quick) = (self.worker.cause_of_death(), self.worker.age() < QUICK);
-        if self.state.terms.is_none() {
+        let cause = self.worker.cause_of_death();
+        let is_quick = self.worker.age() < QUICK;
+        if !self.state.has_served() {
             bail!(self.worker.last_words.take().unwrap_or_else(|| format!("the worker died while starting: {cause}")));
         }
         self.briefing = Briefing { is_detached: self.ties.is_detached, ..Briefing::default() };
         match &mut self.upgrade {
             Some(upgrade) if upgrade.stage == Stage::Retiring => {
-                upgrade.swap(&mut self.binary, &mut self.state.plan);
+                upgrade.swap(&mut self.binary, &mut self.state);
                 upgrade.stage = Stage::Starting;
                 self.quick_deaths = 0;
             }
             Some(upgrade) if upgrade.stage == Stage::Starting => {
-                upgrade.swap(&mut self.binary, &mut self.state.plan);
+                upgrade.swap(&mut self.binary, &mut self.state);
                 self.refuse_upgrade(&cause);
             }
             _ => {
@@ -298,7 +323,7 @@ impl Keeper {
                     break Ok(());
                 }
                 (Err(error), Some(upgrade)) if upgrade.stage == Stage::Starting => {
-                    upgrade.swap(&mut self.binary, &mut self.state.plan);
+                    upgrade.swap(&mut self.binary, &mut self.state);
                     self.refuse_upgrade(&format!("{error:#}"));
                 }
                 (Err(error), _) if began.elapsed() > START_PATIENCE => break Err(error),
@@ -309,7 +334,7 @@ impl Keeper {
 
     fn watch_starts(&mut self) {
         let is_late = !self.worker.is_ready && self.worker.age() > START_PATIENCE;
-        if is_late && self.state.terms.is_some() && !self.briefing.is_bare {
+        if is_late && self.state.has_served() && !self.briefing.is_bare {
             self.worker.last_words = Some(format!("it was not ready after {START_PATIENCE:?}"));
             self.worker.kill();
         }
@@ -323,7 +348,9 @@ impl Keeper {
     }
 
     fn refuse_upgrade(&mut self, reason: &str) {
-        self.upgrade.take().into_iter().for_each(|upgrade| upgrade.client.refuse(reason));
+        if let Some(upgrade) = self.upgrade.take() {
+            upgrade.client.refuse(reason);
+        }
     }
 
     fn end_trial(&mut self, pid: Pid, status: ExitStatus) {
@@ -357,57 +384,55 @@ impl Keeper {
 
     /// Takes over the new flags at least, unless one of them is unknown to this binary.
     fn stay_old_binary(&mut self, cause: impl Display) {
-        match (self.parse)(&self.state.plan) {
+        match (self.parse)(&self.state.first().plan) {
             Ok(settings) => self.settings = settings,
             Err(error) => log::warn!("the keeper goes on with its old --grace and --log-file: {error:#}"),
         }
         self.reopen_log();
-        set_log_level(self.state.origin, &self.settings);
+        set_log_level(&self.state.origin, &self.settings);
         log::warn!("the worker is upgraded, but its keeper stays the old binary: {cause}");
     }
 
     fn reopen_log(&self) {
-        self.settings.open_log().unwrap_or_else(|error| log::warn!("{error:#}"));
+        let Some(path) = self.settings.log_file.clone() else { return };
+        let name = path.display().to_string();
+        match within(LOG_PATIENCE, move || logging::open(&path)).flatten() {
+            Ok(file) => logging::to_file(file),
+            Err(error) => log::warn!("cannot use the log file {name}: {error}"),
+        }
     }
 
     fn count_signal(&mut self, signal: Signal) {
-        if self.state.origin == Origin::Run || (signal == Signal::SIGHUP && self.ties.is_detached) {
+        if self.state.origin.run().is_some() || (signal == Signal::SIGHUP && self.ties.is_detached) {
             return;
         }
-        let has_grace = signal == Signal::SIGTERM && self.ends_by.is_none() && !self.settings.refuses_writes();
+        let has_grace = signal != Signal::SIGINT && self.ends_by.is_none() && !self.settings.refuses_writes();
         // A grace of centuries would overflow the clock.
         let grace =
             if has_grace { self.settings.grace.min(Duration::from_secs(u32::MAX.into())) } else { Duration::ZERO };
         self.ends_by = self.ends_by.into_iter().chain([Instant::now() + grace]).min();
-        if !grace.is_zero() && self.is_needed() {
-            log::info!("serving for up to {grace:?} more, while the mount's users live; another signal ends it now");
+        if !grace.is_zero() && self.is_in_place() {
+            log::info!(
+                "serving for {grace:?} more, so that jobs can save; another signal or `warmfs unmount` ends it now"
+            );
         }
     }
 
-    fn hear_run(&mut self) {
-        if self.ties.lifeline.as_ref().and_then(Link::receive::<()>).is_some() {
-            self.ties.is_let_go = true;
-            return;
-        }
-        self.ties.lifeline = None;
-        if self.ties.is_let_go {
-            // The command has left children, who keep the mount for as long as they live.
+    fn hear_ranks(&mut self) {
+        let Some(ranks) = &mut self.ties.ranks else { return };
+        ranks.hear(&self.state.first().control_socket_name);
+        if ranks.were_killed() {
+            self.ends_by.get_or_insert(Instant::now() + ORPHAN_GRACE);
+        } else if !ranks.has_first() && !self.ties.is_detached {
+            // Its launcher waits for the end of its output. Other ranks, or children that it has left, keep the mounts.
             self.leave_terminal();
-        } else {
-            self.ends_by = Some(Instant::now() + ORPHAN_GRACE);
         }
     }
 
-    /// Whether anyone might yet write to the mount by its path, and so write under it if it went.
-    fn is_needed(&self) -> bool {
-        let has_users = || Users::open(self.state.users.as_fd()).is_ok_and(|users| users.any_lives());
-        match self.state.origin {
-            Origin::Own => {
-                self.mount_on_top().is_ok_and(|mount| mount.is_some_and(|mount| self.is_ours(&mount))) && has_users()
-            }
-            Origin::Foreign => has_users(),
-            Origin::Run => true,
-        }
+    /// Whether a job could still reach the mount by its path. We cannot know that none will.
+    fn is_in_place(&self) -> bool {
+        self.state.origin != Origin::Own
+            || self.mount_on_top().is_ok_and(|mount| mount.is_some_and(|mount| self.is_ours(&mount)))
     }
 
     /// `None` once our mount has gone: the next one on its path may have its device number too.
@@ -415,11 +440,11 @@ impl Keeper {
         if self.state.origin != Origin::Own {
             return Ok(None);
         }
-        Ok(Mount::at(Path::new(&self.state.plan.mountpoint))?.filter(|_| fuse::is_connected(&self.state.device)))
+        Ok(Mount::at(Path::new(&self.state.first().plan.mountpoint))?.filter(|_| self.state.is_connected()))
     }
 
     fn is_ours(&self, mount: &Mount) -> bool {
-        self.state.device_number.as_ref() == Some(&mount.device)
+        self.state.first().device_number.as_ref() == Some(&mount.device)
     }
 
     /// Takes the mount away, even from those who are using it.
@@ -444,7 +469,7 @@ impl Keeper {
     fn await_worker(&mut self, patience: Duration, is_awaited: impl Fn(&Report) -> bool) {
         let deadline = Instant::now() + patience;
         while Instant::now() < deadline {
-            match self.events.next(&mut self.worker, &mut self.state, None) {
+            match self.events.next(&mut self.worker, &mut self.state, &[]) {
                 Event::Report(report, _) if is_awaited(&report) => return,
                 Event::WorkerDied(_) => return,
                 _ => {}
@@ -453,8 +478,8 @@ impl Keeper {
     }
 }
 
-fn set_log_level(origin: Origin, settings: &Settings) {
+fn set_log_level(origin: &Origin, settings: &Settings) {
     // Standard error is the command's.
-    let is_quiet = origin == Origin::Run && settings.log_file.is_none();
+    let is_quiet = origin.run().is_some() && settings.log_file.is_none();
     log::set_max_level(if is_quiet { log::LevelFilter::Warn } else { log::LevelFilter::Info });
 }

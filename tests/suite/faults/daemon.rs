@@ -9,7 +9,7 @@ use rustix::process::{Signal, kill_process};
 use crate::keeper::kill_worker;
 use crate::support::*;
 
-const GRACE_BEGINS: &str = "while the mount's users live";
+const GRACE_BEGINS: &str = "so that jobs can save";
 
 /// Has read from the mount, holds nothing there, and saves a checkpoint on SIGTERM.
 fn job(mount: &Mount) -> Process {
@@ -40,7 +40,7 @@ fn checkpoint_that_is_saved_after_sigterm_reaches_the_source() {
     kill_worker(&mount);
     job.signal(Signal::TERM);
     job.finish().expect_code(0);
-    await_end(&mount);
+    mount.unmount();
     assert_eq!(fs::read(sandbox.source.join("run/checkpoint")).unwrap(), b"saved");
     assert!(names_in(&sandbox.mountpoint).is_empty());
 }
@@ -75,12 +75,23 @@ fn there_is_no_grace_where_no_write_can_be_lost_nor_after_sigint() {
         mount.signal(signal);
         await_end(&mount);
     }
-    let mount = sandbox.mount(&["--grace=1h"]);
-    drop(job(&mount));
-    // As a monitor does.
-    let _ = (fs::metadata(&mount.path).unwrap(), rustix::fs::statfs(&mount.path).unwrap());
-    mount.signal(Signal::TERM);
-    await_end(&mount);
+}
+
+#[test]
+fn grace_covers_a_job_that_has_not_used_the_mount_yet() {
+    let sandbox = Sandbox::new();
+    for signal in [Signal::TERM, Signal::HUP] {
+        let daemon = sandbox.warmfs().args(["mount", "-f", "source", "mount", "--grace=1h"]).start();
+        wait_until("it mounts", || daemon.stderr().contains("mounted"));
+        let mount = Mount::adopt(&sandbox.mountpoint);
+        daemon.signal(signal);
+        wait_until("it has heard", || daemon.stderr().contains(GRACE_BEGINS) || !mount.is_running());
+        let name = format!("checkpoint-{}", signal.as_raw());
+        fs::write(mount.join(&name), "saved").unwrap();
+        assert_eq!(fs::read(sandbox.source.join(name)).unwrap(), b"saved");
+        mount.unmount();
+        daemon.finish().expect_code(0);
+    }
 }
 
 #[test]

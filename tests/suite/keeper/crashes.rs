@@ -161,17 +161,26 @@ assert (file.read(), open('closed').read(), sorted(os.listdir())) == ('x', 'y', 
 }
 
 #[test]
-fn five_quick_deaths_end_the_mount_cleanly() {
+fn five_quick_deaths_end_the_mount_and_uncover_no_directory_that_a_job_would_save_in() {
     let sandbox = Sandbox::new();
-    let daemon = sandbox.warmfs().args(["mount", "-f", "source", "mount"]).start();
-    wait_until("it mounts", || daemon.stderr().contains("mounted"));
-    let (mount, mut deaths) = (Mount::adopt(&sandbox.mountpoint), 0);
-    while mount.is_running() && deaths < 50 {
-        end_worker(&mount, Signal::KILL);
-        deaths += 1;
+    for is_writable in [false, true] {
+        let flag = if is_writable { "--ttl=0" } else { "--read-only" };
+        let daemon = sandbox.warmfs().args(["mount", "-f", "source", "mount", flag]).start();
+        wait_until("it mounts", || daemon.stderr().contains("mounted"));
+        let (mount, mut deaths) = (Mount::adopt(&sandbox.mountpoint), 0);
+        while mount.is_running() && deaths < 50 {
+            end_worker(&mount, Signal::KILL);
+            deaths += 1;
+        }
+        daemon.finish().expect_error(1, "died 5 times in a row");
+        assert!(deaths >= 5);
+        assert_eq!(is_mounted(&mount.path), is_writable);
+        if is_writable {
+            assert_eq!(errno(fs::write(mount.join("checkpoint"), "x")), libc::ENOTCONN);
+            warmfs().arg("unmount").arg(&mount.path).succeed();
+        }
+        assert!(names_in(&mount.path).is_empty());
     }
-    daemon.finish().expect_error(1, "died 5 times in a row");
-    assert!(deaths >= 5 && !is_mounted(&mount.path));
 }
 
 #[test]
@@ -287,4 +296,63 @@ fn kernel_needs_no_page_fault_to_hand_a_write_to_a_worker_that_is_being_killed()
         std::os::unix::fs::FileExt::read_exact_at(&pagemap, &mut entry, address / page as u64 * 8).unwrap();
         assert!(u64::from_ne_bytes(entry) >> 63 == 1, "{address:#x} is not in memory");
     }
+}
+
+#[test]
+fn job_that_opens_all_it_can_leaves_descriptors_for_a_restart_and_an_upgrade() {
+    let sandbox = Sandbox::new();
+    let mut command = shell(r#"ulimit -n 1024; "$1" mount source mount --cache-dir=cache --log-file=log"#);
+    let mount = Mount::start(command.arg(WARMFS).current_dir(sandbox.path("")), &sandbox.mountpoint);
+    let mount = mount.logging_to(sandbox.path("log"));
+    let text = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048)); files = []
+try:
+    while True: files.append(os.open(f'mount/{len(files)}', os.O_CREAT | os.O_WRONLY))
+except OSError as error: assert error.errno == errno.EMFILE and len(files) > 900, (error, len(files))
+meet('full')
+for file in files: os.write(file, b'saved'); os.close(file)";
+    let mut job = script(&sandbox, text).start();
+    meet(&sandbox, &mut job, "full", || {
+        kill_worker(&mount);
+        upgrade(&mount, &[]).expect_code(0);
+    });
+    job.finish().expect_code(0);
+    assert_eq!(fs::read(sandbox.source.join("900")).unwrap(), b"saved");
+    assert!(!mount.log().contains("without the disk"), "{}", mount.log());
+}
+
+#[test]
+fn log_that_hangs_holds_up_neither_a_request_nor_a_restart() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "x");
+    let logs =
+        SlowSource::mount(&sandbox.directory("logs"), &sandbox.directory("slow"), SlowOptions::default()).unwrap();
+    let mut command = sandbox.warmfs();
+    let mount = Mount::start(command.args(["mount", "source", "mount", "--log-file=slow/log"]), &sandbox.mountpoint);
+    for call in [Call::Open, Call::Write, Call::Flush] {
+        logs.inject(call, "log", Fault::Hang);
+    }
+    // Each death is a warning.
+    for _ in 0..2 {
+        kill_worker(&mount);
+        assert_eq!(program("cat").arg(mount.join("file")).succeed(), "x");
+    }
+    wait_until("the log hangs", || logs.hung_calls() > 0);
+    logs.heal();
+    wait_until("the log catches up", || {
+        fs::read_to_string(sandbox.path("logs/log")).unwrap().matches("restarting the worker").count() == 2
+    });
+}
+
+#[test]
+fn successor_goes_without_a_secret_file_that_hangs() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "x");
+    fs::write(sandbox.directory("secrets").join("secret"), "s".repeat(32)).unwrap();
+    program("chmod").arg("600").arg(sandbox.path("secrets/secret")).succeed();
+    let slow = SlowSource::mount(&sandbox.path("secrets"), &sandbox.directory("slow"), SlowOptions::default()).unwrap();
+    let mount = sandbox.mount(&["--secret-file=slow/secret"]);
+    slow.inject(Call::Open, "secret", Fault::Hang);
+    end_worker(&mount, Signal::KILL);
+    assert_eq!(program("cat").arg(mount.join("file")).succeed(), "x");
+    wait_until("the log says why", || mount.log().contains("cannot open the caches"));
 }

@@ -223,3 +223,11 @@ fn worker_starts_while_the_source_answers_nothing() {
     kill_process(stopped, Signal::CONT).unwrap();
     assert_eq!(mount.read("file"), b"x");
 }
+
+#[test]
+fn state_of_another_layout_is_refused_with_the_way_out() {
+    for layout in ["1", "3", ""] {
+        let mut trial = shell(r#"WARMFS_TRIAL_STATE=5 "$1" 5< <(printf '%s\n{}' "$2")"#);
+        trial.args([WARMFS, layout]).run().expect_error(1, "unmount, and mount again");
+    }
+}

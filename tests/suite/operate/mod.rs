@@ -1,7 +1,6 @@
 //! Seeing and steering the cache: `list`, `status`, `evict`, pins, other users, and what a mount warns of.
 
 mod evict;
-mod first_release;
 mod list;
 mod others;
 mod pins;

@@ -78,5 +78,5 @@ fn what_cannot_be_counted_is_named() {
     assert!(partial.stderr.contains("mount/out: it leads out of the mount"), "{partial:?}");
     assert_eq!(totals(&serde_json::from_str(&partial.stdout).unwrap()), [1, 5, 0, 0, 0]);
     assert_eq!(on(&mount.join("missing"), "status").run().expect_error(1, "mount/missing: No such file").stdout, "");
-    on(&sandbox.source, "status").run().expect_error(1, "is not in a warmfs mount");
+    on(&sandbox.path("missing"), "status").run().expect_error(1, "No such file");
 }

@@ -138,7 +138,7 @@ fn closed_device_or_namespaces_are_named_with_the_way_out() {
 #[test]
 fn bad_arguments_are_named_once_and_the_command_does_not_start() {
     let node = Node::new();
-    node.shell(ROOT, "touch file; mkdir -m 700 closed").succeed();
+    node.shell(ROOT, "touch file; mkdir -m 700 closed; mkdir source/out").succeed();
     for (arguments, code, cause) in [
         ("missing", 1, "cannot use the directory missing"),
         ("file", 1, "not a directory"),
@@ -146,9 +146,15 @@ fn bad_arguments_are_named_once_and_the_command_does_not_start() {
         ("source closed", 1, "Permission denied"),
         ("source --trace closed/trace", 1, "cannot write the trace"),
         ("source --log-file closed/log", 1, "closed/log"),
-        ("source mount --trace home/trace", 2, "is for one directory"),
+        ("source mount --namespace name", 2, "is for one directory"),
+        ("source --writable missing", 1, "cannot use the directory missing"),
+        ("--immutable source --writable source/", 1, "both read-only and --writable"),
+        ("--immutable source -- warmfs run source/out", 1, "--writable"),
+        ("--immutable source -- warmfs run mount --writable source/out", 1, "on a read-only mount"),
+        ("source/out -- warmfs run --immutable source", 1, "--writable"),
     ] {
-        let finished = node.run(ALICE, arguments, "touch home/ran").run().expect_error(code, cause);
+        let finished =
+            node.run(ALICE, &format!("--quiet {arguments}"), "touch home/ran").run().expect_error(code, cause);
         assert_eq!(finished.stderr.lines().count(), 1, "{}", finished.stderr);
         assert!(!node.sandbox.path("home/ran").exists());
         node.expect_nothing_left();

@@ -16,6 +16,8 @@ use crate::support::*;
 
 const ROOT: User = User { uid: 0, gid: 0, groups: &[] };
 const ALICE: User = User { uid: 4001, gid: 4001, groups: &[4100] };
+/// Has no name, so fusermount3 refuses him.
+const BOB: User = User { uid: 4003, gid: 4003, groups: &[4100] };
 
 /// A cluster's node: `/dev/fuse` is open to all, `warmfs` is on `PATH`, and Alice owns only `home`.
 struct Node {
@@ -33,6 +35,10 @@ impl Node {
         let binary = sandbox.directory("bin").join("warmfs");
         fs::hard_link(WARMFS, &binary).unwrap_or_else(|_| copy_binary(&binary));
         chown(sandbox.directory("home"), Some(ALICE.uid), Some(ALICE.gid)).unwrap();
+        let users = fs::read_to_string("/etc/passwd").unwrap();
+        let alice = format!("alice:x:4001:4001::{}:/bin/bash\n", sandbox.path("home").display());
+        fs::write(sandbox.path("passwd"), alice + &users).unwrap();
+        rustix::mount::mount_bind(sandbox.path("passwd"), "/etc/passwd").unwrap();
         Self { sandbox }
     }
 
@@ -91,4 +97,11 @@ fn await_line(job: &Process, line: &str) {
 #[track_caller]
 fn stats_in(output: &str) -> Stats {
     Stats(serde_json::from_str(&output[output.find('{').expect("stats were printed")..]).unwrap())
+}
+
+impl Drop for Node {
+    /// The test's next node could not mount over a file that has been deleted.
+    fn drop(&mut self) {
+        let _ = rustix::mount::unmount("/etc/passwd", rustix::mount::UnmountFlags::DETACH);
+    }
 }
