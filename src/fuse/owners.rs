@@ -1,8 +1,9 @@
-//! Owners, for a mount in a user namespace that maps only the user's own ids.
+//! Owners, for a mount made in a user namespace that maps only the user's own ids: a nested run, or one without fusermount3.
 //!
 //! The kernel refuses any write to an inode whose owner or group has no mapping, and does not see the user's other
-//! groups in it. So every file is shown as the user's, and the owner's bits of another's file are set to the access
-//! that the user really has. Ids that come in can only be the user's own, and mean the same outside.
+//! groups in it. So every file is shown as the user's, and the owner's bits of another's file show the access
+//! that the user really has. Their write bit stays, since a copy would otherwise become read-only, and the source
+//! refuses a write by itself. Ids that come in can only be the user's own, and mean the same outside.
 
 use rustix::process::{getegid, geteuid, getgroups};
 
@@ -60,7 +61,7 @@ impl Owners {
         let mut shown = Attrs { uid: self.uid, gid: self.gid, ..*attrs };
         if attrs.uid != self.uid {
             let access = acl.and_then(|acl| self.access_by_acl(attrs, acl)).unwrap_or(self.access_by_mode(attrs));
-            shown.mode = attrs.mode & !0o700 | access << 6;
+            shown.mode = attrs.mode & !0o500 | access << 6;
         }
         shown
     }

@@ -31,7 +31,10 @@ impl Terms {
         wanted.set(InitFlags::FUSE_POSIX_ACL, is_foreign || (config.checks_acls() && !maps_owners));
         wanted.set(InitFlags::FUSE_PASSTHROUGH, config.passthrough);
         // Without `ro`, only a refused open keeps a shared mapping from changing the pages that others read.
-        let gets_opens = sees_changes || is_foreign || config.passthrough || crate::trace::enabled();
+        let must_see_opens = sees_changes || is_foreign || config.passthrough;
+        // An open is where the source is asked whether the caller may have the cached bytes.
+        let checks_opens = config.checks_hits() && !config.trust_listings;
+        let gets_opens = must_see_opens || checks_opens || crate::trace::enabled();
         Self { capabilities: (wanted & init.capabilities()).bits(), gets_opens, maps_owners }
     }
 

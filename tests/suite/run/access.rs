@@ -34,6 +34,54 @@ fn user_reads_just_what_the_source_allows_cold_and_warm() {
 }
 
 #[test]
+fn files_have_their_true_modes_and_keep_their_group() {
+    let script = "cd source; sed -i s/team/edited/ team/notes; cp public team/copy; stat -c '%n %a' public team/*";
+    // The second has no fusermount3, and the third is nested.
+    for (user, arguments) in [(ALICE, "source"), (BOB, "source"), (ALICE, "mount -- warmfs run source")] {
+        let node = Node::new();
+        let notes = "echo team >team/notes; chown 4002 team/notes; chmod 660 team/notes; chmod 2775 team";
+        node.shell(ROOT, &format!("{OTHERS_FILES}; rm team/file; {notes}")).succeed();
+        assert_eq!(node.run(user, arguments, script).succeed(), "public 644\nteam/copy 644\nteam/notes 660\n");
+        let outside = node.shell(ROOT, "stat -c %g:%a source/team/*; cat source/team/notes").succeed();
+        assert_eq!(outside, "4100:644\n4100:660\nedited\n", "{user:?} {arguments}");
+    }
+}
+
+#[test]
+fn file_that_an_acl_denies_is_refused_though_it_is_cached() {
+    let node = Node::new();
+    node.shell(ROOT, &format!("{OTHERS_FILES}; setfacl -m u:4003:- revoked")).succeed();
+    settle(&node.sandbox.source);
+    let server = Serve::start(&node.sandbox.cache, &[]);
+    let flags = format!("--immutable source --disk-size 0 --remote {} --remote-private", server.url());
+    node.shell(
+        ROOT,
+        "printf '%032d' 0 >secret; for uid in 4001 4003; do install -m 600 -o $uid secret secret-$uid; done",
+    )
+    .succeed();
+    node.run(ROOT, &format!("{flags} --secret-file secret-4001"), "cat source/revoked source/public").succeed();
+    for user in [ALICE, BOB] {
+        let script = "cat source/revoked || cat source/public; warmfs stats source --json";
+        let output = node.run(user, &format!("{flags} --secret-file secret-{}", user.uid), script).succeed();
+        assert!(output.starts_with("public\n") && stats_in(&output).tier("source", "bytes_read") == 0, "{output}");
+    }
+}
+
+#[test]
+fn job_can_fork_under_a_process_limit_while_the_daemon_is_busy() {
+    // The limit counts all of a user's threads, and other tests are Alice.
+    const CAROL: User = User { uid: 4104, gid: 4104, groups: &[] };
+    let node = Node::new();
+    Dataset::create(&node.sandbox.source, 1, 600, KIB..=KIB);
+    settle(&node.sandbox.source);
+    let _slow = node.sandbox.slow_source(SlowOptions::delay_ms(20));
+    let script = r#"ulimit -u 100; warmfs run --disk-size 0 --immutable slow -- bash -euo pipefail -c "$1""#;
+    let job = "ls slow/*/* | xargs -P 16 -n 10 cat | wc -c; for _ in {1..50}; do sleep 0.3 & done; wait";
+    let finished = node.shell(CAROL, script).arg(job).run().expect_code(0);
+    assert!(finished.stdout == "614400\n" && !finished.stderr.contains("fork"), "{finished:?}");
+}
+
+#[test]
 fn user_changes_just_what_the_source_allows() {
     let script = attempts(&[
         "echo more >>shared",

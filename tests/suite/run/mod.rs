@@ -2,8 +2,13 @@
 
 mod access;
 mod containers;
+mod directories;
 mod jobs;
+mod launchers;
 mod lifetime;
+mod ranks;
+mod transparency;
+mod watching;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -35,6 +40,7 @@ impl Node {
         let binary = sandbox.directory("bin").join("warmfs");
         fs::hard_link(WARMFS, &binary).unwrap_or_else(|_| copy_binary(&binary));
         chown(sandbox.directory("home"), Some(ALICE.uid), Some(ALICE.gid)).unwrap();
+        chown(sandbox.directory("home/cache-4003"), Some(BOB.uid), Some(BOB.gid)).unwrap();
         let users = fs::read_to_string("/etc/passwd").unwrap();
         let alice = format!("alice:x:4001:4001::{}:/bin/bash\n", sandbox.path("home").display());
         fs::write(sandbox.path("passwd"), alice + &users).unwrap();
@@ -59,6 +65,12 @@ impl Node {
         command
     }
 
+    /// Puts a script of this directory in `bin`.
+    fn install(&self, name: &str) {
+        fs::copy(format!("{}/tests/suite/run/{name}", env!("CARGO_MANIFEST_DIR")), self.sandbox.path("bin").join(name))
+            .unwrap();
+    }
+
     fn release(&self, name: &str) {
         fs::write(self.sandbox.path(name), "").unwrap();
     }
@@ -81,6 +93,8 @@ impl Node {
     fn expect_nothing_left(&self) {
         wait_until("every process of the run ends", || self.processes().is_empty());
         assert!(!is_mounted(&self.sandbox.source));
+        let mounts = fs::read_to_string("/proc/thread-self/mounts").unwrap();
+        assert!(!mounts.contains("warmfs-run-"), "{mounts}");
     }
 }
 
