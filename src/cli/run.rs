@@ -36,6 +36,9 @@ pub struct Args {
     /// A further directory, which stays live and writable; it may lie inside an immutable one
     #[arg(long, value_name = "DIR")]
     writable: Vec<PathBuf>,
+    /// Have every PyTorch DataLoader in the command announce the files that it reads next
+    #[arg(long)]
+    lookahead: bool,
     /// Runs with this name share their mounts on a machine; ranks of Slurm, MPI and torchrun do so without it
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     job: Option<String>,
@@ -70,7 +73,7 @@ impl Args {
             directories: self.directories,
             writable: self.writable,
             job: self.job,
-            lookahead: false,
+            lookahead: self.lookahead,
             flags,
             command,
         };

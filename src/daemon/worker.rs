@@ -357,7 +357,7 @@ impl Worker {
 
 fn limited(settings: Settings, briefing: Briefing) -> Settings {
     if briefing.is_bare {
-        Settings { cache_dir: None, remote: None, token_file: None, secret_file: None, ..settings }
+        Settings { cache_dir: None, remote: None, token_file: None, secret_file: None, own_secret: false, ..settings }
     } else {
         settings
     }

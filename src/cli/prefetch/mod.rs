@@ -1,5 +1,6 @@
 //! `warmfs prefetch`.
 
+mod follow;
 pub mod list;
 
 use std::ffi::OsStr;
@@ -38,6 +39,9 @@ pub struct Args {
     /// Only the files below PATH that this trace's run read, in its order
     #[arg(long, value_name = "TRACE")]
     from_trace: Option<PathBuf>,
+    /// Keep a window ahead of whoever reads the listed files in this order, and end with the list
+    #[arg(long, requires = "files_from", conflicts_with_all = ["pin", "from_trace", "jobs"])]
+    follow: bool,
     /// Also keep them on the disk, across remounts, until `warmfs evict`; refused if they cannot all fit
     #[arg(long)]
     pin: bool,
@@ -56,6 +60,9 @@ impl Args {
                 "--files-from takes one PATH, which its lines are relative to\n",
             )
             .exit();
+        }
+        if let Some(list) = self.files_from.as_ref().filter(|_| self.follow) {
+            return follow::run(&self.paths[0], list);
         }
         super::exit_on_interrupt()?;
         let mut is_complete = true;

@@ -121,6 +121,9 @@ impl Run {
             let Some(namespaces) = rank.enter(&directories)? else { return Ok(ExitCode::FAILURE) };
             // New credentials have cleared it.
             die_with(parent)?;
+            if self.lookahead {
+                crate::lookahead::inject(&mut self.command)?;
+            }
             theirs.send_with(&Progress::Entered, &namespaces.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
             let code = execute(&mut self.command);
             theirs.tell(&Progress::CannotExecute);

@@ -57,7 +57,7 @@ fn trace_replaces_no_file_of_the_users() {
 fn short_help_has_the_few_flags_that_a_job_needs_and_the_long_one_begins_with_them() {
     let [short, long] = ["-h", "--help"].map(|flag| warmfs().args(["run", flag]).succeed());
     let flags = |help: &str| -> Vec<String> {
-        let lines = help.lines().map(str::trim).filter(|line| line.starts_with('-'));
+        let lines = help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
         lines.filter_map(|line| line.split(' ').find(|word| word.starts_with("--")).map(String::from)).collect()
     };
     let (short, long) = (flags(&short), flags(&long));
