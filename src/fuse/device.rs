@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;
-use std::io::{self};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -116,11 +116,14 @@ impl Options<'_> {
         let options = format!("{},{},fsname=", self.filesystem_options(), names.collect::<Vec<_>>().join(","));
         let mut options = options.into_bytes();
         for byte in self.source.as_os_str().as_bytes() {
-            options.extend(b",\\".contains(byte).then_some(b'\\').into_iter().chain([*byte]));
+            if b",\\".contains(byte) {
+                options.push(b'\\');
+            }
+            options.push(*byte);
         }
         let (ours, theirs) = UnixStream::pair()?;
         rustix::io::fcntl_setfd(&theirs, FdFlags::empty())?;
-        let mut command = Command::new("fusermount3");
+        let mut command = fusermount();
         command.arg("-o").arg(OsString::from_vec(options)).arg("--").arg(self.mountpoint);
         let helper = command.env("_FUSE_COMMFD", theirs.as_raw_fd().to_string()).stdin(Stdio::null()).output();
         let helper = helper.context("cannot run fusermount3; install fuse3, or use `warmfs run`")?;
@@ -133,6 +136,14 @@ impl Options<'_> {
     pub fn remount(&self) -> io::Result<()> {
         Ok(rustix::mount::mount_remount(self.mountpoint, self.mount_flags(), "")?)
     }
+}
+
+/// Only a set-user-id one is of use, and a conda environment may put another first on `PATH`.
+pub fn fusermount() -> Command {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut candidates = std::env::split_paths(&path).map(|directory| directory.join("fusermount3"));
+    let privileged = candidates.find(|path| path.metadata().is_ok_and(|file| file.mode() & libc::S_ISUID != 0));
+    Command::new(privileged.unwrap_or("fusermount3".into()))
 }
 
 pub fn open() -> anyhow::Result<OwnedFd> {

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, bail};
 use rustix::io::Errno;
@@ -119,7 +118,7 @@ impl Mount {
             Err(Errno::BUSY) => bail!(BUSY),
             Err(Errno::PERM) => {
                 let flag = if when_busy == WhenBusy::Fail { "-u" } else { "-uz" };
-                let mut command = Command::new("fusermount3");
+                let mut command = super::device::fusermount();
                 let output = command.args([flag, "--"]).arg(&self.mountpoint).env("LC_ALL", "C").output();
                 let output = output.context("cannot run fusermount3; install fuse3")?;
                 let complaint = String::from_utf8_lossy(&output.stderr);

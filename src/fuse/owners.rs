@@ -15,8 +15,6 @@ pub struct Owners {
     uid: u32,
     gid: u32,
     groups: Vec<u32>,
-    /// The bits that are worth asking for an ACL.
-    useful: u32,
 }
 
 /// Whether this process is in a user namespace that maps one user.
@@ -26,35 +24,43 @@ pub fn sees_one_user() -> bool {
 }
 
 impl Owners {
-    pub fn of_this_process(read_only: bool) -> Self {
+    pub fn of_this_process() -> Self {
         let groups = getgroups().unwrap_or_default().into_iter().chain([getegid()]).map(|gid| gid.as_raw()).collect();
-        Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups, useful: if read_only { 0o5 } else { 0o7 } }
+        Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups }
     }
 
     fn access_by_mode(&self, attrs: &Attrs) -> u32 {
-        attrs.mode >> if self.groups.contains(&attrs.gid) { 3 } else { 0 } & 0o7
+        let shift = if self.groups.contains(&attrs.gid) { 3 } else { 0 };
+        (attrs.mode >> shift) & 0o7
     }
 
-    /// Whether an ACL could allow more than the mode does. One that allows less is enforced by the source.
+    /// Whether an ACL could give other access than the mode does. A cache hit would pass one that gives less.
     pub fn needs_acl(&self, attrs: &Attrs) -> bool {
-        // With an ACL, the group's bits are the most that any entry gives.
-        attrs.uid != self.uid && attrs.mode >> 3 & self.useful & !self.access_by_mode(attrs) != 0
+        // The group's bits are then the ACL's mask, and the kernel ignores an ACL whose mask is empty.
+        attrs.uid != self.uid && attrs.mode & 0o070 != 0
     }
 
+    /// `None` if no entry is about this user.
     fn access_by_acl(&self, attrs: &Attrs, acl: &[u8]) -> Option<u32> {
         const USER: u16 = 2;
         const OWNING_GROUP: u16 = 4;
         const GROUP: u16 = 8;
-        let entries = acl.get(4..)?.as_chunks::<8>().0.iter().map(|&[tag, tag_high, bits, _, id @ ..]| {
-            (u16::from_le_bytes([tag, tag_high]), u32::from(bits), u32::from_le_bytes(id))
-        });
-        let as_user = entries.clone().find(|(tag, _, id)| (*tag, *id) == (USER, self.uid)).map(|(_, bits, _)| bits);
-        let as_member = entries.filter(|(tag, _, id)| match *tag {
-            OWNING_GROUP => self.groups.contains(&attrs.gid),
-            GROUP => self.groups.contains(id),
-            _ => false,
-        });
-        Some(as_user.or(as_member.map(|(_, bits, _)| bits).reduce(|all, bits| all | bits))? & attrs.mode >> 3 & 0o7)
+        let mask = (attrs.mode >> 3) & 0o7;
+        let mut as_member = None;
+        for &[tag, tag_high, bits, _, id @ ..] in acl.get(4..)?.as_chunks::<8>().0 {
+            let id = u32::from_le_bytes(id);
+            let bits = u32::from(bits) & mask;
+            let is_member = match u16::from_le_bytes([tag, tag_high]) {
+                USER if id == self.uid => return Some(bits),
+                OWNING_GROUP => self.groups.contains(&attrs.gid),
+                GROUP => self.groups.contains(&id),
+                _ => false,
+            };
+            if is_member {
+                as_member = Some(as_member.unwrap_or(0) | bits);
+            }
+        }
+        as_member
     }
 
     pub fn show(&self, attrs: &Attrs, acl: Option<&[u8]>) -> Attrs {

@@ -75,7 +75,7 @@ impl Session {
         let device = Arc::new(device);
         let read_only = fs.config().read_only;
         let passthrough = fs.config().passthrough.then(|| Passthrough::new(table, device.clone()));
-        let owners = terms.maps_owners.then(|| Owners::of_this_process(read_only));
+        let owners = terms.maps_owners.then(Owners::of_this_process);
         let context = Context { fs: fs.clone(), passthrough, owners };
         let dispatcher = Dispatcher::new(context, journal, None, init.can_resend());
 

@@ -63,7 +63,8 @@ fn file_that_an_acl_denies_is_refused_though_it_is_cached() {
     for user in [ALICE, BOB] {
         let script = "cat source/revoked || cat source/public; warmfs stats source --json";
         let output = node.run(user, &format!("{flags} --secret-file secret-{}", user.uid), script).succeed();
-        assert!(output.starts_with("public\n") && stats_in(&output).tier("source", "bytes_read") == 0, "{output}");
+        assert!(output.starts_with("public\n"), "{user:?}: {output}");
+        assert_eq!(stats_in(&output).tier("source", "bytes_read"), 0);
     }
 }
 
