@@ -1,19 +1,18 @@
 //! Which entry makes room for which. Pure: no clock, no I/O. Times are nanoseconds on any one clock.
 //!
-//! Training reads each file once per epoch in a new order. With half the data fitting, LRU then
-//! hits 15% and never-evict 50%, but never-evict cannot move on to the next dataset. `epoch` gets
-//! both: a refused entry leaves a ghost with its last two use times, and gets in only when the
-//! least recently used resident was last used before the older of the two. A whole epoch lies
-//! between that time and now, so such a resident is not part of the data being read.
+//! Training reads each file once per epoch in a new order. With half the data fitting, LRU then hits 15% and
+//! never-evict 50%, but never-evict cannot move on to the next dataset. `epoch` gets both. A file that finds the cache
+//! full leaves a *ghost* with the times of its reads, and later displaces only what was last used before a *cutoff*:
+//!
+//! - From its third read on, that is the read before last. A whole epoch lies between then and now, so what has gone
+//!   unused since is no part of the data being read.
+//! - At its second read it is the first read, so that a new dataset is there for its third job. Less than an epoch may
+//!   have passed, so whatever was used along with an entry that has been hit since then is spared: see [`RecentHits`].
 
 use std::collections::{BTreeSet, HashMap};
-use std::hash::{BuildHasher, Hash};
+use std::hash::Hash;
 
-/// Enough to cover a dataset.
-const MAX_GHOSTS: usize = 4_000_000;
-/// How many hits may wait for their place in the order of use.
-const MAX_UNSORTED: usize = 32;
-/// Ghosts die with the process, so short jobs would otherwise never displace anything.
+/// What has gone unused for this long yields to any file.
 const IDLE_LIMIT_NS: u64 = 24 * 3600 * 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -25,44 +24,100 @@ pub enum Eviction {
     Lru,
 }
 
+/// When the passes over a file began that found the cache full: the latest first, and 0 for "never".
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ghost(pub [u64; 3]);
+
+impl Ghost {
+    pub fn latest_pass(self) -> u64 {
+        self.0[0]
+    }
+
+    /// One pass is one read, however many blocks ask: counting each would collapse the rule to LRU.
+    pub fn note_pass(&mut self, began: u64) {
+        let [latest, previous, _] = self.0;
+        if began > latest {
+            self.0 = [began, latest, previous];
+        }
+    }
+
+    /// The time before which an entry must have been last used to yield to the latest pass.
+    pub fn cutoff(self, hits: &RecentHits) -> u64 {
+        let by_reads = match self.0 {
+            [_, first, 0] => first.min(hits.oldest_period_hit_since(first)),
+            [_, _, before_last] => before_last,
+        };
+        by_reads.max(self.latest_pass().saturating_sub(IDLE_LIMIT_NS))
+    }
+}
+
+/// How old the data is that a job still reads.
+///
+/// Each entry knows the start of the *period* in which it was last used: a stretch of work that ends with its job, or
+/// when the cache runs out of room. A hit shows that the entries of that period, and any later ones, are still wanted.
+#[derive(Default)]
+pub struct RecentHits {
+    /// Sorted. Of two hits, one that is both earlier and in a later period tells nothing, and is left out.
+    hits: Vec<Hit>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Hit {
+    time: u64,
+    period: u64,
+}
+
+impl RecentHits {
+    const MAX_HITS: usize = 32;
+
+    /// An entry that was last used in `period` was hit at `time`.
+    pub fn note(&mut self, period: u64, time: u64) {
+        if self.hits.iter().any(|hit| hit.period <= period && hit.time >= time) {
+            return;
+        }
+        self.hits.retain(|hit| hit.period < period || hit.time > time);
+        self.hits.push(Hit { time, period });
+        self.hits.sort_unstable();
+        if self.hits.len() > Self::MAX_HITS {
+            let earliest = self.hits.remove(0);
+            self.hits[0].period = earliest.period;
+        }
+    }
+
+    fn oldest_period_hit_since(&self, time: u64) -> u64 {
+        self.hits.iter().find(|hit| hit.time > time).map_or(u64::MAX, |hit| hit.period)
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Resident {
     last_used: u64,
+    period: u64,
     size: u64,
 }
 
+/// A model in memory of a cache that follows the rule, for predictions from a trace.
 pub struct Policy<K> {
     eviction: Eviction,
     residents: HashMap<K, Resident>,
     by_age: BTreeSet<(u64, K)>,
-    /// Residents that were used since they took this place in `by_age`.
-    unsorted: Vec<(u64, K)>,
     size: u64,
-    max_ghosts: usize,
-    /// By hash of the key: the current use, then the two before it. 0 is "never".
-    ghosts: HashMap<u64, [u64; 3]>,
+    ghosts: HashMap<K, Ghost>,
+    hits: RecentHits,
+    period: u64,
 }
 
 impl<K: Copy + Ord + Hash> Policy<K> {
     pub fn new(eviction: Eviction) -> Self {
-        Self::one_of(1, eviction)
-    }
-
-    /// For a cache that is split into so many parts, which share the bound on ghosts.
-    pub fn one_of(parts: usize, eviction: Eviction) -> Self {
         Self {
             eviction,
             residents: HashMap::new(),
             by_age: BTreeSet::new(),
-            unsorted: Vec::new(),
             size: 0,
-            max_ghosts: MAX_GHOSTS / parts,
             ghosts: HashMap::new(),
+            hits: RecentHits::default(),
+            period: 0,
         }
-    }
-
-    pub fn entries(&self) -> u64 {
-        self.residents.len() as u64
     }
 
     /// The sum of the residents' sizes.
@@ -70,79 +125,45 @@ impl<K: Copy + Ord + Hash> Policy<K> {
         self.size
     }
 
-    pub fn last_used(&self, key: K) -> Option<u64> {
-        self.residents.get(&key).map(|resident| resident.last_used)
-    }
-
-    /// No resident was last used before this.
-    pub fn oldest_use_at_least(&self) -> u64 {
-        self.by_age.first().map_or(u64::MAX, |(used, _)| *used)
-    }
-
-    /// Makes `key` a resident of this size, used no earlier than `used`.
-    pub fn insert(&mut self, key: K, size: u64, used: u64) {
-        let resident = self.residents.entry(key).or_insert_with(|| {
-            self.by_age.insert((used, key));
-            Resident { last_used: used, size: 0 }
-        });
-        self.size = self.size - std::mem::replace(&mut resident.size, size) + size;
-        if used > resident.last_used {
-            let before = std::mem::replace(&mut resident.last_used, used);
-            // The blocks of one file come in a row, and move it once.
-            if self.unsorted.last().is_none_or(|(_, last)| *last != key) {
-                self.unsorted.push((before, key));
-            }
-            if self.unsorted.len() == MAX_UNSORTED {
-                self.sort();
-            }
-        }
-    }
-
-    fn sort(&mut self) {
-        for (place, key) in self.unsorted.drain(..) {
-            if self.by_age.remove(&(place, key)) {
-                self.by_age.extend(self.residents.get(&key).map(|resident| (resident.last_used, key)));
-            }
-        }
+    /// Makes `key` a resident of this size, used at `now`.
+    pub fn insert(&mut self, key: K, size: u64, now: u64) {
+        self.take_out(key);
+        self.residents.insert(key, Resident { last_used: now, period: self.period, size });
+        self.by_age.insert((now, key));
+        self.size += size;
     }
 
     /// Records a hit. False if `key` is no resident.
     pub fn touch(&mut self, key: K, now: u64) -> bool {
-        let size = self.residents.get(&key).map(|resident| resident.size);
-        size.map(|size| self.insert(key, size, now)).is_some()
+        let Some(resident) = self.residents.get(&key).copied() else { return false };
+        self.hits.note(resident.period, now);
+        self.insert(key, resident.size, now);
+        true
     }
 
-    /// Returns its size, if it was a resident.
-    pub fn remove(&mut self, key: K) -> Option<u64> {
-        self.sort();
-        let resident = self.residents.remove(&key)?;
-        self.by_age.remove(&(resident.last_used, key));
-        self.size -= resident.size;
-        Some(resident.size)
+    /// Evicts `key`, which then counts as never read.
+    pub fn remove(&mut self, key: K) {
+        self.take_out(key);
+        self.ghosts.remove(&key);
     }
 
-    /// Keeps the residents for which `keep`, given the time of last use, holds.
-    pub fn retain(&mut self, keep: impl Fn(K, u64) -> bool) {
-        self.sort();
-        let gone: Vec<K> = self.by_age.iter().filter(|(used, key)| !keep(*key, *used)).map(|(_, key)| *key).collect();
-        gone.into_iter().for_each(|key| _ = self.remove(key));
+    fn take_out(&mut self, key: K) {
+        if let Some(resident) = self.residents.remove(&key) {
+            self.by_age.remove(&(resident.last_used, key));
+            self.size -= resident.size;
+        }
     }
 
-    /// Records that the cache was full when a pass over `key`, begun at `pass`, wanted room. Returns
-    /// the time before which a resident must have been last used to yield. One pass is one use,
-    /// however many blocks ask: counting each would collapse the rule to LRU.
+    /// Records that the cache was full when a pass over `key`, begun at `pass`, wanted room. Returns the time before
+    /// which a resident must have been last used to yield.
     pub fn cutoff(&mut self, key: K, pass: u64) -> u64 {
         if self.eviction == Eviction::Lru {
             return u64::MAX;
         }
-        if self.ghosts.len() >= self.max_ghosts {
-            self.forget_oldest_ghosts();
-        }
-        let uses = self.ghosts.entry(self.residents.hasher().hash_one(key)).or_default();
-        if pass > uses[0] {
-            *uses = [pass, uses[0], uses[1]];
-        }
-        uses[2].max(pass.saturating_sub(IDLE_LIMIT_NS))
+        self.period = pass;
+        let ghost = self.ghosts.entry(key).or_default();
+        ghost.note_pass(pass);
+        ghost.cutoff(&self.hits)
     }
 
     /// The old name of [`Policy::cutoff`].
@@ -151,16 +172,9 @@ impl<K: Copy + Ord + Hash> Policy<K> {
     }
 
     /// The least recently used resident other than `spare`, if it was last used before `cutoff`.
-    pub fn victim(&mut self, cutoff: u64, spare: Option<K>) -> Option<K> {
-        self.sort();
+    pub fn victim(&self, cutoff: u64, spare: Option<K>) -> Option<K> {
         let &(last_used, key) = self.by_age.iter().find(|(_, key)| Some(*key) != spare)?;
         (last_used < cutoff).then_some(key)
-    }
-
-    fn forget_oldest_ghosts(&mut self) {
-        let mut uses: Vec<u64> = self.ghosts.values().map(|uses| uses[0]).collect();
-        let cutoff = *uses.select_nth_unstable(self.max_ghosts / 8).1;
-        self.ghosts.retain(|_, uses| uses[0] > cutoff);
     }
 }
 
@@ -211,8 +225,11 @@ mod tests {
         for capacity in [250, 500, 750] {
             let mut cache = Simulation::new(Eviction::Epoch, capacity);
             cache.epoch(0..1000);
+            let share = capacity as f64 / 1000.0;
+            // Until its first hit, the second epoch looks like that of a new dataset.
+            assert!(cache.epoch(0..1000) > share - 0.01);
             for _ in 0..8 {
-                assert_eq!(cache.epoch(0..1000), capacity as f64 / 1000.0);
+                assert_eq!(cache.epoch(0..1000), share);
             }
         }
     }
@@ -225,11 +242,11 @@ mod tests {
     }
 
     #[test]
-    fn new_dataset_is_in_after_three_epochs() {
+    fn new_dataset_is_there_for_its_third_epoch() {
         let mut cache = Simulation::new(Eviction::Epoch, 500);
         cache.epoch(0..1000);
         let hits: Vec<f64> = (0..4).map(|_| cache.epoch(1000..1400)).collect();
-        assert_eq!(hits, [0.0, 0.0, 0.0, 1.0]);
+        assert_eq!(hits, [0.0, 0.0, 1.0, 1.0]);
     }
 
     #[test]

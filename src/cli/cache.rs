@@ -2,9 +2,10 @@
 
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::cache_dir::CacheDir;
-use crate::cache::disk::maintenance::{self, Survey};
+use crate::cache::disk::maintenance::{self, SourceDirectory, Survey};
 use crate::text::{printable, size};
 
 /// Look at, check or empty the disk cache; safe while it is mounted
@@ -17,7 +18,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Show how much the cache holds, and how much is pinned
+    /// Show how much the cache holds, of which directories, and how much is pinned
     #[command(after_help = "Example:\n  warmfs cache info --json")]
     Info(Options),
     /// Check every block; remove damaged entries, and exit 1 if there were any
@@ -49,12 +50,28 @@ impl Args {
         let text = if options.json {
             serde_json::to_string(&survey)?
         } else {
-            format!("{}: {}", printable(&directory.to_string_lossy()), self.command.finding(&directory, &survey))
+            let finding = self.command.finding(&directory, &survey);
+            format!("{}: {finding}{}", printable(&directory.to_string_lossy()), table(survey.directories.as_deref()))
         };
         super::print(&format!("{text}\n"))?;
         let found_damage = matches!(self.command, Command::Verify(_)) && survey.removed_entries > 0;
         Ok(if found_damage { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
+}
+
+/// A line for each directory, each after a line break.
+fn table(directories: Option<&[SourceDirectory]>) -> String {
+    let Some(directories @ [_, ..]) = directories else { return String::new() };
+    let mut text = format!("\n{:>10}  {:<20}  directory", "size", "last used");
+    for directory in directories {
+        let last_used = match directory.last_used {
+            Some(seconds) => humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string(),
+            None => "never".into(),
+        };
+        let path = directory.path.as_deref().unwrap_or("(unknown until it is read again)");
+        text += &format!("\n{:>10}  {last_used:<20}  {}", size(directory.bytes), printable(path));
+    }
+    text
 }
 
 impl Command {

@@ -31,10 +31,6 @@ impl Key {
         Self(std::array::from_fn(|index| hash.as_bytes()[index]))
     }
 
-    pub fn from_file_name(name: &str) -> Option<Self> {
-        hex::FromHex::from_hex(name).ok().map(Self)
-    }
-
     pub fn file_name(self) -> String {
         hex::encode(self.0)
     }
@@ -48,6 +44,12 @@ impl Key {
         let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
         digest.update(&self.0);
         digest
+    }
+}
+
+impl From<Key> for crate::cache::Key {
+    fn from(key: Key) -> Self {
+        Self(key.0)
     }
 }
 

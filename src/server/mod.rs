@@ -1,14 +1,13 @@
 //! The built-in cache server: GET, HEAD and PUT of opaque bodies under opaque keys, kept on disk.
 //!
 //! `listener` accepts connections and `socket` watches each; `routes` speaks HTTP; `store` keeps the
-//! files, in the format of `entry`, within the room that `ledger` accounts for. `budget` bounds the
+//! files, in the format of `entry`. `budget` bounds the
 //! memory of all bodies in flight, and `leases` lets one mount fetch what many miss.
 
 mod budget;
 mod chunks;
 pub mod entry;
 mod leases;
-mod ledger;
 mod listener;
 mod metrics;
 mod refusal;
@@ -26,8 +25,9 @@ use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_blocking;
 
-pub use ledger::Limits;
+pub use store::Limits;
 
+use crate::cache::disk::space::{MAINTENANCE_INTERVAL, Urgency};
 use crate::cache::token::TokenFile;
 use crate::{service, trace};
 use leases::Leases;
@@ -35,9 +35,10 @@ use store::Store;
 
 const BACKLOG: u32 = 4096;
 const DISK_THREADS: usize = 64;
-/// A small store is counted before the first request; a large one does not hold up the start.
+/// A small store without an index is counted before the first request; a large one does not hold up the start.
 const SCAN_WAIT: Duration = Duration::from_millis(500);
-const TRIM_INTERVAL: Duration = Duration::from_secs(5);
+const FLUSH_WAIT: Duration = Duration::from_secs(5);
+const LEASE_SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Config {
     pub listen: SocketAddr,
@@ -74,10 +75,10 @@ async fn serve(config: Config) -> anyhow::Result<()> {
             .with_context(|| format!("cannot write the trace {}", path.display()))?;
     }
 
-    let scanning = store.clone();
-    let _ = tokio::time::timeout(SCAN_WAIT, spawn_blocking(move || scanning.scan())).await;
+    tokio::spawn(maintain(store.clone()));
+    let counting = store.clone();
+    spawn_blocking(move || counting.space.wait_until_counted(SCAN_WAIT)).await?;
     let leases = Arc::new(Leases::new());
-    tokio::spawn(keep_trimmed(store.clone()));
     tokio::spawn(forget_old_leases(leases.clone()));
 
     if token.is_none() && !address.ip().to_canonical().is_loopback() {
@@ -85,7 +86,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     }
     let max_body_size = max_body_size.min(limits.capacity.unwrap_or(u64::MAX));
     let rules = listener::Rules { idle_timeout, wants_token: token.is_some() };
-    let router = routes::Service { store, leases, token, max_body_size, idle_timeout }.into_router();
+    let router = routes::Service { store: store.clone(), leases, token, max_body_size, idle_timeout }.into_router();
     log::info!("listening on http://{address}");
     service::notify_systemd(&[sd_notify::NotifyState::Ready]);
     let stop = async {
@@ -95,6 +96,10 @@ async fn serve(config: Config) -> anyhow::Result<()> {
         }
     };
     listener::serve(listener, router, rules, stop).await;
+    // Without it the next start scans the store.
+    if let Ok(Ok(Err(error))) = tokio::time::timeout(FLUSH_WAIT, spawn_blocking(move || store.space.flush())).await {
+        log::warn!("cannot bring the index up to date: {error}");
+    }
     Ok(())
 }
 
@@ -107,18 +112,21 @@ fn bind(address: SocketAddr) -> std::io::Result<tokio::net::TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// Gives space back when a neighbour fills the disk, even if no PUT arrives.
-async fn keep_trimmed(store: Arc<Store>) {
+async fn maintain(store: Arc<Store>) {
     loop {
-        tokio::time::sleep(TRIM_INTERVAL).await;
         let store = store.clone();
-        let _ = spawn_blocking(move || store.trim()).await;
+        match spawn_blocking(move || store.space.maintain()).await {
+            Ok(Ok(Urgency::MoreToDo)) => continue,
+            Ok(Err(error)) => log::warn!("cannot look after the cache directory: {error}"),
+            _ => {}
+        }
+        tokio::time::sleep(MAINTENANCE_INTERVAL).await;
     }
 }
 
 async fn forget_old_leases(leases: Arc<Leases>) {
     loop {
-        tokio::time::sleep(TRIM_INTERVAL).await;
+        tokio::time::sleep(LEASE_SWEEP_INTERVAL).await;
         leases.forget_old(Instant::now());
     }
 }

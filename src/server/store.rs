@@ -3,17 +3,16 @@
 //! ```text
 //! server-v1/lock                     held while a server runs
 //! server-v1/incoming/                uploads; emptied at the start
-//! server-v1/<first digit>/<key>      entries; the modification time is the last use
+//! server-v1/<first digit>/<key>      entries
 //! ```
-//! Calls here may block unless they say otherwise. A GET goes straight to the file, so it never waits
-//! for the scan.
+//! Their index and their limits are those of a mount's cache: [`Space`]. Calls here may block unless they say otherwise.
+//! A GET goes straight to the file, so it never waits for the index.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::bail;
 use bytes::Bytes;
@@ -23,22 +22,30 @@ use rustix::io::ReadWriteFlags;
 use tempfile::NamedTempFile;
 
 use super::entry::{self, CHUNK_SIZE, Key, Reader, Writer};
-use super::ledger::{Ledger, Limits};
 use super::metrics;
-use crate::cache::disk::volume::{self, Headroom, MinFree, Usage, at_least_zero, create_private_directory};
+use crate::cache::disk::space::{self, NoRoom, Settings, Space, Written};
+use crate::cache::disk::volume::{self, MinFree, create_private_directory};
+use crate::cache::policy::Eviction;
+use crate::cache::store::Admission;
 use crate::clock::wall_ns;
 use crate::stats::Tier;
 
 const SHARDS: usize = 16;
-const MIN_FREE_INODES: i128 = 32;
+/// What an empty store's directories and index take does not count, so that a body as large as the cap nearly fits.
+const EXEMPT_BYTES: u64 = 192 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub capacity: Option<u64>,
+    pub min_free: MinFree,
+    pub eviction: Eviction,
+}
 
 pub struct Store {
     root: PathBuf,
-    min_free: MinFree,
-    /// Held while a file and its line in the ledger change together. Taken before `ledger`.
+    pub space: Space,
+    /// Held while an entry is replaced, so that it is not removed for the damage of the one before.
     shards: [Mutex<()>; SHARDS],
-    /// Never held during I/O.
-    ledger: Mutex<Ledger>,
     _lock: File,
 }
 
@@ -51,46 +58,21 @@ impl Store {
             Err(TryLockError::WouldBlock) => bail!("another `warmfs serve` is using it; give each server its own"),
             locked => locked?,
         }
-        ignore_missing(fs::remove_dir_all(root.join("incoming")))?;
+        match fs::remove_dir_all(root.join("incoming")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            removed => removed?,
+        }
         create_private_directory(&root.join("incoming"))?;
-        let min_free = limits.min_free;
-        Ok(Self { root, min_free, shards: Default::default(), ledger: Mutex::new(Ledger::new(limits)), _lock: lock })
+        let mut settings =
+            Settings::new(space::Limits { size: limits.capacity, min_free: limits.min_free }, limits.eviction);
+        settings.exempt_bytes = EXEMPT_BYTES;
+        settings.on_eviction = metrics::count_eviction;
+        Ok(Self { space: Space::new(&root, settings), root, shards: Default::default(), _lock: lock })
     }
 
+    /// Never blocks.
     pub fn entries(&self) -> u64 {
-        self.ledger.lock().entries()
-    }
-
-    /// Enters what an earlier run left into the ledger.
-    pub fn scan(&self) {
-        for shard in 0..SHARDS {
-            let directory = self.shard_directory(shard);
-            if let Err(error) = ignore_missing(self.scan_directory(&directory)) {
-                log::warn!("cannot count the entries in {}: {error}", directory.display());
-            }
-        }
-        self.trim();
-    }
-
-    fn scan_directory(&self, directory: &Path) -> io::Result<()> {
-        volume::list(File::open(directory)?, |name| {
-            let Some(key) = Key::from_file_name(name) else { return };
-            let _shard = self.shards[key.shard()].lock();
-            if let Ok(stat) = rustix::fs::lstat(directory.join(name)) {
-                let used = Usage::of(&stat).last_used.min(wall_ns());
-                self.ledger.lock().insert(key, volume::cost(stat.st_size as u64), used);
-            }
-        })
-    }
-
-    /// Evicts until the store is within its limits.
-    pub fn trim(&self) {
-        match self.reserve(0, |ledger| ledger.least_recently_used()) {
-            Err(error) if error.kind() != ErrorKind::StorageFull => {
-                log::warn!("cannot evict from {}: {error}", self.root.display());
-            }
-            _ => {}
-        }
+        self.space.entries()
     }
 
     /// The whole body under `key`, if it is one chunk and the kernel has it in memory. This never
@@ -98,11 +80,13 @@ impl Store {
     pub fn get_without_waiting(&self, key: Key) -> Option<Bytes> {
         let flags = OFlags::RDONLY | OFlags::CLOEXEC;
         let file = File::from(openat2(CWD, self.path(key), flags, Mode::empty(), ResolveFlags::CACHED).ok()?);
-        let is_simple = |of: &Stat| of.st_size as u64 <= entry::file_size(CHUNK_SIZE as u64) && !needs_touch(of);
-        let size = fstat(&file).ok().filter(is_simple)?.st_size as u64;
+        let size = fstat(&file).ok()?.st_size as u64;
+        if size > entry::file_size(CHUNK_SIZE as u64) {
+            return None;
+        }
         let mut reader = Reader::open(key, file, size, ReadWriteFlags::NOWAIT).ok()?;
         let body = reader.next_chunk(ReadWriteFlags::NOWAIT).ok()?;
-        self.ledger.lock().touch(key, wall_ns());
+        self.space.note_hit(key.into(), true, None);
         Some(body)
     }
 
@@ -113,11 +97,7 @@ impl Store {
             opened => opened?,
         };
         let stat = fstat(&file)?;
-        if needs_touch(&stat) {
-            // Failing costs only the entry's place in the queue after a restart.
-            let _ = file.set_modified(SystemTime::now());
-        }
-        self.ledger.lock().touch(key, wall_ns());
+        self.space.note_hit(key.into(), true, None);
         let reader = Reader::open(key, file, stat.st_size as u64, ReadWriteFlags::empty())
             .inspect_err(|error| self.discard(key, &stat, error));
         let Ok(reader) = reader else { return Ok(None) };
@@ -134,35 +114,7 @@ impl Store {
         if rustix::fs::stat(&path).is_ok_and(|current| current.st_ino == opened.st_ino)
             && fs::remove_file(&path).is_ok()
         {
-            self.ledger.lock().remove(key);
-        }
-    }
-
-    /// Sets `bytes` aside, evicting the entries that `choose` names until they fit.
-    fn reserve(&self, bytes: u64, choose: impl Fn(&mut Ledger) -> Option<Key>) -> io::Result<()> {
-        // Measured once, since some filesystems take seconds to report freed space.
-        let disk = in_directory(&self.root, || Ok(rustix::fs::statvfs(&self.root)?))?;
-        let disk = Headroom::of(&disk, self.min_free);
-        let short_of_inodes = disk.all_free_files < MIN_FREE_INODES;
-        let mut lacking = at_least_zero(i128::from(bytes) - disk.bytes).max(short_of_inodes.into());
-        loop {
-            let victim = {
-                let mut ledger = self.ledger.lock();
-                if lacking == 0 && ledger.reserve(bytes) {
-                    return Ok(());
-                }
-                choose(&mut ledger)
-            };
-            let limit = if lacking > 0 { "--min-free" } else { "--disk-size" };
-            let victim =
-                victim.ok_or_else(|| io::Error::new(ErrorKind::StorageFull, format!("no room within {limit}")))?;
-            let _shard = self.shards[victim.shard()].lock();
-            let freed = self.ledger.lock().remove(victim);
-            if freed > 0 {
-                ignore_missing(fs::remove_file(self.path(victim)))?;
-                metrics::count_eviction();
-            }
-            lacking = lacking.saturating_sub(freed);
+            self.space.note_removed(key.into());
         }
     }
 
@@ -207,12 +159,21 @@ pub struct Upload {
     writer: Writer,
     file: Option<NamedTempFile>,
     reserved: u64,
+    is_replacement: bool,
 }
 
 impl Upload {
     /// Does no I/O yet.
     pub fn new(store: Arc<Store>, key: Key) -> Self {
-        Self { store, key, began_ns: wall_ns(), writer: Writer::new(key), file: None, reserved: 0 }
+        Self {
+            store,
+            key,
+            began_ns: wall_ns(),
+            writer: Writer::new(key),
+            file: None,
+            reserved: 0,
+            is_replacement: false,
+        }
     }
 
     /// Adds a full chunk, which is not the last.
@@ -224,21 +185,43 @@ impl Upload {
     pub fn commit(mut self, last_chunk: Vec<u8>) -> io::Result<()> {
         let file = self.write(last_chunk)?;
         self.writer.finish(file.as_file())?;
-        let (store, key, mut temporary) = (&self.store, self.key, file.into_temp_path());
-        let _shard = store.shards[key.shard()].lock();
-        in_directory(&store.shard_directory(key.shard()), || fs::rename(&temporary, store.path(key)))?;
+        let mut temporary = file.into_temp_path();
+        let store = &self.store;
+        let _shard = store.shards[self.key.shard()].lock();
+        in_directory(&store.shard_directory(self.key.shard()), || fs::rename(&temporary, store.path(self.key)))?;
         temporary.disable_cleanup(true);
-        let mut ledger = store.ledger.lock();
-        ledger.insert(key, self.reserved, wall_ns());
-        ledger.release(std::mem::take(&mut self.reserved));
+        store.space.note_written(Written {
+            key: self.key.into(),
+            reserved_bytes: std::mem::take(&mut self.reserved),
+            added_bytes: entry::file_size(self.writer.length()),
+            is_new: !self.is_replacement,
+            is_wanted: true,
+            source: None,
+        });
         Ok(())
     }
 
-    /// Room is taken as bytes arrive, so that a client which only announces a large body evicts nothing.
     fn write(&mut self, chunk: Vec<u8>) -> io::Result<NamedTempFile> {
-        let cost = volume::cost(entry::file_size(self.writer.length() + chunk.len() as u64));
-        self.store.reserve(cost - self.reserved, |ledger| ledger.victim_for(self.key, self.began_ns))?;
-        self.reserved = cost;
+        if self.file.is_none() {
+            self.is_replacement = self.store.path(self.key).exists();
+        }
+        // Room is taken as bytes arrive, so that a client which only announces a large body evicts nothing.
+        self.reserve(volume::cost(entry::file_size(self.writer.length() + chunk.len() as u64)))?;
+        self.write_reserved(chunk).inspect_err(|error| self.store.space.note_write_error(error))
+    }
+
+    fn reserve(&mut self, total: u64) -> io::Result<()> {
+        // A replacement always gets in: refusing it would keep a body that its client knows is wrong.
+        let admission = if self.is_replacement { Admission::ALWAYS } else { Admission::Policy { pass: self.began_ns } };
+        match self.store.space.reserve(self.key.into(), total - self.reserved, admission) {
+            Ok(()) => self.reserved = total,
+            Err(NoRoom::Failed(error)) => return Err(error),
+            Err(refusal) => return Err(io::Error::new(ErrorKind::StorageFull, refusal)),
+        }
+        Ok(())
+    }
+
+    fn write_reserved(&mut self, chunk: Vec<u8>) -> io::Result<NamedTempFile> {
         let file = match self.file.take() {
             Some(file) => file,
             None => {
@@ -253,9 +236,7 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if self.reserved > 0 {
-            self.store.ledger.lock().release(self.reserved);
-        }
+        self.store.space.release(self.reserved);
     }
 }
 
@@ -265,17 +246,6 @@ fn in_directory<T>(directory: &Path, action: impl Fn() -> io::Result<T>) -> io::
         Err(error) if error.kind() == ErrorKind::NotFound => {
             create_private_directory(directory).and_then(|()| action())
         }
-        result => result,
-    }
-}
-
-fn needs_touch(stat: &Stat) -> bool {
-    Usage::of(stat).needs_touch(wall_ns())
-}
-
-fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         result => result,
     }
 }

@@ -63,7 +63,9 @@ impl Pool {
 
     fn free_idle(&self) {
         for (_, queue) in &self.sizes {
-            (0..queue.1.len()).for_each(|_| drop(self.pop(queue)));
+            for _ in 0..queue.1.len() {
+                self.pop(queue);
+            }
         }
     }
 }

@@ -6,19 +6,20 @@
 use std::fs::File;
 use std::io::{ErrorKind, Result};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::fs::{OFlags, Stat, fstat};
 
 use super::buffers::ALIGNMENT;
-use super::directory::{Directory, Part};
+use super::deadline::note_progress;
+use super::directory::Directory;
+use super::files::Part;
 use super::open_files::OpenEntry;
 use super::pieces::Pieces;
-use super::space::Space;
+use super::space::{Space, Written};
 use super::sums::{self, Slot, Sums, stamp_of};
-use super::volume::Usage;
 use super::{Found, io};
-use crate::cache::store::Admission;
 use crate::cache::{Address, BLOCK_SIZE, Block, Key};
 use crate::stats::Op;
 use crate::trace::Span;
@@ -66,16 +67,15 @@ pub fn read(directory: &Directory, space: &Space, address: &Address, file_size: 
     let index_span = Span::start(Op::DiskReadIndex);
     let Some(sums) = Sums::open(directory, key, OFlags::RDONLY)? else {
         directory.open_files.close(key);
-        space.note_absent(key);
         return Ok(Found::Nothing);
     };
-    let Some(data) = directory.open_part(key, Part::Data, directory.direct)? else {
+    let Some(data) = directory.files.open_part(key, Part::Data, directory.direct)? else {
         return discard(directory, space, &sums, Fault::NoData);
     };
     if sums.file_size() != Some(file_size) || data.metadata()?.len() != file_size {
         return discard(directory, space, &sums, Fault::Entry);
     }
-    let pieces = directory.open_part(key, Part::Pieces, OFlags::RDONLY)?;
+    let pieces = directory.files.open_part(key, Part::Pieces, OFlags::RDONLY)?;
     let entry = Arc::new(OpenEntry { sums, pieces, data });
     directory.open_files.keep(entry.clone());
     drop(index_span);
@@ -111,7 +111,9 @@ fn read_open(directory: &Directory, space: &Space, entry: &OpenEntry, address: &
     drop(index_span);
     let (checked, block) = match proof {
         Proof::None { needs_repair } => {
-            space.index.set_damaged(address, needs_repair);
+            if needs_repair {
+                directory.repairs.insert(address.key, address.index);
+            }
             return Ok(Found::Nothing);
         }
         Proof::Pieces(pieces) => (*address, read_pieces(directory, &entry.data, address, &pieces)?),
@@ -123,7 +125,6 @@ fn read_open(directory: &Directory, space: &Space, entry: &OpenEntry, address: &
         }
         return discard(directory, space, &entry.sums, Fault::At(checked));
     };
-    space.note_hit(address.key, Usage::of(&entry.sums.stat), &entry.sums.file);
     if checked == *address {
         return Ok(Found::Sound(block));
     }
@@ -141,18 +142,26 @@ fn add_piece_checksums(
     address: &Address,
     block: &Block,
 ) -> Result<()> {
-    let file = directory.create_part(address.key, Part::Pieces)?;
+    let file = directory.files.create_part(address.key, Part::Pieces)?;
+    space.note_written(Written {
+        key: address.key,
+        reserved_bytes: 0,
+        added_bytes: 0,
+        is_new: false,
+        is_wanted: false,
+        source: None,
+    });
     // Otherwise the file may belong to a newer entry, which lacks this block.
     if !sums.is_evicted()? {
-        let bytes_before = allocated(&[&file])?;
         Pieces::of(address, block.data()).write(&file)?;
-        space.reuse(directory, address.key).commit(allocated(&[&file])?.saturating_sub(bytes_before));
     }
     Ok(())
 }
 
-fn allocated(files: &[&File]) -> Result<u64> {
-    files.iter().map(|file| Ok(Usage::of(&fstat(file)?).bytes)).sum()
+fn remove(directory: &Directory, space: &Space, key: Key) {
+    // What cannot be removed is found wrong again.
+    let _ = directory.remove_entry(key);
+    space.note_removed(key);
 }
 
 fn mark_damaged(directory: &Directory, address: &Address) -> Result<()> {
@@ -160,7 +169,7 @@ fn mark_damaged(directory: &Directory, address: &Address) -> Result<()> {
     if sums.slot(address.index)?.is_present() {
         sums.set(address.index, Slot::Damaged)?;
     }
-    if let Some(file) = directory.open_part(address.key, Part::Pieces, OFlags::RDWR)? {
+    if let Some(file) = directory.files.open_part(address.key, Part::Pieces, OFlags::RDWR)? {
         let mut pieces = Pieces::read(Some(&file), address)?;
         pieces.mark_damaged();
         pieces.write(&file)?;
@@ -176,29 +185,28 @@ fn discard<T>(directory: &Directory, space: &Space, sums: &Sums, fault: Fault) -
         return Ok(Found::Nothing);
     }
     match fault {
-        Fault::At(address) if mark_damaged(directory, &address).is_ok() => space.index.set_damaged(&address, true),
+        Fault::At(address) if mark_damaged(directory, &address).is_ok() => directory.repairs.insert(key, address.index),
         _ => {
             // The reader of another block may have found the same, and its writer replaced the entry by now.
             let _lock = directory.locks.lock_entry(key);
             if !sums.is_evicted()? {
-                space.evict(directory, key);
+                remove(directory, space, key);
             }
         }
     }
-    space.request_rescan();
     Ok(if fault == Fault::NoData { Found::Nothing } else { Found::Damaged })
 }
 
 /// Checks the blocks and pieces that are listed as present, up to the first that is wrong.
 fn find_fault(directory: &Directory, sums: &Sums) -> Result<Option<Fault>> {
-    let Some(data) = directory.open_part(sums.key(), Part::Data, directory.direct)? else {
+    let Some(data) = directory.files.open_part(sums.key(), Part::Data, directory.direct)? else {
         return Ok(Some(Fault::NoData));
     };
     let file_size = data.metadata()?.len();
     if sums.file_size() != Some(file_size) {
         return Ok(Some(Fault::Entry));
     }
-    let piece_file = directory.open_part(sums.key(), Part::Pieces, OFlags::RDONLY)?;
+    let piece_file = directory.files.open_part(sums.key(), Part::Pieces, OFlags::RDONLY)?;
     for address in blocks(sums.key(), file_size) {
         let pieces = Pieces::read(piece_file.as_ref(), &address)?;
         let is_sound = match sums.slot(address.index)? {
@@ -212,14 +220,14 @@ fn find_fault(directory: &Directory, sums: &Sums) -> Result<Option<Fault>> {
         if !is_sound {
             return Ok(Some(Fault::At(address)));
         }
-        directory.watchdog.note_progress();
+        note_progress();
     }
     Ok(None)
 }
 
 fn stored_proof(directory: &Directory, address: &Address, file_size: u64) -> Option<Proof> {
     let sums = Sums::open_for(directory, address.key, file_size, OFlags::RDONLY).ok()??;
-    let piece_file = directory.open_part(address.key, Part::Pieces, OFlags::RDONLY).ok()?;
+    let piece_file = directory.files.open_part(address.key, Part::Pieces, OFlags::RDONLY).ok()?;
     find_proof(&sums, piece_file.as_ref(), address).ok()
 }
 
@@ -239,65 +247,63 @@ pub fn is_known_whole(directory: &Directory, key: Key, file_size: u64) -> bool {
 
 pub fn cached_bytes(directory: &Directory, key: Key, file_size: u64) -> Result<u64> {
     let Some(sums) = Sums::open_for(directory, key, file_size, OFlags::RDONLY)? else { return Ok(0) };
-    let piece_file = directory.open_part(key, Part::Pieces, OFlags::RDONLY)?;
+    let piece_file = directory.files.open_part(key, Part::Pieces, OFlags::RDONLY)?;
     let mut bytes = 0;
     for (address, slot) in blocks(key, file_size).zip(sums.slots()?) {
         bytes += match slot {
             Slot::Present(_) => address.length() as u64,
             _ => Pieces::read(piece_file.as_ref(), &address)?.present_bytes(),
         };
-        directory.watchdog.note_progress();
+        note_progress();
     }
     Ok(bytes)
 }
 
+/// Whether the bytes were found damaged, so that storing them again takes no new room.
+pub fn needs_repair(directory: &Directory, address: &Address) -> bool {
+    let Some(file_size) = address.large_file_size() else { return false };
+    directory.repairs.contains(address.key, address.index)
+        && matches!(stored_proof(directory, address, file_size), Some(Proof::None { needs_repair: true }))
+}
+
+/// Returns how many of the bytes were new, or `None` if they were not stored.
 pub fn write(
     directory: &Directory,
     space: &Space,
     address: &Address,
     file_size: u64,
     block: &Block,
-    admission: Admission,
-) -> Result<bool> {
+) -> Result<Option<u64>> {
     let key = address.key;
     let length = block.data().len();
-    let is_repair = || matches!(stored_proof(directory, address, file_size), Some(Proof::None { needs_repair: true }));
-    let room = match space.reserve(directory, key, most_bytes(length), admission)? {
-        Some(room) => room,
-        None if is_repair() => space.reuse(directory, key),
-        None => return Ok(false),
-    };
     let pieces = Pieces::of(address, block.data());
-    let Some(_lock) = directory.locks.lock_entry(key) else { return Ok(false) };
-    let existing = open_to_write(directory, key, file_size)?;
-    let is_new = existing.is_none();
-    let (sums, data, data_before) = match existing.map_or_else(|| create(directory, key, file_size), Ok) {
-        Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(false),
-        opened => opened?,
+    let Some(_lock) = directory.locks.lock_entry(key) else { return Ok(None) };
+    let (sums, data, data_before) = match open_to_write(directory, key, file_size)? {
+        Some(entry) => entry,
+        None => match create(directory, space, key, file_size) {
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => return Ok(None),
+            created => created?,
+        },
     };
-    let piece_file = directory.create_part(key, Part::Pieces)?;
-    let bytes_before = if is_new {
-        0
-    } else {
-        Usage::of(&sums.stat).bytes + Usage::of(&data_before).bytes + allocated(&[&piece_file])?
-    };
+    let piece_file = directory.files.create_part(key, Part::Pieces)?;
     {
         let _span = Span::start(Op::DiskWriteData);
         io::write(&data, directory.direct, address.offset(), length, |buffer| buffer.extend_from_slice(block.data()))?;
     }
     let _span = Span::start(Op::DiskWriteIndex);
-    let mut block_pieces = Pieces::read(Some(&piece_file).filter(|_| !address.is_whole()), &address.whole())?;
+    let mut block_pieces = Pieces::read(Some(&piece_file), &address.whole())?;
+    let bytes_before = block_pieces.written_bytes();
     block_pieces.overlay(&pieces);
     if let Some(sum) = block_pieces.block_checksum() {
         sums.set(address.index, Slot::Present(sum))?;
+        directory.repairs.remove(key, address.index);
     }
     pieces.write(&piece_file)?;
     let data_after = fstat(&data)?;
     if data_after.st_nlink == 0 {
         // Evicted meanwhile, perhaps before there were checksums to take along.
-        space.evict(directory, key);
-        space.request_rescan();
-        return Ok(false);
+        remove(directory, space, key);
+        return Ok(None);
     }
     if !address.is_whole() {
         // This write may have completed a block whose other pieces it knows only by their checksums.
@@ -305,22 +311,23 @@ pub fn write(
     } else if sums.stamp_matches(&data_before) {
         sums.set_stamp(&data_after)?;
     }
-    let bytes_after = Usage::of(&data_after).bytes + allocated(&[&sums.file, &piece_file])?;
-    room.commit(bytes_after.saturating_sub(bytes_before));
-    space.index.set_damaged(address, false);
-    Ok(true)
+    Ok(Some(block_pieces.written_bytes() - bytes_before))
 }
 
 fn open_to_write(directory: &Directory, key: Key, file_size: u64) -> Result<Option<(Sums, File, Stat)>> {
     let Some(sums) = Sums::open_for(directory, key, file_size, OFlags::RDWR)? else { return Ok(None) };
-    let Some(data) = directory.open_part(key, Part::Data, OFlags::RDWR | directory.direct)? else { return Ok(None) };
+    let Some(data) = directory.files.open_part(key, Part::Data, OFlags::RDWR | directory.direct)? else {
+        return Ok(None);
+    };
     let stat = fstat(&data)?;
     Ok((stat.st_size as u64 == file_size).then_some((sums, data, stat)))
 }
 
-fn create(directory: &Directory, key: Key, file_size: u64) -> Result<(Sums, File, Stat)> {
-    directory.entry(key).remove();
-    let data = directory.publish(key, Part::Data, directory.direct, |data| data.set_len(file_size))?;
+fn create(directory: &Directory, space: &Space, key: Key, file_size: u64) -> Result<(Sums, File, Stat)> {
+    if directory.remove_entry(key)?.files > 0 {
+        space.note_removed(key);
+    }
+    let data = directory.files.publish(key, Part::Data, directory.direct, |data| data.set_len(file_size))?;
     let stat = fstat(&data)?;
     Ok((Sums::create(directory, key, &stat)?, data, stat))
 }
@@ -329,9 +336,18 @@ fn create(directory: &Directory, key: Key, file_size: u64) -> Result<(Sums, File
 pub fn open_verified(directory: &Directory, space: &Space, key: Key, file_size: u64) -> Result<Found<File>> {
     // The workers of a job open one file together, and all but the first then find its stamp.
     static VERIFYING: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
-    let Some(_turn) = directory.watchdog.lock(&VERIFYING[usize::from(key.0[0])]) else { return Ok(Found::Nothing) };
+    let _turn = loop {
+        // Whoever has it runs under a deadline of its own.
+        note_progress();
+        if let Some(turn) = VERIFYING[usize::from(key.0[0])].try_lock_for(Duration::from_millis(100)) {
+            break turn;
+        }
+        if directory.health.is_hung() {
+            return Ok(Found::Nothing);
+        }
+    };
     // Open the data first, so that a replacement's checksums cannot validate the old file.
-    let Some(data) = directory.open_part(key, Part::Data, OFlags::RDONLY)? else { return Ok(Found::Nothing) };
+    let Some(data) = directory.files.open_part(key, Part::Data, OFlags::RDONLY)? else { return Ok(Found::Nothing) };
     let Some(sums) = Sums::open_for(directory, key, file_size, OFlags::RDWR)?.filter(Sums::is_complete) else {
         return Ok(Found::Nothing);
     };
@@ -347,7 +363,6 @@ pub fn open_verified(directory: &Directory, space: &Space, key: Key, file_size: 
         }
         sums.set_stamp(&stat)?;
     }
-    space.note_hit(key, Usage::of(&sums.stat), &sums.file);
     Ok(Found::Sound(data))
 }
 

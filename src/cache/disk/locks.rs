@@ -1,4 +1,4 @@
-//! Locks between the processes that share a cache: one byte of an empty file for each thing locked.
+//! Locks between the processes that share a cache: bytes of an empty file for each thing locked.
 //!
 //! They are classic `fcntl` locks because those name their holder, so a stopped one is not waited
 //! for, and the kernel frees those of a dead one. They only save work: checksums keep us right.
@@ -12,8 +12,9 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::deadline::note_progress;
+use super::health::Health;
 use super::pieces;
-use super::watchdog::Watchdog;
 use crate::cache::{Address, Key};
 use crate::source::process_status;
 use crate::stats::Op;
@@ -24,15 +25,13 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const STUCK_PERIOD: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_millis(4);
 const MAX_HELD: usize = 512;
-/// Odd, so that it is no key's.
-const PINS: Range<u64> = 1..2;
 
 pub struct Locks {
     file: File,
     /// A process's own `fcntl` locks do not exclude its threads.
     entries: [Mutex<()>; 64],
     stuck: Mutex<Vec<(i32, Instant)>>,
-    watchdog: Arc<Watchdog>,
+    health: Arc<Health>,
     /// Bytes that could not be unlocked while the disk hung.
     postponed: Mutex<Vec<Range<u64>>>,
 }
@@ -46,11 +45,18 @@ pub struct FileLock {
 /// Another process holds it.
 pub struct Contended;
 
-pub fn byte_range(kind: i32, start: u64, length: u64) -> libc::flock {
-    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: start as _, l_len: length as _, l_pid: 0 }
+pub fn lock_on(kind: i32, bytes: &Range<u64>) -> libc::flock {
+    let length = bytes.end - bytes.start;
+    libc::flock {
+        l_type: kind as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: bytes.start as _,
+        l_len: length as _,
+        l_pid: 0,
+    }
 }
 
-/// The byte that stands for a key's entry. It is even.
+/// The byte that stands for a key's entry.
 fn entry_byte(key: Key) -> Range<u64> {
     let start = (key.prefix() >> 3) * 2;
     start..start + 1
@@ -64,86 +70,67 @@ fn piece_bytes(address: &Address) -> Range<u64> {
 }
 
 impl Locks {
-    pub fn new(file: File, watchdog: Arc<Watchdog>) -> Arc<Self> {
+    pub fn new(file: File, health: Arc<Health>) -> Arc<Self> {
         let entries = [const { Mutex::new(()) }; 64];
-        Arc::new(Self { file, entries, stuck: Mutex::default(), watchdog, postponed: Mutex::default() })
-    }
-
-    pub fn file(&self) -> &File {
-        &self.file
+        Arc::new(Self { file, entries, stuck: Mutex::default(), health, postponed: Mutex::default() })
     }
 
     pub fn try_lock_block(self: &Arc<Self>, address: &Address) -> Result<FileLock, Contended> {
-        self.try_lock(libc::F_WRLCK, piece_bytes(address))
+        self.try_lock(piece_bytes(address))
     }
 
     pub fn lock_block(self: &Arc<Self>, address: &Address) -> Option<FileLock> {
-        self.wait_for(libc::F_WRLCK, piece_bytes(address))
-    }
-
-    /// For changing the pins. The caller keeps this process's other threads out.
-    pub fn lock_pins(self: &Arc<Self>) -> Option<FileLock> {
-        self.wait_for(libc::F_WRLCK, PINS)
-    }
-
-    /// Keeps other processes from changing the pins.
-    pub fn share_pins(self: &Arc<Self>) -> Option<FileLock> {
-        self.wait_for(libc::F_RDLCK, PINS)
+        self.wait_for(piece_bytes(address))
     }
 
     /// Makes this thread the only writer of a large entry.
     pub fn lock_entry(self: &Arc<Self>, key: Key) -> Option<(FileLock, MutexGuard<'_, ()>)> {
         let among_threads = &self.entries[key.prefix() as usize % self.entries.len()];
-        let mut waiting = None;
-        let mut start_waiting = || waiting = waiting.take().or_else(|| Some(Span::start(Op::DiskPutLock)));
-        let guard = among_threads.try_lock().or_else(|| {
-            start_waiting();
-            self.watchdog.lock(among_threads)
-        })?;
-        let lock = self.try_lock(libc::F_WRLCK, entry_byte(key)).ok().or_else(|| {
-            start_waiting();
-            self.wait_for(libc::F_WRLCK, entry_byte(key))
-        });
-        Some((lock?, guard))
+        if let Some(guard) = among_threads.try_lock()
+            && let Ok(lock) = self.try_lock(entry_byte(key))
+        {
+            return Some((lock, guard));
+        }
+        let _span = Span::start(Op::DiskPutLock);
+        let guard = among_threads.try_lock_for(PATIENCE)?;
+        Some((self.wait_for(entry_byte(key))?, guard))
     }
 
     pub fn release_postponed(&self) {
         let postponed = std::mem::take(&mut *self.postponed.lock());
-        postponed.into_iter().for_each(|bytes| self.unlock(bytes));
+        for bytes in postponed {
+            self.unlock(bytes);
+        }
     }
 
     fn unlock(&self, bytes: Range<u64>) {
-        match self.watchdog.enter() {
+        match self.health.enter() {
             // If it cannot be unlocked, others wait out their patience.
-            Some(_call) => {
-                _ = fcntl(
-                    &self.file,
-                    FcntlArg::F_SETLK(&byte_range(libc::F_UNLCK, bytes.start, bytes.end - bytes.start)),
-                )
-            }
+            Some(_in_flight) => _ = fcntl(&self.file, FcntlArg::F_SETLK(&lock_on(libc::F_UNLCK, &bytes))),
             None => self.postponed.lock().push(bytes),
         }
     }
 
-    fn try_lock(self: &Arc<Self>, kind: i32, bytes: Range<u64>) -> Result<FileLock, Contended> {
-        match fcntl(&self.file, FcntlArg::F_SETLK(&byte_range(kind, bytes.start, bytes.end - bytes.start))) {
+    fn try_lock(self: &Arc<Self>, bytes: Range<u64>) -> Result<FileLock, Contended> {
+        match fcntl(&self.file, FcntlArg::F_SETLK(&lock_on(libc::F_WRLCK, &bytes))) {
             Err(Errno::EAGAIN | Errno::EACCES) => Err(Contended),
             // Where locks do not work, each process goes its own way.
             _ => Ok(FileLock { locks: self.clone(), bytes }),
         }
     }
 
-    fn wait_for(self: &Arc<Self>, kind: i32, bytes: Range<u64>) -> Option<FileLock> {
-        let (began, mut pause) = (Instant::now(), Duration::from_micros(250));
-        while !self.watchdog.is_hung() {
-            if let Ok(lock) = self.try_lock(kind, bytes.clone()) {
+    fn wait_for(self: &Arc<Self>, bytes: Range<u64>) -> Option<FileLock> {
+        let began = Instant::now();
+        let mut pause = Duration::from_micros(250);
+        while !self.health.is_hung() {
+            if let Ok(lock) = self.try_lock(bytes.clone()) {
                 return Some(lock);
             }
-            self.watchdog.note_progress();
-            let mut holder = byte_range(kind, bytes.start, bytes.end - bytes.start);
+            note_progress();
+            let mut holder = lock_on(libc::F_WRLCK, &bytes);
             fcntl(&self.file, FcntlArg::F_GETLK(&mut holder)).ok()?;
-            if i32::from(holder.l_type) != libc::F_UNLCK && pause == LONGEST_PAUSE && self.is_stuck(holder.l_pid, began)
-            {
+            let is_held = i32::from(holder.l_type) != libc::F_UNLCK;
+            if is_held && pause == LONGEST_PAUSE && self.is_stuck(holder.l_pid, began) {
                 return None;
             }
             std::thread::sleep(pause);

@@ -56,6 +56,10 @@ impl OpenFiles {
 
     /// An open file keeps its room even after another process has evicted it, so this is called often.
     pub fn close_all(&self) {
-        self.0.iter().filter(|place| place.load().is_some()).for_each(|place| place.store(None));
+        for place in &self.0 {
+            if place.load().is_some() {
+                place.store(None);
+            }
+        }
     }
 }

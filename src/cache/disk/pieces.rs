@@ -133,6 +133,11 @@ impl Pieces {
         self.each().filter(|(_, _, slot)| slot.is_present()).map(|(_, length, _)| length).sum()
     }
 
+    /// Those that are present, and those that are damaged.
+    pub fn written_bytes(&self) -> u64 {
+        self.each().filter(|(_, _, slot)| *slot != Slot::Absent).map(|(_, length, _)| length).sum()
+    }
+
     /// The checksum of the block, if these are all its pieces and each is present.
     pub fn block_checksum(&self) -> Option<u64> {
         if !self.address.is_whole() || !self.are_present() {

@@ -1,14 +1,14 @@
 //! A file of one block: one self-describing entry, renamed into place.
 
+use std::fs::File;
 use std::io::Result;
 
 use super::buffers::ALIGNMENT;
-use super::directory::{Directory, Part};
+use super::directory::Directory;
+use super::files::Part;
 use super::space::Space;
-use super::volume::Usage;
 use super::{Found, io};
 use crate::cache::block::entry_size;
-use crate::cache::store::Admission;
 use crate::cache::{Address, Block};
 use crate::stats::Op;
 use crate::trace::Span;
@@ -20,41 +20,39 @@ pub fn bytes(length: usize) -> u64 {
 
 pub fn read(directory: &Directory, space: &Space, address: &Address) -> Result<Found<Block>> {
     let index_span = Span::start(Op::DiskReadIndex);
-    let Some(file) = directory.open_part(address.key, Part::Small, directory.direct)? else {
-        space.note_absent(address.key);
+    let Some(file) = directory.files.open_part(address.key, Part::Small, directory.direct)? else {
         return Ok(Found::Nothing);
     };
-    let stat = rustix::fs::fstat(&file)?;
     drop(index_span);
     let _span = Span::start(Op::DiskReadData);
-    let is_plausible = stat.st_size as u64 <= bytes(address.length());
-    let entry = is_plausible.then(|| io::read(&file, directory.direct, 0, stat.st_size as usize)).transpose()?;
-    let Some(block) = entry.and_then(|entry| entry.decode(address, ALIGNMENT)) else {
-        space.evict(directory, address.key);
-        space.request_rescan();
-        return Ok(Found::Damaged);
-    };
-    space.note_hit(address.key, Usage::of(&stat), &file);
-    Ok(Found::Sound(block))
+    if let Some(block) = decode(directory, &file, address)? {
+        return Ok(Found::Sound(block));
+    }
+    // If it cannot be removed, the next put replaces it.
+    let _ = directory.remove_entry(address.key);
+    space.note_removed(address.key);
+    Ok(Found::Damaged)
 }
 
-pub fn write(
-    directory: &Directory,
-    space: &Space,
-    address: &Address,
-    block: &Block,
-    admission: Admission,
-) -> Result<bool> {
+/// `None` if the entry is damaged.
+pub fn decode(directory: &Directory, file: &File, address: &Address) -> Result<Option<Block>> {
+    let size = rustix::fs::fstat(file)?.st_size as u64;
+    if size > bytes(address.length()) {
+        return Ok(None);
+    }
+    Ok(io::read(file, directory.direct, 0, size as usize)?.decode(address, ALIGNMENT))
+}
+
+/// Returns how many bytes it wrote.
+pub fn write(directory: &Directory, address: &Address, block: &Block) -> Result<u64> {
     let size = entry_size(block.data().len(), ALIGNMENT);
-    let Some(room) = space.reserve(directory, address.key, size as u64, admission)? else { return Ok(false) };
     let mut index_span = None;
-    let file = directory.publish(address.key, Part::Small, directory.direct, |file| {
+    directory.files.publish(address.key, Part::Small, directory.direct, |file| {
         let data_span = Span::start(Op::DiskWriteData);
         io::write(file, directory.direct, 0, size, |buffer| block.encode(ALIGNMENT, buffer))?;
         drop(data_span);
         index_span = Some(Span::start(Op::DiskWriteIndex));
         Ok(())
     })?;
-    room.commit(Usage::of(&rustix::fs::fstat(&file)?).bytes);
-    Ok(true)
+    Ok(size as u64)
 }

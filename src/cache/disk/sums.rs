@@ -12,7 +12,8 @@ use std::sync::{Arc, LazyLock};
 use rustix::fs::{OFlags, Stat, fstat};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
-use super::directory::{Directory, Part};
+use super::directory::Directory;
+use super::files::Part;
 use crate::cache::block::{checksum, number_at};
 use crate::cache::{BLOCK_SIZE, Key};
 
@@ -119,7 +120,7 @@ impl Sums {
     }
 
     pub fn open(directory: &Directory, key: Key, flags: OFlags) -> Result<Option<Self>> {
-        directory.open_part(key, Part::Sums, flags)?.map(|file| Self::read(key, file.into())).transpose()
+        directory.files.open_part(key, Part::Sums, flags)?.map(|file| Self::read(key, file.into())).transpose()
     }
 
     /// `None` unless it is sound, and for a file of this size.
@@ -130,7 +131,7 @@ impl Sums {
     /// For a new data file, which holds no block yet.
     pub fn create(directory: &Directory, key: Key, data: &Stat) -> Result<Self> {
         let (file_size, stamp) = (data.st_size as u64, stamp_of(data));
-        let file = directory.publish(key, Part::Sums, OFlags::empty(), |sums| {
+        let file = directory.files.publish(key, Part::Sums, OFlags::empty(), |sums| {
             sums.set_len(length(file_size))?;
             sums.write_all_at(&[header(key, file_size).as_flattened(), &stamp.to_le_bytes()].concat(), 0)
         })?;

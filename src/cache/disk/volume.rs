@@ -1,14 +1,14 @@
 //! What any cache needs to know of the filesystem that it is on. The server's store uses it too.
 
-use std::fs::{DirBuilder, File};
+use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use rustix::fs::{Dir, Stat, StatVfs};
+use rustix::fs::{Stat, StatVfs};
 
-/// How stale an entry's time on disk may get while no other process looks at it.
-const TOUCH_INTERVAL_NS: u64 = 3600 * 1_000_000_000;
+/// The size of a block on most disks.
+pub const PAGE_SIZE: u64 = 4096;
 /// A file's share of its directory.
 const NAME_COST: u64 = 64;
 
@@ -41,7 +41,6 @@ pub struct Headroom {
     pub bytes: i128,
     /// Beyond the same share of the inodes.
     pub files: i128,
-    pub all_free_files: i128,
 }
 
 impl Headroom {
@@ -57,7 +56,6 @@ impl Headroom {
         Self {
             bytes: beyond(capacity, disk.f_bavail.saturating_mul(disk.f_frsize), kept_bytes),
             files: beyond(disk.f_files, disk.f_favail, kept_files),
-            all_free_files: beyond(disk.f_files, disk.f_favail, 0),
         }
     }
 }
@@ -69,7 +67,7 @@ pub fn at_least_zero(room: i128) -> u64 {
 
 /// What a file of this size takes on a disk with blocks of 4 KiB.
 pub fn cost(file_size: u64) -> u64 {
-    file_size.div_ceil(4096).saturating_mul(4096).saturating_add(NAME_COST)
+    file_size.div_ceil(PAGE_SIZE).saturating_mul(PAGE_SIZE).saturating_add(NAME_COST)
 }
 
 /// What one key takes on disk.
@@ -77,37 +75,38 @@ pub fn cost(file_size: u64) -> u64 {
 pub struct Usage {
     pub bytes: u64,
     pub files: u64,
-    /// Wall-clock nanoseconds. A hit sets the modification time, so that other processes see it.
-    pub last_used: u64,
+    /// Wall-clock nanoseconds.
+    pub modified: u64,
+    /// With the holes.
+    length: u64,
 }
 
 impl Usage {
     pub fn of(stat: &Stat) -> Self {
-        let last_used =
-            (stat.st_mtime.max(0) as u64).saturating_mul(1_000_000_000).saturating_add(stat.st_mtime_nsec as _);
-        Self { bytes: stat.st_blocks as u64 * 512, files: 1, last_used }
+        let seconds = stat.st_mtime.max(0) as u64;
+        let modified = seconds.saturating_mul(1_000_000_000).saturating_add(stat.st_mtime_nsec as _);
+        Self { bytes: stat.st_blocks as u64 * 512, files: 1, modified, length: stat.st_size as u64 }
+    }
+
+    /// For a file without holes.
+    pub fn of_dense(stat: &Stat) -> Self {
+        let usage = Self::of(stat);
+        Self { bytes: usage.at_least(usage.length), ..usage }
+    }
+
+    /// What it takes, given how much has been written to it. ZFS counts a write's blocks only seconds later.
+    pub fn at_least(&self, written: u64) -> u64 {
+        self.bytes.max(written.min(self.length))
     }
 
     pub fn add(&mut self, other: Self) {
         self.bytes += other.bytes;
         self.files += other.files;
-        self.last_used = self.last_used.max(other.last_used);
-    }
-
-    /// Whether a hit should set the modification time, for the order of use to survive a restart.
-    pub fn needs_touch(&self, now: u64) -> bool {
-        now.abs_diff(self.last_used) > TOUCH_INTERVAL_NS
+        self.modified = self.modified.max(other.modified);
+        self.length = self.length.saturating_add(other.length);
     }
 }
 
 pub fn create_private_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-/// Calls `each` with every name in a directory that could be a cache's.
-pub fn list(directory: File, mut each: impl FnMut(&str)) -> io::Result<()> {
-    for file in Dir::new(directory)? {
-        file?.file_name().to_str().into_iter().for_each(&mut each);
-    }
-    Ok(())
 }

@@ -1,359 +1,308 @@
-//! Keeping the limits: room is reserved before each write, and made by evicting whole entries.
+//! Keeps a cache directory within its limits, for the mounts that share one or for a server.
+//!
+//! One index, a SQLite file beside the entries, lists each entry's size and last use. The files stay the truth: a hit
+//! only leaves a note in memory (`pending`), the notes are written in batches (`update`), and an index that is missing,
+//! damaged or behind is put right in the background (`scan`).
+//!
+//! A process writes only within an *allowance* that the index holds against it (`admission`). So the limits hold
+//! however many write at once, and whichever of them is killed or stopped.
 
-mod priorities;
+mod admission;
+mod database;
+mod index;
+mod maintain;
+mod pending;
+mod pinning;
+mod room;
+mod scan;
+pub mod state;
+mod tables;
+mod update;
+pub mod users;
 
-use std::fs::File;
-use std::io::Result;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
-use parking_lot::Mutex;
-pub use priorities::PinError;
-use rustc_hash::FxHashSet;
-use rustix::fs::fstatvfs;
+use arc_swap::ArcSwap;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::directory::Directory;
-use super::index::{DEMOTED, Index};
-use super::ledger::Tally;
-use super::pins::PinLog;
-use super::volume::{Headroom, MinFree, Usage, at_least_zero};
+use admission::Grant;
+pub use admission::{NoRoom, Written};
+use database::{Access, IndexError, Result};
+use index::{IfMissing, Index};
+pub use maintain::{MAINTENANCE_INTERVAL, Urgency};
+use pending::{Change, Pending};
+pub use pinning::PinError;
+pub use room::Limits;
+use room::Room;
+use state::State;
+pub use tables::SourceUsage;
+use update::{History, Update};
+
+use super::deadline::note_progress;
+use super::recent::RecentKeys;
 use crate::cache::Key;
 use crate::cache::policy::Eviction;
-use crate::cache::store::Admission;
 use crate::clock::wall_ns;
 use crate::stats::Tier;
 
-const SCAN_PATIENCE: Duration = Duration::from_secs(60);
-const RESERVE_ATTEMPTS: usize = 4;
-const FILES_PER_WRITE: i128 = 3;
-/// Between two measurements a process takes at most this part of the free room, so many can do so at once.
-const UNMEASURED_PART: u64 = 64;
-const MAX_UNMEASURED_BYTES: u64 = 64 << 20;
+/// For the thread of this process that is writing the index, which may itself be waiting for another process.
+const WRITER_PATIENCE: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub size: Option<u64>,
-    /// The same share of the inodes is left free too.
-    pub min_free: MinFree,
+pub struct Settings {
+    pub limits: Limits,
+    pub eviction: Eviction,
+    /// How much of the index and the directories does not count against the cap.
+    pub exempt_bytes: u64,
+    pub on_eviction: fn(),
+    /// This process's id among the [`users`].
+    user: u64,
 }
 
-/// A replaced version, and whether it was pinned.
-type Demotion = (Key, bool);
+impl Settings {
+    pub fn new(limits: Limits, eviction: Eviction) -> Self {
+        Self { limits, eviction, exempt_bytes: 0, on_eviction: || (), user: users::new_id() }
+    }
+}
 
 pub struct Space {
-    limits: Limits,
-    pub index: Index,
-    /// Held while making room, so that two writers do not both evict for the same shortfall, and while pins change.
-    /// Far from the limits, writers do without it.
-    evicting: Mutex<PinLog>,
-    /// Replaced versions that are still to be marked on disk.
-    demotions: (Sender<Demotion>, Receiver<Demotion>),
-    /// Held during a scan. What other processes had counted when the last one began.
-    scanned: Mutex<Option<Tally>>,
-    has_scanned: AtomicBool,
-    opened: Instant,
-    reserved: AtomicU64,
-    /// The free room when it was last measured, less what this process has taken since.
-    free: AtomicU64,
-    /// What may be written before it is measured again.
-    unmeasured: AtomicU64,
-    is_shared: AtomicBool,
-    /// Whether the ledger can be believed, which an absent or damaged one cannot until a scan.
-    is_counted: AtomicBool,
-    was_full: AtomicBool,
-    needs_rescan: AtomicBool,
+    root: PathBuf,
+    settings: Settings,
+    opened: u64,
+    writer: Mutex<Writer>,
+    pending: Pending,
+    /// What this process may still write without asking the index.
+    allowance: AtomicU64,
+    summary: ArcSwap<Summary>,
+    unlisted_entries: AtomicU64,
+    refused_passes: RecentKeys,
+    /// Whether `pending` holds changes that make room, or that put an entry first in the queue.
+    has_urgent_changes: AtomicBool,
+    needs_scan: AtomicBool,
+    /// When a write exceeded the quota, until the index has heard of it. Otherwise 0.
+    quota_exceeded: AtomicU64,
 }
 
-/// Room for one write, given back unless it is committed.
-pub struct Room<'a> {
-    space: &'a Space,
-    directory: &'a Directory,
-    key: Key,
-    reserved: u64,
-    taken: u64,
+/// What only one thread at a time may use.
+struct Writer {
+    index: Index,
+    history: History,
+    /// What the index holds against this process.
+    granted: u64,
+    schedule: maintain::Schedule,
 }
 
-#[derive(Clone, Copy)]
-struct Write {
-    key: Key,
-    bytes: u64,
-    admission: Admission,
-}
-
-/// Takes up to `bytes`. False if there were fewer.
-fn take(counter: &AtomicU64, bytes: u64) -> bool {
-    counter.update(Relaxed, Relaxed, |left| left.saturating_sub(bytes)) >= bytes
+/// What the index said when this process last wrote it, for the questions that must do no I/O.
+#[derive(Default)]
+struct Summary {
+    state: State,
+    index_bytes: u64,
+    free_bytes: u64,
+    /// Of the first entry to be evicted. 0 if unknown, so that a write comes and finds out.
+    oldest_use: u64,
 }
 
 impl Space {
-    pub fn new(limits: Limits, eviction: Eviction) -> Self {
+    /// Does no I/O yet. Someone must call [`Space::maintain`] from now on.
+    pub fn new(root: &Path, settings: Settings) -> Self {
+        let index = Index::new(root, settings.user);
         Self {
-            limits,
-            index: Index::new(eviction),
-            evicting: Mutex::default(),
-            demotions: unbounded(),
-            scanned: Mutex::default(),
-            has_scanned: AtomicBool::new(false),
-            opened: Instant::now(),
-            reserved: AtomicU64::new(0),
-            free: AtomicU64::new(0),
-            unmeasured: AtomicU64::new(0),
-            is_shared: AtomicBool::new(false),
-            is_counted: AtomicBool::new(false),
-            was_full: AtomicBool::new(false),
-            needs_rescan: AtomicBool::new(true),
+            root: root.to_owned(),
+            settings,
+            opened: wall_ns(),
+            writer: Mutex::new(Writer { index, history: History::default(), granted: 0, schedule: Default::default() }),
+            pending: Pending::default(),
+            allowance: AtomicU64::new(0),
+            summary: ArcSwap::default(),
+            unlisted_entries: AtomicU64::new(0),
+            refused_passes: RecentKeys::default(),
+            has_urgent_changes: AtomicBool::new(false),
+            needs_scan: AtomicBool::new(false),
+            quota_exceeded: AtomicU64::new(0),
         }
     }
 
-    /// Starts from what the ledger says, if it can be believed.
-    pub fn adopt(&self, directory: &Directory) -> Result<()> {
-        self.is_shared.store(directory.ledger.is_shared(), Relaxed);
-        self.is_counted.store(directory.ledger.is_credible(), Relaxed);
-        self.measure(directory, None).map(drop)
+    /// Records a read that the disk served. A listing is no sign of which data a job reads. No I/O.
+    pub fn note_hit(&self, key: Key, is_data: bool, source: Option<Arc<Path>>) {
+        let last_used = Some(wall_ns());
+        self.pending.add(key, Change { last_used, was_hit: is_data, was_found: true, source, ..Change::default() });
     }
 
-    /// `file` is the one whose modification time tells other processes of the use.
-    pub fn note_hit(&self, key: Key, usage: Usage, file: &File) {
-        let now = wall_ns();
-        self.index.insert(key, now);
-        if self.is_shared.load(Relaxed) || usage.needs_touch(now) {
-            // Without it the entry only looks older than it is.
-            let _ = file.set_modified(UNIX_EPOCH + Duration::from_nanos(now));
+    /// Records a read that a faster tier served. No I/O.
+    pub fn touch(&self, key: Key) {
+        self.pending.add(key, Change { last_used: Some(wall_ns()), was_hit: true, ..Change::default() });
+    }
+
+    /// Unpins a replaced version, and makes it the first to be evicted unless it is read again. No I/O.
+    pub fn demote(&self, key: Key) {
+        self.pending.add(key, Change::replaced());
+        self.has_urgent_changes.store(true, Relaxed);
+    }
+
+    /// Records that the caller has unlinked the entry. No I/O.
+    pub fn note_removed(&self, key: Key) {
+        self.pending.add(key, Change { was_removed: true, ..Change::default() });
+        self.has_urgent_changes.store(true, Relaxed);
+    }
+
+    /// Lowers the cap if the error is an exceeded quota, which the filesystem's free space does not show. No I/O.
+    pub fn note_write_error(&self, error: &io::Error) {
+        if error.kind() == io::ErrorKind::QuotaExceeded {
+            self.quota_exceeded.store(wall_ns(), Relaxed);
+            self.has_urgent_changes.store(true, Relaxed);
         }
     }
 
-    pub fn note_absent(&self, key: Key) {
-        if self.index.remove(key) {
-            self.request_rescan();
-        }
+    /// For when the directory is not as the index says. No I/O.
+    pub fn request_scan(&self) {
+        self.needs_scan.store(true, Relaxed);
+        self.has_urgent_changes.store(true, Relaxed);
     }
 
-    /// For when the directory is not as we thought.
-    pub fn request_rescan(&self) {
-        self.needs_rescan.store(true, Relaxed);
-    }
-
-    pub fn block_writes_until_scan(&self) {
-        self.is_counted.store(false, Relaxed);
-        self.request_rescan();
-    }
-
-    pub fn needs_rescan(&self) -> bool {
-        self.needs_rescan.load(Relaxed)
-    }
-
-    /// Whether a write has found too little room since the last scan.
-    pub fn was_full(&self) -> bool {
-        self.was_full.load(Relaxed)
-    }
-
+    /// What could be stored without evicting anything. No I/O.
     pub fn free_bytes(&self) -> u64 {
-        self.free.load(Relaxed)
+        self.summary.load().free_bytes.saturating_add(self.allowance.load(Relaxed))
     }
 
-    /// Whether this much may have to displace entries, before the first scan has told which.
-    pub fn awaits_scan_for(&self, bytes: u64) -> bool {
-        let fits = bytes <= self.free_bytes() && (self.limits.size.is_none() || self.is_counted.load(Relaxed));
-        !fits && !self.has_scanned.load(Relaxed) && self.opened.elapsed() < SCAN_PATIENCE
+    /// As of the last batch, and those that were written as new since. No I/O.
+    pub fn entries(&self) -> u64 {
+        self.summary.load().state.entries + self.unlisted_entries.load(Relaxed)
     }
 
-    /// Whether [`Space::reserve`] is likely to succeed. The policy hears of the attempt just the same. No I/O.
-    pub fn would_admit(&self, key: Key, bytes: u64, admission: Admission) -> bool {
-        if bytes <= self.free_bytes() {
-            return true;
-        }
-        self.was_full.store(true, Relaxed);
-        self.limits.size.is_none_or(|cap| bytes <= cap)
-            && self.index.victim(self.index.cutoff(key, admission), Some(key)).is_some()
+    /// Whether the index is known to cover all that the directory holds. No I/O.
+    pub fn is_counted(&self) -> bool {
+        self.summary.load().state.is_counted
     }
 
-    /// `None` if the entry is not to be stored.
-    pub fn reserve<'a>(
-        &'a self,
-        directory: &'a Directory,
-        key: Key,
-        bytes: u64,
-        admission: Admission,
-    ) -> Result<Option<Room<'a>>> {
-        if self.limits.size.is_some_and(|cap| bytes > cap || !self.wait_until_counted(directory)) {
-            return Ok(None);
-        }
-        if take(&self.unmeasured, bytes)
-            && let Some(room) = self.take_room(directory, key, bytes)
-        {
-            return Ok(Some(room));
-        }
-        let Some(mut pins) = directory.watchdog.lock(&self.evicting) else { return Ok(None) };
-        for _ in 0..RESERVE_ATTEMPTS {
-            if !self.make_room(directory, &mut pins, Some(Write { key, bytes, admission }))? {
-                break;
-            }
-            if let Some(room) = self.take_room(directory, key, bytes) {
-                return Ok(Some(room));
-            }
-        }
-        Ok(None)
-    }
-
-    /// `None` if another writer has taken the same room.
-    fn take_room<'a>(&'a self, directory: &'a Directory, key: Key, bytes: u64) -> Option<Room<'a>> {
-        self.reserved.fetch_add(bytes, Relaxed);
-        take(&self.free, bytes);
-        directory.ledger.add(bytes);
-        let room = Room { space: self, directory, key, reserved: bytes, taken: 0 };
-        self.limits.size.is_none_or(|cap| directory.ledger.total().bytes() <= cap).then_some(room)
-    }
-
-    /// For a write over bytes that the entry has already.
-    pub fn reuse<'a>(&'a self, directory: &'a Directory, key: Key) -> Room<'a> {
-        Room { space: self, directory, key, reserved: 0, taken: 0 }
-    }
-
-    /// Evicts until the limits hold, as after a neighbour filled the disk or a remount with a lower cap.
-    pub fn enforce(&self, directory: &Directory) -> Result<()> {
-        self.is_shared.store(directory.ledger.is_shared(), Relaxed);
-        if self.is_counted.load(Relaxed)
-            && let Some(mut pins) = directory.watchdog.lock(&self.evicting)
-        {
-            self.make_room(directory, &mut pins, None)?;
-            self.measure(directory, None)?;
-        }
-        Tier::Disk.set_used(directory.ledger.total().bytes());
-        Ok(())
-    }
-
-    fn wait_until_counted(&self, directory: &Directory) -> bool {
-        let pause = |_| {
+    /// False if it has not come to that in time.
+    pub fn wait_until_counted(&self, patience: Duration) -> bool {
+        let began = Instant::now();
+        while !self.is_counted() && began.elapsed() < patience {
+            note_progress();
             std::thread::sleep(Duration::from_millis(2));
-            self.is_counted.load(Relaxed).then_some(())
-        };
-        self.is_counted.load(Relaxed) || directory.watchdog.wait(Duration::from_secs(1), pause).is_some()
+        }
+        self.is_counted()
     }
 
-    /// False if the limits cannot be met with what the write may displace.
-    fn make_room(&self, directory: &Directory, pins: &mut PinLog, write: Option<Write>) -> Result<bool> {
-        let (mut bytes, mut files) = self.measure(directory, write)?;
-        if (bytes, files) == (0, 0) {
-            return Ok(true);
-        }
-        self.was_full.store(true, Relaxed);
-        self.publish_demotions(directory, pins);
-        let _no_new_pins = directory.locks.share_pins();
-        pins.catch_up(directory, &self.index)?;
-        let cutoff = write.map_or(u64::MAX, |write| self.index.cutoff(write.key, write.admission));
-        // Counted down rather than measured again: some filesystems show freed space only later.
-        while (bytes, files) != (0, 0) {
-            let Some((victim, known_use)) = self.index.victim(cutoff, write.map(|write| write.key)) else {
-                return Ok(false);
-            };
-            self.index.remove(victim);
-            let entry = directory.entry(victim);
-            let usage = entry.usage();
-            if usage.files == 0 {
-                // Whoever removed it has made room already.
-                self.request_rescan();
-                (bytes, files) = self.measure(directory, write)?;
-            } else if usage.last_used > known_use && usage.last_used <= wall_ns() {
-                // Another process has used it since.
-                self.index.insert(victim, usage.last_used);
+    /// Reads every entry's row.
+    pub fn usage_by_source(&self) -> io::Result<Vec<SourceUsage>> {
+        Ok(self.update(&mut *self.lock()?, IfMissing::Create, |update, _| update.usage_by_source())?)
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, Writer>> {
+        let writer = self.writer.try_lock_for(WRITER_PATIENCE);
+        note_progress();
+        writer.ok_or(IndexError::Locked)
+    }
+
+    /// Writes all pending changes to the index, and runs `work` in the same transaction.
+    fn update<T>(
+        &self,
+        writer: &mut Writer,
+        if_missing: IfMissing,
+        mut work: impl FnMut(&mut Update, &mut Grant) -> Result<T>,
+    ) -> Result<T> {
+        let Writer { index, history, granted, .. } = writer;
+        let result = index.transact(Access::Write, if_missing, |transaction| {
+            self.has_urgent_changes.store(false, Relaxed);
+            let needs_scan = self.needs_scan.swap(false, Relaxed);
+            let changes = self.pending.take();
+            let has_changed_files = changes.iter().any(|(_, change)| change.has_changed_files());
+            let used: u64 = changes.iter().map(|(_, change)| change.reserved_bytes).sum();
+            let mut grant = Grant { total: granted.saturating_sub(used), returned: 0, spare: 0 };
+            let mut update = Update { transaction, history, settings: &self.settings, has_changed_files };
+            update.notice_unlisted_changes();
+            if needs_scan {
+                update.transaction.tables.state.begin_scan();
+            }
+            let outcome = self.complete(update, &changes, &mut grant, &mut work);
+            if outcome.is_ok() {
+                *granted = grant.total;
+                self.allowance.fetch_add(grant.spare, Relaxed);
             } else {
-                let freed = entry.remove();
-                self.note_freed(freed.bytes);
-                (bytes, files) = (bytes.saturating_sub(freed.bytes), files.saturating_sub(freed.files));
+                self.pending.put_back(changes);
+                self.needs_scan.fetch_or(needs_scan, Relaxed);
+                self.allowance.fetch_add(grant.returned, Relaxed);
             }
-            directory.watchdog.note_progress();
+            outcome
+        });
+        if matches!(result, Err(IndexError::Missing)) {
+            self.summary.store(Arc::default());
         }
-        Ok(true)
+        result
     }
 
-    /// Renews the estimates. Gives by how many bytes and files the limits are passed, or would be by this write.
-    fn measure(&self, directory: &Directory, write: Option<Write>) -> Result<(u64, u64)> {
-        let disk = Headroom::of(&fstatvfs(&directory.root)?, self.limits.min_free);
-        let under = |cap| i128::from(cap) - i128::from(directory.ledger.total().bytes());
-        let mut under_cap = self.limits.size.map_or(i128::MAX, under);
-        if self.limits.min_free == MinFree::HalfOfRoom {
-            let free = Headroom::of(&fstatvfs(&directory.root)?, MinFree::Bytes(0)).bytes;
-            under_cap = under_cap.min((free - i128::from(directory.ledger.total().bytes())) / 2);
+    fn complete<T>(
+        &self,
+        mut update: Update,
+        changes: &[(Key, Change)],
+        grant: &mut Grant,
+        work: &mut impl FnMut(&mut Update, &mut Grant) -> Result<T>,
+    ) -> Result<T> {
+        // A write that failed has changed its directory too.
+        let held_allowance = update.transaction.tables.state.allowances.contains_key(&self.settings.user);
+        update.catch_up_with_pins()?;
+        update.record(changes)?;
+        if update.has_changed_files || held_allowance {
+            update.note_directories();
         }
-        let room = under_cap.min(disk.bytes - i128::from(self.reserved.load(Relaxed)));
-        let short = match write {
-            Some(write) => (i128::from(write.bytes) - room, FILES_PER_WRITE - disk.files),
-            None => (-under_cap.min(disk.bytes), -disk.files),
+        self.book(&mut update, grant);
+        let quota_exceeded = self.quota_exceeded.load(Relaxed);
+        if quota_exceeded != 0 {
+            update.lower_cap(quota_exceeded)?;
+        }
+        let must_stop_writing = self.settings.limits.size.is_some() && !update.transaction.tables.state.is_counted;
+        if must_stop_writing || quota_exceeded != 0 {
+            self.give_allowance_back(&mut update, grant);
+        }
+
+        let outcome = work(&mut update, grant)?;
+
+        self.book(&mut update, grant);
+        if update.has_changed_files {
+            update.note_directories();
+        }
+        let room = update.measure()?;
+        let summary = self.summarize(&update, &room)?;
+        update.transaction.commit()?;
+        let _ = self.quota_exceeded.compare_exchange(quota_exceeded, 0, Relaxed, Relaxed);
+        Tier::Disk.set_used(room.used);
+        self.summary.store(Arc::new(summary));
+        self.unlisted_entries.fetch_sub(changes.iter().map(|(_, change)| change.new_entries).sum(), Relaxed);
+        Ok(outcome)
+    }
+
+    fn summarize(&self, update: &Update, room: &Room) -> Result<Summary> {
+        let tables = &update.transaction.tables;
+        let may_write = tables.state.is_counted || self.settings.limits.size.is_none();
+        let mut oldest_use = if tables.state.is_counted { tables.oldest_use(None)? } else { 0 };
+        if !tables.state.allowances.is_empty() {
+            // What is being written can be displaced too, and is not listed yet.
+            oldest_use = oldest_use.min(wall_ns());
+        }
+        Ok(Summary {
+            state: tables.state.clone(),
+            index_bytes: update.transaction.index_bytes()?,
+            free_bytes: if may_write { room.free_bytes() } else { 0 },
+            oldest_use,
+        })
+    }
+
+    fn give_allowance_back(&self, update: &mut Update, grant: &mut Grant) {
+        let unused = self.allowance.swap(0, Relaxed);
+        grant.returned += unused;
+        grant.total = grant.total.saturating_sub(unused);
+        self.book(update, grant);
+    }
+
+    fn book(&self, update: &mut Update, grant: &Grant) {
+        let allowances = &mut update.transaction.tables.state.allowances;
+        match grant.total {
+            0 => allowances.remove(&self.settings.user),
+            total => allowances.insert(self.settings.user, total),
         };
-        let free = if disk.files < FILES_PER_WRITE { 0 } else { at_least_zero(room) };
-        // No write takes less than a page for each of its files.
-        let share = free.min(at_least_zero(disk.files * 4096)) / UNMEASURED_PART;
-        self.free.store(free, Relaxed);
-        self.unmeasured.store(if short.0 > 0 { 0 } else { share.min(MAX_UNMEASURED_BYTES) }, Relaxed);
-        Ok((at_least_zero(short.0), at_least_zero(short.1)))
-    }
-
-    pub fn evict(&self, directory: &Directory, key: Key) {
-        self.index.remove(key);
-        self.note_freed(directory.entry(key).remove().bytes);
-    }
-
-    fn note_freed(&self, bytes: u64) {
-        self.free.update(Relaxed, Relaxed, |free| free.saturating_add(bytes));
-    }
-
-    /// Learns every entry, and corrects the ledger for crashes and for changes made behind our back.
-    pub fn scan(&self, directory: &Directory) -> Result<()> {
-        self.scan_in_turn(directory, &mut self.scanned.lock())
-    }
-
-    #[cfg(test)]
-    pub fn hold_scans_back(&self) -> impl Sized {
-        self.scanned.lock()
-    }
-
-    fn scan_in_turn(&self, directory: &Directory, scanned: &mut Option<Tally>) -> Result<()> {
-        self.needs_rescan.store(false, Relaxed);
-        self.was_full.store(false, Relaxed);
-        let (began, others, before) = (wall_ns(), directory.ledger.others(), directory.ledger.total());
-        let reserved_before = self.reserved.load(Relaxed);
-        let mut seen = FxHashSet::default();
-        let learn = |key, usage: Usage| {
-            seen.insert(key);
-            self.index.insert(key, usage.last_used.min(wall_ns()));
-            if usage.last_used == DEMOTED {
-                self.index.demote(key);
-            }
-        };
-        let found = directory.scan(learn).inspect_err(|_| self.request_rescan());
-        self.has_scanned.store(true, Relaxed);
-        let found = found?;
-        self.index.retain(|key, last_used| last_used >= began || seen.contains(&key));
-
-        // The scan may or may not have seen what changed during it, so it only gives bounds.
-        let after = directory.ledger.total();
-        let (changed, believed) = (after.since(before), after.added.wrapping_sub(after.removed) as i64);
-        let least = found.saturating_sub(changed.removed) as i64;
-        let most = found.saturating_add(changed.added).saturating_add(reserved_before).min(i64::MAX as u64) as i64;
-        directory.ledger.add(least.saturating_sub(believed).max(0) as u64);
-        directory.ledger.remove(believed.saturating_sub(most).max(0) as u64);
-
-        *scanned = Some(others);
-        self.is_counted.store(true, Relaxed);
-        Ok(())
-    }
-}
-
-impl Room<'_> {
-    /// The write took `bytes`.
-    pub fn commit(mut self, bytes: u64) {
-        self.taken = bytes;
-        self.space.index.insert(self.key, wall_ns());
-    }
-}
-
-impl Drop for Room<'_> {
-    fn drop(&mut self) {
-        let unused = self.reserved.saturating_sub(self.taken);
-        self.directory.ledger.add(self.taken.saturating_sub(self.reserved));
-        self.directory.ledger.remove(unused);
-        self.space.note_freed(unused);
-        self.space.reserved.fetch_sub(self.reserved, Relaxed);
     }
 }
