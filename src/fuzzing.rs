@@ -15,13 +15,17 @@ use clap::CommandFactory;
 use rustix::io::ReadWriteFlags;
 
 use crate::cache::block::Unchecked;
-use crate::cache::disk::ledger::Ledger;
+use crate::cache::disk::pieces::Pieces;
 use crate::cache::disk::pins::Record;
+use crate::cache::disk::space::{Settings, Space, Written};
 use crate::cache::disk::sums::{self, Sums};
+use crate::cache::disk::{Limits, MinFree};
 use crate::cache::http::{Seal, Secret};
 use crate::cache::listing::{Listing, StoredAttrs};
 use crate::cache::listing_head::Head;
-use crate::cache::{Address, Block, Key};
+use crate::cache::policy::Eviction;
+use crate::cache::store::Admission;
+use crate::cache::{Address, BLOCK_SIZE, Block, Key};
 use crate::fs::table::{Kind, Table};
 use crate::fs::{NodeId, dataset, live};
 use crate::fuse::journal::{Effect, Journal, Summary};
@@ -105,29 +109,64 @@ pub fn checksums((size, damage): (u32, Damage)) {
     sound.resize(sums::length(size) as usize, 0);
     let sums = Sums::read(KEY, file_of(&damaged(sound, &damage)).into()).unwrap();
     assert!(sums.file_size().is_none_or(|found| found == size));
-    assert!(sums.slots().unwrap().len() as u64 <= size.div_ceil(crate::cache::BLOCK_SIZE));
+    assert!(sums.slots().unwrap().len() as u64 <= size.div_ceil(BLOCK_SIZE));
 }
 
-pub fn ledger((counts, damage): (Vec<(u64, u64)>, Damage)) {
+/// Pieces vouch only for the bytes that they were made of, and add up to nothing but those bytes' checksum.
+pub fn pieces((length, damage): (u16, Damage)) {
+    let address = Address::in_file(KEY, BLOCK_SIZE + u64::from(length) + 1, 1);
+    let data = vec![1; address.length()];
     let file = file_of(&[]);
-    let join = |(added, removed): &(u64, u64)| {
-        let ledger = Ledger::join(reopen(&file)).unwrap();
-        ledger.add(*added);
-        ledger.remove(*removed);
-        ledger
+    let sound = Pieces::of(&address, &data);
+    sound.write(&file).unwrap();
+    let found = Pieces::read(Some(&file_of(&damaged(contents(&file), &damage))), &address).unwrap();
+    assert!(found.present_bytes() <= data.len() as u64);
+    if found.are_present() {
+        assert!(!found.agree_with(&vec![2; data.len()]));
+        assert_eq!(found.agree_with(&data), found.block_checksum() == sound.block_checksum());
+    }
+}
+
+/// Whatever is done to the index, it goes on working.
+pub fn index((entries, damage): (u8, Damage)) {
+    let root = tempfile::tempdir_in("/dev/shm").unwrap();
+    let limits = Limits { size: Some(1 << 20), min_free: MinFree::Bytes(0) };
+    let open = || Space::new(root.path(), Settings::new(limits, Eviction::Epoch));
+    let store = |space: &Space, number: u8, admission| {
+        let key = Key([number; 16]);
+        if space.reserve(key, 4096, admission).is_ok() {
+            let shard = root.path().join(format!("{:x}", number >> 4));
+            std::fs::create_dir_all(&shard).unwrap();
+            std::fs::write(shard.join(key.to_string()), [0; 4096]).unwrap();
+            space.note_written(Written { reserved_bytes: 4096, is_wanted: true, ..Written::nothing(key) });
+        }
     };
-    drop(counts.iter().take(8).map(join).collect::<Vec<_>>());
-    let ledger = Ledger::join(file_of(&damaged(contents(&file), &damage))).unwrap();
-    let total = ledger.total();
-    ledger.mend();
-    assert_eq!((ledger.total(), ledger.mend()), (total, false));
+    let space = open();
+    space.bring_up_to_date().unwrap();
+    space.pin(&[(KEY, 1)]).unwrap();
+    for number in 0..entries {
+        store(&space, number, Admission::Policy { pass: 5 });
+    }
+    space.flush().unwrap();
+    drop(space);
+
+    let path = root.path().join("index-v1");
+    std::fs::write(&path, damaged(std::fs::read(&path).unwrap(), &damage)).unwrap();
+    let space = open();
+    space.request_scan();
+    space.bring_up_to_date().unwrap();
+    store(&space, u8::MAX, Admission::ALWAYS);
+    space.flush().unwrap();
+    space.bring_up_to_date().unwrap();
+    assert!(space.is_counted());
+    space.usage_by_source().unwrap();
 }
 
 pub fn pins(bytes: &[u8]) {
-    assert!(Record::decode(bytes).is_none_or(|record| record.encode() == bytes));
+    assert!(Record::decode(bytes).is_none_or(|record| Record::decode(&record.encode()) == Some(record)));
     let Some(fields) = bytes.first_chunk::<24>() else { return };
     let sound = [&fields[..], &crate::cache::block::checksum(&[fields]).to_le_bytes()].concat();
-    assert_eq!(Record::decode(&sound).unwrap().encode(), sound[..]);
+    assert_eq!(Record::decode(&sound).unwrap().encode()[..16], sound[..16]);
 }
 
 pub fn server_entry((damage, body): (Damage, Vec<u8>)) {

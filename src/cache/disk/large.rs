@@ -143,14 +143,7 @@ fn add_piece_checksums(
     block: &Block,
 ) -> Result<()> {
     let file = directory.files.create_part(address.key, Part::Pieces)?;
-    space.note_written(Written {
-        key: address.key,
-        reserved_bytes: 0,
-        added_bytes: 0,
-        is_new: false,
-        is_wanted: false,
-        source: None,
-    });
+    space.note_written(Written::nothing(address.key));
     // Otherwise the file may belong to a newer entry, which lacks this block.
     if !sums.is_evicted()? {
         Pieces::of(address, block.data()).write(&file)?;

@@ -2,19 +2,24 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
 
+use rand::prelude::*;
 use tempfile::TempDir;
 
 use super::*;
 use crate::cache::Block;
 use crate::cache::block::PIECE_SIZE;
-use crate::cache::store::Admission;
-use crate::cache::store::{Item, Leasing, Lookup, Store};
+use crate::cache::store::{Admission, Item, Leasing, Lookup, Store};
+use crate::clock::wall_ns;
 
 const SIZE: u64 = 100_000;
 const LARGE: u64 = 2 * BLOCK_SIZE + 5;
 /// Holds ten entries of `SIZE`.
-const CAP: u64 = 1 << 20;
+const CAP: u64 = 1100 << 10;
+
+/// Displaces nothing but replaced versions, and is no guess.
+const FITS_ONLY: Admission = Admission::Displace { before: 1 };
 
 fn key(number: u32) -> Key {
     Key::from_hash(blake3::hash(&number.to_le_bytes()).as_bytes())
@@ -41,6 +46,11 @@ fn files(numbers: std::ops::Range<u32>, size: u64) -> Vec<(Key, u64)> {
     numbers.map(|number| (key(number), size)).collect()
 }
 
+fn pinned(disk: &Disk, numbers: std::ops::Range<u32>) -> Vec<u32> {
+    disk.cached_bytes_of(files(numbers.clone(), 1)).unwrap();
+    numbers.filter(|number| disk.is_pinned(key(*number))).collect()
+}
+
 #[track_caller]
 fn wait_until(mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
@@ -58,14 +68,15 @@ fn scratch() -> TempDir {
 fn open(cache: &TempDir, cap: u64) -> Arc<Disk> {
     let disk = Disk::open(cache.path(), Limits { size: Some(cap), min_free: MinFree::Bytes(0) }, Eviction::Epoch);
     let disk = disk.unwrap();
-    disk.space.scan(&disk.repaired_directory().unwrap()).unwrap();
+    disk.wait_until_indexed();
     disk
 }
 
 /// Holds the entries 0 to 9.
 fn full(cache: &TempDir) -> Arc<Disk> {
     let disk = open(cache, CAP);
-    assert_eq!((0..12).filter(|number| put(&disk, *number, Admission::FREE_ROOM)).count(), 10);
+    assert_eq!((0..12).filter(|number| put(&disk, *number, FITS_ONLY)).count(), 10);
+    disk.flush();
     disk
 }
 
@@ -88,37 +99,216 @@ fn miss_brings_a_lease_if_asked_and_anothers_block_is_a_hit() {
         }
         assert!(disk.may_have(item.address.key));
     }
-    let cached = [(0, SIZE), (1, LARGE), (2, SIZE), (3, LARGE)].map(|(at, size)| disk.cached_bytes(key(at), size));
-    assert_eq!(cached, [SIZE, BLOCK_SIZE + 5, 0, 0]);
+    let asked = [(0, SIZE), (1, LARGE), (2, SIZE), (3, LARGE)].map(|(at, size)| (key(at), size));
+    assert_eq!(disk.cached_bytes_of(asked.into()).unwrap(), [SIZE, BLOCK_SIZE + 5, 0, 0]);
 }
 
 #[test]
 fn free_bytes_follow_puts_and_removals() {
     let cache = scratch();
     let disk = open(&cache, CAP);
-    wait_until(|| (CAP - 8192..=CAP).contains(&disk.free_bytes()));
+    let empty = disk.free_bytes();
+    assert!((10 * SIZE..CAP).contains(&empty));
     assert!((0..5).all(|number| put(&disk, number, Admission::FREE_ROOM)));
-    assert!(disk.free_bytes() <= CAP - 4 * SIZE);
+    assert!(disk.free_bytes() <= empty - 5 * SIZE);
     (0..5).for_each(|number| disk.remove(key(number)));
-    wait_until(|| disk.free_bytes() >= CAP - 8192);
+    wait_until(|| disk.free_bytes() == empty);
+}
+
+fn new_pass() -> Admission {
+    Admission::Policy { pass: wall_ns() }
+}
+
+/// Reads each file as a job would, and returns how many were hits.
+fn read_all(disk: &Disk, numbers: impl IntoIterator<Item = u32>) -> usize {
+    let mut hits = 0;
+    for number in numbers {
+        let item = item(number, SIZE, 0, new_pass());
+        if disk.get(&item, Leasing::No).block().is_some() {
+            hits += 1;
+        } else if disk.would_keep(&item) {
+            store(disk, &item);
+        }
+    }
+    hits
+}
+
+/// The same in a process of its own.
+fn run_job(cache: &TempDir, cap: u64, numbers: impl IntoIterator<Item = u32>) -> usize {
+    let disk = open(cache, cap);
+    let hits = read_all(&disk, numbers);
+    disk.flush();
+    hits
+}
+
+fn shuffled(numbers: std::ops::Range<u32>, seed: u64) -> Vec<u32> {
+    let mut order: Vec<u32> = numbers.collect();
+    order.shuffle(&mut StdRng::seed_from_u64(seed));
+    order
+}
+
+fn allocated(cache: &TempDir) -> u64 {
+    let files = walkdir::WalkDir::new(cache.path()).into_iter().flatten();
+    files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+}
+
+fn index_file(cache: &TempDir) -> PathBuf {
+    directory::path_in(cache.path()).join("index-v1")
 }
 
 #[test]
-fn asking_whether_a_block_would_be_kept_counts_as_a_use() {
+fn pass_that_was_refused_is_not_offered_again_and_the_next_gets_in() {
     let cache = scratch();
     let disk = full(&cache);
-    let pass = || item(20, SIZE, 0, Admission::Policy { pass: wall_ns() });
-    assert_eq!([(); 3].map(|()| disk.would_keep(&pass())), [false, false, true]);
-    assert!(store(&disk, &pass()));
+    let first = item(20, SIZE, 0, new_pass());
+    assert!(disk.would_keep(&first) && !store(&disk, &first));
+    assert!(!disk.would_keep(&first) && !store(&disk, &first));
+    let second = item(20, SIZE, 0, new_pass());
+    assert!(disk.would_keep(&second) && store(&disk, &second));
     assert!(!disk.would_keep(&item(21, SIZE, 0, Admission::FREE_ROOM)));
+}
+
+#[test]
+fn new_dataset_is_there_for_its_third_job_however_the_jobs_are_run() {
+    // The old data fills the cache, overflows it, or leaves room for some of the new.
+    for old in [0..10, 0..15, 0..8] {
+        for runs_per_job in [1, 3] {
+            let cache = scratch();
+            run_job(&cache, CAP, old.clone());
+            let job = |seed| -> usize {
+                let order = shuffled(100..109, seed);
+                order.chunks(9 / runs_per_job).map(|share| run_job(&cache, CAP, share.to_vec())).sum()
+            };
+            let hits = [1, 2, 3].map(job);
+            assert!(hits[0] == 0 && hits[2] == 9, "{hits:?} after {old:?}, in {runs_per_job} runs each");
+        }
+    }
+    let cache = scratch();
+    let disk = open(&cache, CAP);
+    for seed in 0..3 {
+        read_all(&disk, shuffled(0..15, seed));
+    }
+    assert_eq!([3, 4, 5].map(|seed| read_all(&disk, shuffled(100..109, seed))), [0, 0, 9]);
+}
+
+#[test]
+fn dataset_that_does_not_fit_hits_its_share_from_run_to_run() {
+    for runs_per_epoch in [1, 4] {
+        let cache = scratch();
+        let epoch = |seed| -> usize {
+            let order = shuffled(0..120, seed);
+            order.chunks(120 / runs_per_epoch).map(|share| run_job(&cache, 6 * CAP, share.to_vec())).sum()
+        };
+        let hits = [0, 1, 2, 3, 4].map(epoch);
+        let share = stored(&open(&cache, 6 * CAP), 0..120).len();
+        assert!(share >= 60 && hits[1] * 100 >= share * 85, "{hits:?} of {share}");
+        assert!(hits[2..].iter().all(|hits| hits * 100 >= share * 95), "{hits:?} of {share}");
+    }
+}
+
+#[test]
+fn ranks_that_read_the_same_file_together_make_one_pass() {
+    let cache = scratch();
+    full(&cache);
+    let ranks = [(); 4].map(|()| open(&cache, CAP));
+    let began = wall_ns();
+    for (delay, rank) in (0..).zip(&ranks) {
+        assert!(!put(rank, 20, Admission::Policy { pass: began + delay }));
+        rank.flush();
+    }
+    assert!(put(&open(&cache, CAP), 20, new_pass()));
+}
+
+#[test]
+fn guesses_that_nobody_read_go_first() {
+    let cache = scratch();
+    let disk = open(&cache, CAP);
+    read_all(&disk, 0..4);
+    // Read from memory, before it is stored.
+    disk.touch(key(4));
+    disk.flush();
+    assert!((4..10).all(|number| put(&disk, number, Admission::FREE_ROOM)));
+    disk.flush();
+    disk.touch(key(5));
+    assert_eq!(read_all(&disk, [6]), 1);
+    assert!(disk.get(&item(7, SIZE, 0, Admission::FREE_ROOM), Leasing::No).block().is_some());
+    assert!(!put(&disk, 10, Admission::FREE_ROOM));
+    disk.flush();
+    run_job(&cache, CAP, 20..25);
+    assert_eq!(stored(&disk, 0..30), [0, 1, 2, 3, 4, 5, 6, 20, 21, 22]);
+}
+
+#[test]
+fn hits_and_refusals_write_nothing_until_their_batch() {
+    let cache = scratch();
+    let disk = full(&cache);
+    let writes = || {
+        let text = fs::read_to_string("/proc/thread-self/io").unwrap();
+        text.lines().find_map(|line| line.strip_prefix("syscw: ")).unwrap().to_owned()
+    };
+    let (before, modified) = (writes(), fs::metadata(file_of(&cache, 0, "")).unwrap().modified().unwrap());
+    assert_eq!(read_all(&disk, 0..200), 10);
+    assert_eq!(writes(), before);
+    assert_eq!(fs::metadata(file_of(&cache, 0, "")).unwrap().modified().unwrap(), modified);
+}
+
+#[test]
+fn ghosts_of_a_huge_dataset_do_not_crowd_out_the_entries() {
+    let cache = scratch();
+    let disk = open(&cache, 4 * CAP);
+    for thousand in 0..8 {
+        read_all(&disk, thousand * 1000..(thousand + 1) * 1000);
+        disk.flush();
+    }
+    assert!(fs::metadata(index_file(&cache)).unwrap().len() < 160 << 10);
+    assert!(stored(&disk, 0..50).len() >= 40 && allocated(&cache) <= 4 * CAP);
+}
+
+#[test]
+fn exceeded_quota_lowers_the_cap_for_later_mounts_too() {
+    let cache = scratch();
+    let disk = open(&cache, 100 * CAP);
+    read_all(&disk, 0..20);
+    disk.space.note_write_error(&rustix::io::Errno::DQUOT.into());
+    disk.flush();
+    assert_eq!(stored(&disk, 0..20), (6..20).collect::<Vec<_>>());
+    run_job(&cache, 100 * CAP, 20..40);
+    assert_eq!(stored(&disk, 0..40).len(), 14);
+}
+
+#[test]
+fn locked_index_delays_no_hit_and_breaks_no_cap() {
+    let cache = scratch();
+    let disk = full(&cache);
+    let holder = rusqlite::Connection::open(index_file(&cache)).unwrap();
+    holder.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    assert_eq!(read_all(&disk, 0..10), 10);
+    assert!((20..40).all(|number| !put(&disk, number, Admission::ALWAYS)));
+    assert!(!disk.is_bypassed());
+    drop(holder);
+    assert!(put(&disk, 20, Admission::ALWAYS));
+}
+
+#[test]
+fn entries_that_come_or_go_behind_the_index_are_noticed() {
+    let (cache, elsewhere) = (scratch(), scratch());
+    drop(full(&cache));
+    run_job(&elsewhere, CAP, 100..105);
+    for number in 100..105 {
+        fs::copy(file_of(&elsewhere, number, ""), file_of(&cache, number, "")).unwrap();
+    }
+    let disk = open(&cache, CAP);
+    wait_until(|| stored(&disk, 0..200).len() == 10);
+    for number in stored(&disk, 0..200) {
+        fs::remove_file(file_of(&cache, number, "")).unwrap();
+    }
+    wait_until(|| read_all(&disk, 200..210) == 10);
 }
 
 #[test]
 fn racing_writers_of_two_processes_keep_the_cap_exactly() {
     let cache = scratch();
     let disks = [open(&cache, 4 * CAP), open(&cache, 4 * CAP)];
-    // A scan takes the other's unfinished writes for those of a crash, and only the next one counts them again.
-    let _held = disks.each_ref().map(|disk| disk.space.hold_scans_back());
     std::thread::scope(|scope| {
         for writer in 0..8u32 {
             let disk = &disks[writer as usize % 2];
@@ -126,25 +316,23 @@ fn racing_writers_of_two_processes_keep_the_cap_exactly() {
             scope.spawn(move || (0..200).filter(|number| put(*number)).count());
         }
     });
-    let files = walkdir::WalkDir::new(cache.path()).into_iter().flatten();
-    let used: u64 = files.map(|file| file.metadata().unwrap().blocks() * 512).sum();
-    assert!((4 * CAP - SIZE..=4 * CAP).contains(&used), "{used}");
+    let used = allocated(&cache);
+    assert!((4 * CAP * 9 / 10..=4 * CAP).contains(&used), "{used}");
 }
 
 #[test]
 fn replaced_version_goes_first_here_in_a_running_mount_and_in_a_later_one() {
     let cache = scratch();
     let (disk, running) = (full(&cache), open(&cache, CAP));
-    let first_pass = || Admission::Policy { pass: wall_ns() };
     disk.demote(key(5));
-    assert!(!put(&disk, 20, Admission::FREE_ROOM) && put(&disk, 20, first_pass()));
+    assert!(!put(&disk, 20, Admission::FREE_ROOM) && put(&disk, 20, new_pass()));
     disk.demote(key(6));
     disk.flush();
-    assert!(put(&running, 21, first_pass()));
+    assert!(put(&running, 21, new_pass()));
     disk.demote(key(7));
     disk.flush();
     let later = open(&cache, CAP);
-    assert!(put(&later, 22, first_pass()) && !put(&later, 23, first_pass()));
+    assert!(put(&later, 22, new_pass()) && !put(&later, 23, new_pass()));
     assert_eq!(stored(&disk, 0..30), [0, 1, 2, 3, 4, 8, 9, 20, 21, 22]);
 }
 
@@ -156,8 +344,8 @@ fn pinned_files_get_in_and_no_mount_evicts_them() {
     assert!(disk.would_keep(&item(20, SIZE, 0, Admission::FREE_ROOM)));
     assert!((20..23).all(|number| put(&disk, number, Admission::FREE_ROOM)));
     for (disk, numbers) in [(other, 100..120), (open(&cache, CAP), 200..220), (disk.clone(), 300..320)] {
-        disk.space.scan(&disk.repaired_directory().unwrap()).unwrap();
         assert!(numbers.into_iter().all(|number| put(&disk, number, Admission::ALWAYS)));
+        disk.flush();
         assert_eq!(stored(&disk, 0..30), [0, 1, 20, 21, 22]);
     }
     disk.unpin(&[key(0)]).unwrap();
@@ -167,13 +355,13 @@ fn pinned_files_get_in_and_no_mount_evicts_them() {
     let survey = maintenance::info(cache.path()).unwrap();
     assert_eq!([survey.pinned_files, survey.pinned_bytes], [3, 3 * SIZE]);
     maintenance::clear(cache.path()).unwrap();
-    wait_until(|| !disk.is_pinned(key(1)));
+    assert!(pinned(&disk, 0..30).is_empty());
 }
 
 #[test]
 fn pins_that_do_not_fit_together_are_refused_whole_and_those_that_do_are_stored() {
     let cache = scratch();
-    let (disk, other) = (open(&cache, 3 * CAP), open(&cache, 3 * CAP));
+    let (disk, other) = (open(&cache, 3040 << 10), open(&cache, 3040 << 10));
     disk.pin(&files(0..1, LARGE)).unwrap();
     for too_much in [files(1..10, SIZE), files(1..2, u64::MAX)] {
         assert!(matches!(other.pin(&too_much), Err(PinError::DoesNotFit { limit: "--disk-size", .. })));
@@ -185,17 +373,19 @@ fn pins_that_do_not_fit_together_are_refused_whole_and_those_that_do_are_stored(
 }
 
 #[test]
-fn pins_outlive_a_damaged_log_and_its_compaction() {
+fn pins_outlive_a_damaged_log_its_compaction_and_a_damaged_index() {
     let cache = scratch();
     let (disk, other) = (open(&cache, 16 * CAP), open(&cache, 16 * CAP));
-    let log = directory::path_in(cache.path()).join(directory::PINS);
+    let log = directory::path_in(cache.path()).join(pins::LOG);
     disk.pin(&files(0..1, 1)).unwrap();
     fs::write(&log, [fs::read(&log).unwrap(), vec![9; 50]].concat()).unwrap();
     disk.pin(&files(1..1000, 1)).unwrap();
-    wait_until(|| (0..1000).all(|number| other.is_pinned(key(number))));
+    assert_eq!(pinned(&other, 0..1000).len(), 1000);
     disk.unpin(&(2..1000).map(key).collect::<Vec<_>>()).unwrap();
     assert_eq!(fs::metadata(&log).unwrap().len(), 2 * pins::RECORD_SIZE);
-    wait_until(|| (0..1000).filter(|number| other.is_pinned(key(*number))).eq(0..2));
+    assert_eq!(pinned(&other, 0..1000), [0, 1]);
+    fs::write(index_file(&cache), [9; 5000]).unwrap();
+    assert_eq!(pinned(&other, 0..1000), [0, 1]);
 }
 
 #[test]
@@ -227,10 +417,8 @@ fn every_call_is_bypassed_during_a_hang_and_what_was_put_off_is_done_after_it() 
     let cache = scratch();
     let (disk, item) = (open(&cache, CAP), item(0, SIZE, 0, Admission::ALWAYS));
     assert!(store(&disk, &item) && put(&disk, 1, Admission::ALWAYS));
-    let call = disk.watchdog.enter();
-    while !disk.watchdog.is_hung() {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    let call = disk.health.enter();
+    disk.timed_out();
     let bypassed = || {
         assert!(matches!(Store::get(&*disk, &item, Leasing::Try), Lookup::Miss(None)));
         assert!(!store(&disk, &item) && !disk.would_keep(&item) && disk.free_bytes() == 0);
@@ -238,7 +426,7 @@ fn every_call_is_bypassed_during_a_hang_and_what_was_put_off_is_done_after_it() 
         disk.remove(key(1));
     };
     std::thread::scope(|scope| drop(scope.spawn(bypassed)));
-    assert!(file_of(&cache, 1, "").exists());
+    assert!(disk.is_bypassed() && file_of(&cache, 1, "").exists());
     drop(call);
     wait_until(|| stored(&disk, 0..2) == [0]);
 }
@@ -259,10 +447,10 @@ fn put_that_brings_back_a_deleted_directory_opens_it_to_the_next() {
     let disk = open(&cache, CAP);
     let next = item(1, SIZE, 0, Admission::FREE_ROOM);
     fs::read_dir(cache.path()).unwrap().for_each(|entry| fs::remove_dir_all(entry.unwrap().path()).unwrap());
-    wait_until(|| disk.is_incomplete.load(Relaxed));
-    put(&disk, 0, Admission::FREE_ROOM);
-    disk.space.scan(&disk.directory.load_full().unwrap()).unwrap();
-    assert!(disk.would_keep(&next));
+    disk.flush();
+    assert!(!directory::path_in(cache.path()).exists());
+    assert!(put(&disk, 0, new_pass()));
+    wait_until(|| disk.would_keep(&next));
 }
 
 #[test]
@@ -272,7 +460,7 @@ fn scan_leaves_a_temporary_file_that_its_writer_is_about_to_lock() {
     let paths = [0, 1, 2].map(|count| cache.path().join(format!("mount-v1/0/{:032x}.1-{count}.tmp", 0)));
     paths.iter().zip(["", "", "begun"]).for_each(|(path, content)| fs::write(path, content).unwrap());
     File::open(&paths[1]).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-    disk.space.scan(&disk.repaired_directory().unwrap()).unwrap();
+    disk.space.request_scan();
     wait_until(|| !paths[1].exists() && !paths[2].exists());
     assert!(paths[0].exists());
 }

@@ -103,15 +103,15 @@ fn damaged_listings_are_built_again() {
 }
 
 #[test]
-fn limit_outlives_damage_to_the_ledger() {
+fn limit_outlives_damage_to_the_index() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[100 * KIB; 40]);
-    let (flags, ledger) = (["--memory-size", "0", "--disk-size", "2MiB"], sandbox.cache.join("mount-v1/ledger"));
+    let (flags, index_file) = (["--memory-size", "0", "--disk-size", "2MiB"], sandbox.cache.join("mount-v1/index-v1"));
     mounted_epoch(&sandbox, &data, &flags);
     for (index, (name, damage)) in DAMAGES.iter().enumerate() {
-        (index % 2 == 0).then(|| damage(&ledger));
+        (index % 2 == 0).then(|| damage(&index_file));
         let mount = sandbox.mount(&flags);
-        (index % 2 == 1).then(|| damage(&ledger));
+        (index % 2 == 1).then(|| damage(&index_file));
         assert!(epoch(&mount, &data, 1) < data.bytes() * 6 / 10, "{name} lost entries");
         mount.unmount();
         assert!(allocated_bytes(&sandbox.cache) <= 2 * MIB as u64 * 11 / 10, "{name} broke the limit");
@@ -133,13 +133,13 @@ fn cache_deleted_while_mounted_comes_back_and_is_shared_again() {
         });
     }
     // A use of its own would store the blocks again, so the second mount is only watched until it has moved over.
-    let holds_the_new_ledger = || {
+    let holds_the_new_index = || {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", second.worker_pid())).unwrap();
         descriptors
             .flatten()
-            .any(|fd| fs::read_link(fd.path()).is_ok_and(|to| to == sandbox.cache.join("mount-v1/ledger")))
+            .any(|fd| fs::read_link(fd.path()).is_ok_and(|to| to == sandbox.cache.join("mount-v1/index-v1")))
     };
-    wait_until("the second mount joins the new directory", holds_the_new_ledger);
+    wait_until("the second mount joins the new directory", holds_the_new_index);
     first.unmount();
     assert_eq!(epoch(&second, &data, 0), 0);
     assert_short(&second.unmount());
@@ -151,10 +151,10 @@ fn idle_mount_does_not_fight_a_slow_deletion() {
     let mount = sandbox.mount(&[]);
     let root = sandbox.cache.join("mount-v1");
     fs::remove_dir(root.join("0")).unwrap();
-    fs::remove_file(root.join("ledger")).unwrap();
+    fs::remove_file(root.join("index-v1")).unwrap();
     // Time is the thing tested: the mount looks at its cache four times a second.
     thread::sleep(std::time::Duration::from_secs(1));
-    assert!(!root.join("0").exists() && !root.join("ledger").exists());
+    assert!(!root.join("0").exists() && !root.join("index-v1").exists());
     assert_eq!(lines_with(&mount.unmount(), "warning"), 0);
 }
 

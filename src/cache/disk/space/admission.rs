@@ -69,6 +69,13 @@ pub struct Written {
     pub source: Option<Arc<Path>>,
 }
 
+impl Written {
+    /// A write that added nothing worth counting.
+    pub fn nothing(key: Key) -> Self {
+        Self { key, reserved_bytes: 0, added_bytes: 0, is_new: false, is_wanted: false, source: None }
+    }
+}
+
 fn fits(room: &Room, bytes: u64) -> bool {
     room.files >= FILES_PER_WRITE && room.bytes_for_writes() >= i128::from(bytes)
 }

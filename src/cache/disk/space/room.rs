@@ -9,6 +9,7 @@ use crate::cache::disk::volume::{Headroom, MinFree, PAGE_SIZE, at_least_zero};
 const QUOTA_MEMORY_NS: u64 = 3600 * 1_000_000_000;
 /// A large entry has three.
 pub const FILES_PER_WRITE: i128 = 3;
+/// In a full page of the index.
 const GHOST_SIZE: u64 = 32;
 const MAX_GHOSTS: u64 = 4_000_000;
 /// A process takes this part of the free room at a time, so that many can write at once.

@@ -209,7 +209,9 @@ impl<'a> Tables<'a> {
     pub fn forget_ghosts(&mut self, count: u64) -> Result<()> {
         let sql = "DELETE FROM ghosts WHERE key IN (SELECT key FROM
             (SELECT key, latest FROM ghosts WHERE key >= ?1 ORDER BY key LIMIT 4 * ?2) ORDER BY latest LIMIT ?2)";
-        let forgotten = self.execute(sql, [rand::random(), signed(count)])?;
+        let sampled_share = (4.0 * count as f64 / self.state.ghosts as f64).min(1.0);
+        let offset = rand::random::<f64>() * (1.0 - sampled_share) * u64::MAX as f64;
+        let forgotten = self.execute(sql, [i64::MIN.wrapping_add_unsigned(offset as u64), signed(count)])?;
         self.state.ghosts = self.state.ghosts.saturating_sub(forgotten);
         Ok(())
     }

@@ -1,0 +1,3 @@
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: (u16, warmfs::fuzzing::Damage)| warmfs::fuzzing::pieces(input));
