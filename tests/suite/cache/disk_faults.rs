@@ -61,6 +61,7 @@ fn mounting_and_hits_do_not_wait_for_the_scan() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[KIB, 2 * MIB]);
     mounted_epoch(&sandbox, &data, &[]);
+    fs::remove_file(sandbox.cache.join("mount-v1/index-v1")).unwrap();
     let disk = SlowSource::mount(&sandbox.cache, &sandbox.directory("disk"), SlowOptions::default()).unwrap();
     disk.inject(Call::List, "mount-v1/0", Fault::Hang);
     let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, disk.path(), &["--disk-size", "1GiB"]);

@@ -57,8 +57,10 @@ fn http_entries_of_version_1_are_served() {
     let root = sandbox.path("remote");
     let nginx = Nginx::with_config(&sandbox, &format!("server {{ listen @ADDRESS@; root {}; }}", root.display()));
     let url = nginx.url();
-    let mount = sandbox
-        .mount_source(&sandbox.source.join("dated"), &[&FLAGS[..], &["--disk-size=0", "--remote", &url]].concat());
+    let mount = sandbox.mount_source(
+        &sandbox.source.join("dated"),
+        &[&FLAGS[..], &["--disk-size=0", "--remote-plain", "--remote", &url]].concat(),
+    );
     assert_eq!(read_what_is_held(&mount), [0, 0]);
 }
 
@@ -72,7 +74,7 @@ fn entries_are_still_written_as_in_version_1() {
         &sandbox.source.join("dated"),
         &sandbox.mountpoint,
         &fresh,
-        &[&FLAGS[..], &["--remote", &url]].concat(),
+        &[&FLAGS[..], &["--remote-plain", "--remote", &url]].concat(),
     );
     read_what_is_held(&mount);
     mount.unmount();
