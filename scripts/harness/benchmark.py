@@ -37,7 +37,7 @@ DESCRIPTION = f"""\
 Measures warmfs beside the bare source, the local disk and its peers, and prints Markdown. Each measurement is saved
 as it is made, and a row that is measured again replaces only itself. --publish then writes the manual's tables.
 
-It needs `scripts/setup test torch rclone`, becomes root with sudo, and drops the machine's page cache. Run it on an
+It needs `scripts/setup test benchmark rclone`, becomes root with sudo, and drops the page cache. Run it on an
 idle machine. A measurement that fails is reported, the others go on, and the exit status is 1.
 
 groups, and their rows (* takes minutes, and runs only if it is named):
