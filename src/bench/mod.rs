@@ -23,7 +23,6 @@ use anyhow::{Context, anyhow};
 use crossbeam_channel::RecvTimeoutError;
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use directory::DirectoryLoader;
 use processes::Processes;
@@ -32,6 +31,8 @@ pub use python::{PythonLoader, Traceback};
 use recorder::Recorder;
 pub use render::render;
 use report::{Baseline, Report};
+
+use crate::signals::on_signal;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -68,9 +69,9 @@ impl Bench {
     /// From here on, SIGINT and SIGTERM end a run instead of the process.
     pub fn new(plan: Plan) -> anyhow::Result<Self> {
         let is_interrupted = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register(signal, Arc::clone(&is_interrupted)).context("cannot handle signals")?;
-        }
+        let flag = Arc::clone(&is_interrupted);
+        on_signal(&[libc::SIGINT, libc::SIGTERM], move |_| flag.store(true, Relaxed))
+            .context("cannot handle signals")?;
         Ok(Self { plan, is_interrupted })
     }
 

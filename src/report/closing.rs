@@ -33,10 +33,6 @@ pub fn summary(snapshot: &Snapshot, wall_time: Duration, flags: &Flags) -> Strin
     lines.iter().map(|line| format!("warmfs: {line}\n")).collect()
 }
 
-pub fn closing_lines(snapshot: &Snapshot, wall_time: Duration, immutable: bool) -> String {
-    summary(snapshot, wall_time, &Flags { immutable, ..Flags::default() })
-}
-
 /// Counters cannot tell which work a request waited for, so all of it is taken to explain the requests' time.
 fn times(snapshot: &Snapshot) -> TimeByKind {
     let mut times = TimeByKind::default();

@@ -33,7 +33,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 pub use analysis::analyse;
-pub use closing::{closing_lines, summary};
+pub use closing::summary;
 pub use files::files_read;
 pub use merge::merge;
 pub use output::Output;

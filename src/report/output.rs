@@ -4,12 +4,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use parking_lot::Mutex;
 use tempfile::TempPath;
 
+use crate::signals::on_signal;
 use crate::trace::own_output::check_replaceable;
 
 pub struct Output {
@@ -38,15 +39,18 @@ impl Output {
         }
         let directory = destination.parent().unwrap_or(&destination);
         fs::metadata(directory)?;
-        let mut signals = Signals::new([SIGINT, SIGTERM])?;
-        let (file, temporary) = tempfile::Builder::new().prefix(".warmfs-").tempfile_in(directory)?.into_parts();
-        let leftover = temporary.to_path_buf();
-        std::thread::Builder::new().spawn(move || {
-            if let Some(signal) = signals.forever().next() {
-                let _ = fs::remove_file(leftover);
-                std::process::exit(128 + signal);
+        let leftover: Arc<Mutex<Option<PathBuf>>> = Arc::default();
+        // Locked until the file has a name, so that no signal can come between.
+        let mut name = leftover.lock();
+        let to_remove = leftover.clone();
+        on_signal(&[libc::SIGINT, libc::SIGTERM], move |signal| {
+            if let Some(path) = to_remove.lock().take() {
+                let _ = fs::remove_file(path);
             }
+            std::process::exit(128 + signal);
         })?;
+        let (file, temporary) = tempfile::Builder::new().prefix(".warmfs-").tempfile_in(directory)?.into_parts();
+        *name = Some(temporary.to_path_buf());
         Ok(Self { file, path: path.to_owned(), rename: Some((temporary, destination)) })
     }
 

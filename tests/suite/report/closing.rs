@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::{number, report};
 use crate::support::{
-    Answer, Call, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, seeded_bytes, settle,
+    Answer, Call, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, WARMFS, seeded_bytes,
+    settle,
 };
 
 const READ_ALL: &str = "cat d0*/* >/dev/null";
@@ -52,8 +53,7 @@ impl Site {
     }
 
     fn prefetch(&self, flags: &[&str]) {
-        let prefetch = format!("{} prefetch .", crate::support::WARMFS);
-        self.run(flags, &prefetch);
+        self.run(flags, &format!("{WARMFS} prefetch ."));
     }
 }
 
@@ -203,4 +203,19 @@ for _ in torch.utils.data.DataLoader(Files(glob.glob('d0*/*')), 4, shuffle=True)
     ending.expect_no("--lookahead").expect_no("could not help");
     assert!(ending.figures.contains("hinted reads were ready in time"), "{}", ending.figures);
     assert!(number(&ending.report["read_ahead"]["hinted_ready"]) > 0.0, "{:#}", ending.report);
+}
+
+#[test]
+fn hints_that_come_late_from_a_narrow_source_are_in_time_after_a_prefetch() {
+    let site = Site::with_files(1, 40, 100 * KIB);
+    site.slow.set_bandwidth(2 * MIB as u64);
+    let job = format!(
+        r#"ls d00/* >../list; {WARMFS} prefetch . --files-from ../list --follow &
+        until {WARMFS} stats --json . | grep -q 'hinted_files": [1-9]'; do sleep 0.02; done
+        xargs cat <../list >/dev/null; wait"#
+    );
+    site.run(&["--immutable"], &job).expect("hinted files came late").expect("`warmfs prefetch`");
+    site.prefetch(&["--immutable"]);
+    site.run(&["--immutable"], &job).expect_no("came late");
+    assert_eq!(site.slow.bytes_read(), 0);
 }
