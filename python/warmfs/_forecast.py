@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import os
@@ -46,7 +45,6 @@ class Forecast:
         self._mounts = mounts
         self._progress = progress
         self._hints = Hints(mounts, self._pause)
-        self._recent: collections.deque[Range] = collections.deque(maxlen=_CHUNK)
         self._overtakings = 0
 
     def run(self, order: Callable[[], Iterator[Any]]) -> None:
@@ -94,11 +92,8 @@ class Forecast:
 
     def _send(self, ranges: list[Range]) -> None:
         # Neighbouring samples often share a file.
-        recent = set(self._recent)
         for wanted in dict.fromkeys(ranges):
-            if wanted not in recent:
-                self._hints.add(wanted)
-        self._recent.extend(ranges)
+            self._hints.add(wanted)
         self._hints.send()
 
     def _samples(self, order: Callable[[], Iterator[Any]]) -> Iterator[object]:

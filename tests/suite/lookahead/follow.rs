@@ -1,0 +1,68 @@
+//! `warmfs prefetch --follow`.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::process::Signal;
+
+use super::{Data, FILE_SIZE, hint_counter};
+use crate::support::*;
+
+fn follow(directory: &Path, list: impl AsRef<Path>) -> Command {
+    let mut command = warmfs();
+    command.arg("prefetch").arg(directory).arg("--follow").arg("--files-from").arg(list.as_ref());
+    command
+}
+
+#[test]
+fn it_keeps_ahead_of_a_reader_and_ends_with_the_list() {
+    let data = Data::new(1500);
+    let mount = data.mount(&["--immutable", "--memory-size", "8M"]);
+    let order: Vec<_> = data.names.iter().rev().collect();
+    let list: String = order.iter().map(|name| format!("{}\r\n", name.display())).collect();
+    let mut follower = follow(&mount.path, "-").start_with_input(list.as_bytes());
+
+    wait_until("the first files are fetched", || order[..8].iter().all(|name| data.was_fetched(name)));
+    assert!(follower.is_running() && !data.was_fetched(order[1499]), "it did not wait for the reader");
+    for name in order {
+        mount.read(name);
+    }
+    follower.finish().expect_code(0);
+    assert!(hint_counter(&mount.stats().0, "hinted_ready") >= 8);
+    assert!(data.slow.bytes_read() <= 1575 * FILE_SIZE as u64);
+}
+
+#[test]
+fn lines_from_a_pipe_count_as_they_come_until_an_interrupt() {
+    let data = Data::new(8);
+    let mount = data.mount(&[]);
+    let pipe = data.sandbox.path("pipe");
+    program("mkfifo").arg(&pipe).succeed();
+    let follower = follow(&mount.join("d00"), &pipe).start();
+    let mut writer = File::options().read(true).write(true).open(&pipe).unwrap();
+    for (line, index) in [("f00003".into(), 3), ("../d00/./f00001".into(), 1), (mount.join("d00/f00006"), 6)] {
+        writeln!(writer, "missing\n{}", line.display()).unwrap();
+        wait_until("the file is fetched", || data.was_fetched(&data.names[index]));
+    }
+    follower.signal(Signal::INT);
+    follower.finish().expect_code(130);
+    assert_eq!(data.fetched().len(), 3);
+}
+
+#[test]
+fn a_bad_list_is_an_error_and_its_good_lines_are_followed() {
+    let data = Data::new(8);
+    let mount = data.mount(&["--immutable"]);
+    follow(&mount.path, "/no/list").run().expect_error(1, "cannot read the list /no/list");
+    follow(&data.sandbox.source, "/dev/null").run().expect_error(1, "not in a warmfs mount");
+    follow(&mount.path, "/dev/null").succeed();
+
+    let list = data.sandbox.path("list");
+    fs::write(&list, "../outside\nd00/f00001\n/etc/passwd\n").unwrap();
+    follow(&mount.path, &list).run().expect_error(1, "name no file in the mount: 2");
+    fs::write(&list, "d00/f00002\nbad\0line\n").unwrap();
+    follow(&mount.path, &list).run().expect_error(1, "line 2 has a NUL byte");
+    wait_until("the good lines are fetched", || data.fetched() == [&data.names[1], &data.names[2]]);
+}
