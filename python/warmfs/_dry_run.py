@@ -43,6 +43,7 @@ class DryRun:
         self.readers = Readers(
             on_open=lambda path: self._visit(path, is_open=True),
             on_stat=lambda path: self._visit(path, is_open=False),
+            on_lstat=self._deny_link,
         )
 
     def in_full(self, index: object) -> Outcome:
@@ -65,6 +66,11 @@ class DryRun:
         finally:
             self._outcome = None
         return outcome
+
+    def _deny_link(self, path: Any) -> Any:
+        """`realpath`, which Pillow calls, would ask the source about each part of each path. The daemon follows links."""
+        is_in_mount = self._outcome is not None and is_path(path) and self._mounts.locate(os.fsdecode(path))
+        return "/" if is_in_mount else path
 
     def _visit(self, path: Any, is_open: bool) -> Any:
         outcome = self._outcome

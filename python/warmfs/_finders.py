@@ -16,6 +16,8 @@ from ._patterns import Pattern
 
 NAME_THE_FILES = "name the files with warmfs.lookahead(loader, paths=...)"
 
+# How many samples it takes to tell what a dataset does.
+_EXAMPLES = 64
 # A file above this size is hinted only if a sample reads a good part of it.
 _LARGE_FILE = 16 << 20
 # Stand-ins are held open, in memory.
@@ -67,20 +69,32 @@ class Discovered:
         self._dry_run = DryRun(mounts, load)
         self._steps = [_Step(is_hinted=True)]
         self._pattern: Pattern | None = None
+        # The dataset catches the exception that stops it, and goes on to another file.
+        self._is_stubborn = False
 
     def begin(self, indices: list[object]) -> Iterator[list[Range]]:
         """Gives the first file of each sample at once, and the others when it has learned how to find them."""
-        first_files = self._first_files(indices)
-        distinct = {file for _, file in first_files}
+        examples, rest = indices[:_EXAMPLES], indices[_EXAMPLES:]
+        first_files = self._first_files(examples)
+        early = [Range(file) for _, file in first_files]
         has_several_samples = len({repr(index) for index, _ in first_files}) > 1
-        shared = distinct if len(distinct) == 1 and has_several_samples else set()
-        if not shared:
-            yield [Range(file) for _, file in first_files]
-        self._learn_steps(*first_files[0], shared)
-        samples = [files for files in map(self._files_by_steps, indices) if files]
+        shared_file = early[0].file if has_several_samples and len(set(early)) == 1 else None
+        if shared_file is None:
+            yield early
+        if shared_file is None and rest and not self._is_stubborn:
+            more = self.find(rest)
+            yield more
+            early += more
+
+        self._learn_steps(*first_files[0], shared_file)
+        if len(self._steps) == 1 and shared_file is None and not self._is_stubborn:
+            return
+        samples = [files for files in map(self._files_by_steps, examples) if files]
         if sum(step.is_hinted for step in self._steps) > 1 and has_several_samples:
             self._pattern = Pattern.learn(samples)
-        yield [Range(file) for files in samples for file in files if file not in distinct]
+        ranges = [Range(file) for files in samples for file in files] + (self.find(rest) if rest else [])
+        sent = set(early)
+        yield [wanted for wanted in ranges if wanted not in sent]
 
     def find(self, indices: list[object]) -> list[Range]:
         if self._pattern and self._files(indices[0]) != self._files_by_steps(indices[0]):
@@ -116,6 +130,7 @@ class Discovered:
                 found.append((index, next(iter(outcome.visits))))
             if outcome.went_on:
                 # Until there is a stand-in, each such sample would wait for the source.
+                self._is_stubborn = True
                 break
         if found:
             return found
@@ -123,7 +138,7 @@ class Discovered:
             raise CannotHelp(f"a dry run of its dataset fails with {describe(outcome.error)}; {NAME_THE_FILES}")
         raise CannotHelp(f"its samples were not seen to open files in a warmfs mount; if they do, {NAME_THE_FILES}")
 
-    def _learn_steps(self, index: object, first_file: File, shared: set[File]) -> None:
+    def _learn_steps(self, index: object, first_file: File, shared_file: File | None) -> None:
         outcome, bytes_read = self._measure(index)
         repeatable = set(outcome.visits)
         if list(outcome.visits) != [first_file]:
@@ -131,25 +146,28 @@ class Discovered:
             again, bytes_read_again = self._measure(index)
             if again.visits:
                 outcome, bytes_read = again, bytes_read_again
-        steps = []
-        refusal = "its samples open no file of their own"
-        for position, (file, visit) in enumerate(outcome.visits.items()):
-            reason = None
-            if file in shared:
-                reason = f"its samples all read one file, {visit.path}"
+        hinted = []
+        refusal = "its samples were not seen to open files of their own"
+        for file, visit in outcome.visits.items():
+            if not visit.is_opened:
+                continue
+            if file == shared_file:
+                refusal = f"its samples all read one file, {visit.path}"
             elif file not in repeatable:
-                reason = "its samples pick their files at random"
+                refusal = "its samples pick their files at random"
             elif _size(visit.path) > max(_LARGE_FILE, 4 * bytes_read):
-                reason = f"its samples read small parts of large files, such as {visit.path}"
-            if visit.is_opened and reason:
-                refusal = reason
-            stand_in = _stand_in(visit) if position < _MOST_STAND_INS else None
-            steps.append(_Step(visit.is_opened and not reason, stand_in))
-        while steps and not steps[-1].is_hinted:
-            steps.pop()
-        if not steps:
+                refusal = f"its samples read small parts of large files, such as {visit.path}"
+            else:
+                hinted.append(file)
+        if not hinted:
             raise CannotHelp(f"{refusal}; if you know what each reads, {NAME_THE_FILES}")
-        self._steps = steps
+        self._steps = []
+        for file, visit in outcome.visits.items():
+            is_last = file == hinted[-1]
+            has_stand_in = (not is_last or self._is_stubborn) and len(self._steps) < _MOST_STAND_INS
+            self._steps.append(_Step(file in hinted, _stand_in(visit) if has_stand_in else None))
+            if is_last:
+                break
 
     def _measure(self, index: object) -> tuple[Outcome, float]:
         before = _bytes_read()

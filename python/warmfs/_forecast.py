@@ -20,6 +20,8 @@ from ._pytorch import Loader
 
 # Samples whose hints are sent together.
 _CHUNK = 64
+# The first chunk is what the workers read while the child studies the dataset.
+_OPENING = 256
 # Batches that are drawn together, since changing generators costs as much as several dry runs.
 _DRAW = 16
 # A tenth of what a worker gets when the processors are busy. Stopping a sample at its open takes less than that.
@@ -58,9 +60,8 @@ class Forecast:
             self._hints.drop()
 
     def _hint_all(self, samples: Iterator[object]) -> None:
-        chunks = iter(lambda: list(itertools.islice(samples, _CHUNK)), [])
-        opening = next(chunks, None)
-        if opening is None:
+        opening = list(itertools.islice(samples, _OPENING))
+        if not opening:
             return
         finder = self._finder()
         for ranges in finder.begin(opening):
@@ -71,7 +72,7 @@ class Forecast:
             os.nice(_NICENESS)
         slow_lead = 0
         last_find = time.process_time()
-        for chunk in chunks:
+        while chunk := list(itertools.islice(samples, _CHUNK)):
             began = time.monotonic()
             ranges = finder.find(chunk)
             is_slow = time.monotonic() - began > _SLOW_SAMPLE_SECONDS * len(chunk)

@@ -6,10 +6,11 @@ import contextlib
 import gc
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Callable
 
-# Each is a module, and the way from there to a function whose first argument is a path, or whose second is in `__init__`.
+Redirect = Callable[[Any], Any]
+
+# Each is a module, and the way from there to a function whose first argument, after any `self`, is a path.
 _OPENERS = (
     ("builtins", "open"),
     ("io", "open"),
@@ -35,15 +36,15 @@ _PATH_KEYWORDS = ("file", "filename", "name", "path", "source", "uri")
 
 
 class Readers:
-    """`on_open` and `on_stat` get what the dataset passed as a path, and return what to use in its place."""
+    """Each `Redirect` gets what the dataset passed as a path, and returns what to use in its place."""
 
-    def __init__(self, on_open: Callable[[Any], Any], on_stat: Callable[[Any], Any]) -> None:
+    def __init__(self, on_open: Redirect, on_stat: Redirect, on_lstat: Redirect) -> None:
         self._on_open = on_open
         self._wrapped: set[tuple[int, str]] = set()
         # By the id of the original, which the wrapper keeps alive.
         self._library_wrappers: dict[int, tuple[object, object]] = {}
-        for name in ("stat", "lstat", "access"):
-            self._wrap(sys.modules["os"], name, on_stat)
+        for name, redirect in ("stat", on_stat), ("access", on_stat), ("lstat", on_lstat):
+            self._wrap(sys.modules["os"], name, redirect)
         self.wrap_imported()
         sys.addaudithook(self._audit)
 
@@ -73,7 +74,7 @@ class Readers:
                     if id(value) in self._library_wrappers:
                         names[name] = self._library_wrappers[id(value)][1]
 
-    def _wrap(self, owner: object, name: str, redirect: Callable[[Any], Any], is_library: bool = False) -> None:
+    def _wrap(self, owner: object, name: str, redirect: Redirect, is_library: bool = False) -> None:
         if (id(owner), name) in self._wrapped:
             return
         position = 1 if name == "__init__" else 0
@@ -96,7 +97,7 @@ class Readers:
             self._on_open(arguments[0])
 
 
-def _redirecting(function: Callable[..., Any], position: int, redirect: Callable[[Any], Any]) -> Callable[..., Any]:
+def _redirecting(function: Callable[..., Any], position: int, redirect: Redirect) -> Callable[..., Any]:
     def wrapper(*arguments: Any, **options: Any) -> Any:
         if len(arguments) > position:
             return function(*arguments[:position], redirect(arguments[position]), *arguments[position + 1 :], **options)

@@ -160,6 +160,10 @@ class Shapes(Reading):
         others = make("others/{}")[:64] + make("late/{}")[64:]
         self.assert_finds(lambda index: read(index) + (MOUNT / others[index]).read_bytes(), NAMES + others)
 
+    def test_paths_of_many_depths_that_are_resolved_first(self):
+        names = [make("deep/" * (index % 3) + "file{}")[index] for index in range(COUNT)]
+        self.assert_finds(lambda index: io.FileIO(os.path.realpath(MOUNT / names[index])).close(), names)
+
     def test_a_dataset_that_looks_before_it_opens(self):
         def careful(index):
             assert os.path.isdir(MOUNT / "plain") and not os.path.exists(MOUNT / f"{NAMES[index]}.cached")
@@ -209,7 +213,7 @@ class Refusals(Reading):
         self.assert_cannot_help(Calling(read), "its paths function fails with KeyError", paths={}.__getitem__)
 
     def test_files_that_are_picked_at_random(self):
-        picks = itertools.cycle(random.sample(range(COUNT), COUNT))
+        picks = itertools.cycle(random.sample(range(COUNT), 89))
         self.assert_cannot_help(Calling(lambda _: read(next(picks))), "at random")
 
     def test_small_parts_of_large_files(self):
