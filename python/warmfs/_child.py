@@ -21,8 +21,8 @@ from ._notice import CannotHelp, describe
 from ._progress import Progress
 from ._pytorch import Loader, use_one_thread
 
-# The first hints take a few reads. A child that has not sent them by now waits for a lock that a fork left locked.
-_BEGIN_SECONDS = 30
+# The first hints take a few reads. A child that has not sent them by now may wait for a thread that it lacks.
+_BEGIN_SECONDS = 20
 # How long a child gets to drop its hints, before it is killed.
 _STOP_SECONDS = 0.5
 
@@ -71,20 +71,21 @@ class Child:
         """Raises CannotHelp if another child would fare no better."""
         if not self._is_ours():
             return
-        has_ended = self.has_ended_too_soon()
+        status = self._status or 0
         if self.progress.has_given_up:
             raise CannotHelp(self.progress.reason.decode(errors="replace"))
-        status = self._status or 0
         # It is killed if the thread that forked it ends.
         if os.WIFSIGNALED(status) and os.WTERMSIG(status) != signal.SIGKILL:
             cause = signal.strsignal(os.WTERMSIG(status))
             raise CannotHelp(f"a dry run has crashed ({cause}), perhaps in writing to shared memory; {NAME_THE_FILES}")
-        if not has_ended and not self.progress.has_begun and time.monotonic() - self._began > _BEGIN_SECONDS:
-            raise CannotHelp(f"a dry run of its dataset or sampler does not return; {NAME_THE_FILES}")
+
+    def is_stuck(self) -> bool:
+        has_sent_hints = self.progress.has_begun or self.progress.has_finished
+        return not has_sent_hints and time.monotonic() - self._began > _BEGIN_SECONDS
 
     def has_ended_too_soon(self) -> bool:
         is_overdue = self.progress.predicted < self.progress.drawn or not self.progress.has_begun
-        return is_overdue and self._has_ended()
+        return is_overdue and not self.progress.has_finished and self._has_ended()
 
     def stop(self) -> None:
         """Returns at once."""

@@ -52,6 +52,7 @@ class Forecast:
     def run(self, order: Callable[[], Iterator[Any]]) -> None:
         try:
             self._hint_all(self._samples(order))
+            self._progress.has_finished = True
             # The daemon keeps a list only while it hears of it, and the job may pause for a validation.
             self._hints.wait_until_read()
         except _Stopped:
@@ -132,6 +133,7 @@ class Forecast:
                 yield from drawn
 
     def _pause(self) -> None:
+        self._progress.has_begun = True
         self._check_stop()
         time.sleep(PAUSE_SECONDS)
         self._check_stop()

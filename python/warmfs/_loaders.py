@@ -11,6 +11,7 @@ from typing import Any
 
 from . import _pytorch
 from ._child import Child
+from ._finders import NAME_THE_FILES
 from ._mounts import MountTable
 from ._notice import CannotHelp, describe, say_once
 
@@ -118,14 +119,14 @@ class _Follower:
         try:
             self._child = Child(self._loader, mounts, order, is_early)
         except OSError as error:
-            self._skips_epoch = True
-            self._dataset.explain(f"the job cannot fork ({error.strerror})")
+            self._skip_epoch(f"the job cannot fork ({error.strerror})")
         self._dataset.count_fork(time.thread_time() - began)
 
     def _check(self, child: Child, batch: object) -> None:
         is_as_predicted = child.progress.draw(batch)
+        has_ended = child.has_ended_too_soon()
         child.check_health()
-        if is_as_predicted and not child.has_ended_too_soon():
+        if is_as_predicted and not has_ended and not child.is_stuck():
             return
         self._stop()
         if child.progress.confirmed >= _TRUSTED_BATCHES:
@@ -133,10 +134,13 @@ class _Follower:
         if child.is_early:
             self._dataset.may_start_early = False
         elif not is_as_predicted:
-            self._skips_epoch = True
-            self._dataset.explain(
-                "its order depends on what the job does during the epoch; give the sampler a generator of its own"
-            )
+            self._skip_epoch("its order depends on what the job does meanwhile; give the sampler its own generator")
+        elif not has_ended:
+            self._skip_epoch(f"a dry run of its dataset or sampler does not return; {NAME_THE_FILES}")
+
+    def _skip_epoch(self, reason: str) -> None:
+        self._skips_epoch = True
+        self._dataset.explain(reason)
 
     def _stop(self) -> None:
         child, self._child = self._child, None

@@ -19,6 +19,7 @@ class Progress(ctypes.Structure):
     # The child writes these.
     predicted: int
     has_begun: bool
+    has_finished: bool
     has_given_up: bool
     reason: bytes
     fingerprints: ctypes.Array[ctypes.c_int64]
@@ -29,6 +30,7 @@ class Progress(ctypes.Structure):
         ("should_stop", ctypes.c_bool),
         ("predicted", ctypes.c_int64),
         ("has_begun", ctypes.c_bool),
+        ("has_finished", ctypes.c_bool),
         ("has_given_up", ctypes.c_bool),
         ("reason", ctypes.c_char * _REASON_SIZE),
         ("fingerprints", ctypes.c_int64 * HORIZON),

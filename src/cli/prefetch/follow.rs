@@ -14,7 +14,6 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Context;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::{list, without_stray_spaces};
 use crate::control::Connection;
@@ -36,9 +35,8 @@ pub fn run(directory: &Path, list: &Path) -> anyhow::Result<ExitCode> {
     let mut hints = HintList::open(&mount)?;
     let lines = read_in_background(list)?;
     let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, stop.clone())?;
-    }
+    let stopper = stop.clone();
+    crate::signals::on_signal(&[libc::SIGINT], move |_| stopper.store(true, Ordering::Relaxed))?;
     let mut has_list_ended = false;
     let mut bad_line = None;
     let mut strays = 0u64;

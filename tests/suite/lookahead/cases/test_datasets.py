@@ -7,12 +7,14 @@ import os
 import random
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy
 import torch
 import torchvision
 from PIL import Image
-from support import COUNT, MOUNT, NAMES, SCRATCH, SOURCE, Calling, Case, hinted, make
+from support import COUNT, MOUNT, NAMES, SCRATCH, SOURCE, Calling, Case, children, hinted, make, wait_until
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -227,19 +229,26 @@ class Refusals(Reading):
 
         self.assert_cannot_help(Calling(header), "small parts of large files")
 
+    def test_a_dry_run_that_waits_for_a_thread_of_the_job(self):
+        Case.holds_job = False
+        with ThreadPoolExecutor(1) as pool, mock.patch("warmfs._child._BEGIN_SECONDS", 0.05):
+            pool.submit(int).result()
+            self.iterate_until_told(Calling(lambda index: pool.submit(read, index % COUNT).result()))
+        self.assert_said_once("does not return")
+        wait_until(lambda: not children())
+
+    def iterate_until_told(self, dataset):
+        batches = iter(warmfs.lookahead(DataLoader(dataset, 8, sampler=range(10**9))))
+        wait_until(lambda: next(batches) is None or self.said())
+
     def test_a_dry_run_that_is_slower_than_the_job(self):
         job = os.getpid()
         Case.holds_job = False
 
         def slow_in_the_child(index):
             if os.getpid() != job:
-                time.sleep(0.002)
+                time.sleep(0.003)
                 read(index % COUNT)
 
-        dataset = Calling(slow_in_the_child)
-        deadline = time.monotonic() + 60
-        for _ in warmfs.lookahead(DataLoader(dataset, 8, sampler=range(10**9))):
-            time.sleep(0.002)
-            if self.said() or time.monotonic() > deadline:
-                break
+        self.iterate_until_told(Calling(slow_in_the_child))
         self.assert_said_once("too long to keep ahead")
