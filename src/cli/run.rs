@@ -10,7 +10,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::error::ErrorKind;
 
 use super::mount_flags::{Flags, parse};
-use crate::daemon::Run;
+use crate::daemon::{Run, canonical_directory};
 
 /// What most jobs need, in the order of the help. The other flags follow in `--help`, and are left out of `-h`.
 const MAIN_FLAGS: [&str; 8] = ["immutable", "writable", "lookahead", "cache_dir", "remote", "trace", "job", "quiet"];
@@ -68,13 +68,14 @@ impl Args {
         }
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
-        let flags = self.flags.given(matches)?;
+        let canonical =
+            |paths: &[PathBuf]| paths.iter().map(|path| canonical_directory(path)).collect::<Result<_, _>>();
         let run = Run {
-            directories: self.directories,
-            writable: self.writable,
+            directories: canonical(&self.directories)?,
+            writable: canonical(&self.writable)?,
+            flags: self.flags.given(matches)?,
             job: self.job,
             lookahead: self.lookahead,
-            flags,
             command,
         };
         let outcome = run.run(parse)?;

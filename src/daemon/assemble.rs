@@ -37,12 +37,19 @@ impl Caches {
         Ok(Self { fetcher: Fetcher::new(tiers, Scheduler::global().clone()), remote })
     }
 
-    pub fn filesystem(&self, settings: &Settings, source: &Arc<Source>, handover: Handover) -> anyhow::Result<Arc<Fs>> {
+    pub fn filesystem(
+        &self,
+        settings: &Settings,
+        source: &Arc<Source>,
+        handover: Handover,
+        is_roots_run: bool,
+    ) -> anyhow::Result<Arc<Fs>> {
         let namespace = self.remote.add_source(settings, source);
         let config = Config {
             mountpoint: settings.mountpoint.clone(),
             read_only: settings.read_only || settings.immutable,
-            allow_other: settings.allow_other,
+            allow_other: settings.allow_other || is_roots_run,
+            allows_only_own_command: is_roots_run && !settings.allow_other,
             passthrough: settings.passthrough,
             ttl: settings.ttl,
             listing_max_age: settings.listing_max_age,

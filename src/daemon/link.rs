@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::exec::Fd;
-use crate::fuse::Terms;
+use crate::fuse::Negotiated;
 use crate::{descriptors, trace};
 
 const MAX_MESSAGE: usize = 128 << 10;
@@ -35,7 +35,7 @@ pub enum Order {
 #[derive(Deserialize, Serialize)]
 pub enum Report {
     /// For each mount that is still there.
-    Ready(Vec<Option<Terms>>),
+    Ready(Vec<Option<Negotiated>>),
     /// Its last words.
     Failed(String),
     /// Carries the descriptor.

@@ -26,7 +26,7 @@ use std::process::ExitCode;
 pub use exec::own_binary;
 use exec::{Role, inherited};
 pub use mount::mount;
-pub use run::Run;
+pub use run::{Run, canonical_directory};
 pub use settings::{Parse, Plan, Settings};
 pub use unmounted::Unmounted;
 

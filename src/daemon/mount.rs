@@ -45,7 +45,7 @@ fn serve_descriptor(mut plan: Plan, device: OwnedFd, parse: Parse) -> anyhow::Re
     plan.flags.push("--allow-other".into());
     parse(&plan)?.open_log()?;
     let device_number = device::device_number(&device);
-    let attachment = Attachment { device, device_number, maps_owners: sees_one_user() };
+    let attachment = Attachment { device, device_number, maps_owners: sees_one_user(), is_roots_run: false };
     let mount = MountState::new(plan, &Origin::Foreign, &source, attachment)?;
     Keeper::new(State::new(Origin::Foreign, vec![mount]), Ties::default(), parse, Events::new()?)
 }
@@ -71,7 +71,7 @@ fn mount_on_directory(plan: Plan, mut settings: Settings, parse: Parse) -> anyho
     let device = settings.mount_options().mount()?;
     let mount = Mount::at(&settings.mountpoint)?.context("the new mount is missing from /proc/self/mountinfo")?;
     let device_number = Some(mount.device.clone());
-    let attachment = Attachment { device, device_number, maps_owners: sees_one_user() };
+    let attachment = Attachment { device, device_number, maps_owners: sees_one_user(), is_roots_run: false };
     let ties = Ties { watched, ..Ties::default() };
     let keeper = MountState::new(plan, &Origin::Own, &source, attachment)
         .and_then(|state| Keeper::new(State::new(Origin::Own, vec![state]), ties, parse, events));

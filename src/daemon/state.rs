@@ -11,7 +11,7 @@ use super::exec::Fd;
 use super::settings::Plan;
 use crate::control::{self, RunDetails};
 use crate::fs::table::Table;
-use crate::fuse::{self, Init, Journal, Terms};
+use crate::fuse::{self, Init, Journal, Negotiated};
 use crate::source::Source;
 use crate::trace;
 
@@ -56,7 +56,7 @@ impl State {
 
     /// Whether any worker has been ready yet.
     pub fn has_served(&self) -> bool {
-        self.first().terms.is_some()
+        self.first().negotiated.is_some()
     }
 
     pub fn is_connected(&self) -> bool {
@@ -74,6 +74,8 @@ pub struct Attachment {
     pub device_number: Option<String>,
     /// Whether the mount was made in a user namespace that maps only our own ids.
     pub maps_owners: bool,
+    /// Its mounts let every user in, since the command may go on as another.
+    pub is_roots_run: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -82,9 +84,10 @@ pub struct MountState {
     pub device: Fd,
     pub device_number: Option<String>,
     pub maps_owners: bool,
+    pub is_roots_run: bool,
     pub init: Init,
     /// `None` until the first worker is ready.
-    pub terms: Option<Terms>,
+    pub negotiated: Option<Negotiated>,
     /// The mount may cover the source's path.
     pub source_root: Fd,
     pub control_socket: Fd,
@@ -97,7 +100,7 @@ pub struct MountState {
 
 impl MountState {
     pub fn new(plan: Plan, origin: &Origin, source: &Source, attachment: Attachment) -> anyhow::Result<Self> {
-        let Attachment { device, device_number, maps_owners } = attachment;
+        let Attachment { device, device_number, maps_owners, is_roots_run } = attachment;
         let label = origin.run().map(|_| control::runs::label(Path::new(&plan.mountpoint))).unwrap_or_default();
         let control_socket_name = control::socket::new_name(device_number.as_deref(), &label);
         let listener = control::socket::listen(&control_socket_name).context("cannot open the control socket")?;
@@ -109,11 +112,12 @@ impl MountState {
             table: Fd(Table::create()?),
             journal: Fd(Journal::create()?),
             device: Fd(device),
-            terms: None,
+            negotiated: None,
             held: HashMap::new(),
             plan,
             device_number,
             maps_owners,
+            is_roots_run,
         })
     }
 

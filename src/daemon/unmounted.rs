@@ -32,7 +32,7 @@ impl Unmounted {
         raise_descriptor_limit();
         let source = Arc::new(settings.open_source()?);
         Ok(Self(Arc::new(Handler {
-            fs: Caches::open(settings, true)?.filesystem(settings, &source, Handover::without_keeper()?)?,
+            fs: Caches::open(settings, true)?.filesystem(settings, &source, Handover::without_keeper()?, false)?,
             supervisor: Arc::new(NoKeeper),
             description: settings.describe(None),
             device_number: None,

@@ -79,7 +79,7 @@ pub fn try_out(trial: Trial, parse: Parse) -> anyhow::Result<ExitCode> {
             None => &*caches.insert(Caches::open(&settings, true)?),
         };
         // Dropping it could wait for the source.
-        std::mem::forget(caches.filesystem(&settings, &source, Handover::without_keeper()?)?);
+        std::mem::forget(caches.filesystem(&settings, &source, Handover::without_keeper()?, false)?);
     }
     // At once, without waiting for the threads that it has started.
     std::process::exit(0)

@@ -28,7 +28,7 @@ use super::state::{MountState, Origin, State};
 use crate::control::{Handler, Server, Supervisor};
 use crate::fs::table::Table;
 use crate::fs::{Fs, Handover, Keeper};
-use crate::fuse::{self, Connection, Journal, Session, Terms};
+use crate::fuse::{self, Connection, Journal, Negotiated, Session};
 use crate::service::within;
 use crate::source::Source;
 use crate::{logging, stats, trace};
@@ -228,16 +228,16 @@ impl Worker {
         let mountpoints = all_settings.iter().map(|settings| settings.mountpoint.clone()).collect();
         let startup = Startup { origin: state.origin, briefing, is_new, caches, mountpoints, trace_settings, parent };
         let mut mounts = Vec::new();
-        let mut all_terms = Vec::new();
+        let mut all_negotiated = Vec::new();
         for (index, (mount, settings)) in state.mounts.into_iter().zip(&all_settings).enumerate() {
             // Root's command may have unmounted one of its directories.
             if !is_new && !mount.is_connected() {
-                all_terms.push(None);
+                all_negotiated.push(None);
                 continue;
             }
-            let (served, terms) = startup.join(index, mount, settings)?;
+            let (served, negotiated) = startup.join(index, mount, settings)?;
             mounts.push(served);
-            all_terms.push(Some(terms));
+            all_negotiated.push(Some(negotiated));
         }
         anyhow::ensure!(!mounts.is_empty(), "the mount has gone");
 
@@ -246,7 +246,7 @@ impl Worker {
             log::logger().flush();
         }
         logging::set_starting(false);
-        parent.link.tell(&Report::Ready(all_terms));
+        parent.link.tell(&Report::Ready(all_negotiated));
         for served in &mut mounts {
             let events = events.clone();
             served.session.start(move |result| drop(events.send(Event::Unmounted(result))))?;
@@ -384,30 +384,32 @@ fn start_trace(path: &Path, settings: &Settings, origin: &Origin, described: ser
 }
 
 impl Startup<'_> {
-    fn join(&self, index: usize, state: MountState, settings: &Settings) -> anyhow::Result<(Served, Terms)> {
+    fn join(&self, index: usize, state: MountState, settings: &Settings) -> anyhow::Result<(Served, Negotiated)> {
         let journal = Journal::open(state.journal.as_fd(), self.briefing.blames_requests)?;
         let source = Arc::new(Source::from_root(state.source_root.0, settings.source.clone())?);
         let table = Arc::new(Table::open(state.table.0)?);
         let descriptors = state.held.into_iter().map(|(id, descriptor)| (id, descriptor.0)).collect();
         let keeper = Arc::new(KeeperOfMount { parent: self.parent.clone(), mount: index });
-        let fs = self.caches.filesystem(settings, &source, Handover { table: table.clone(), descriptors, keeper })?;
+        let handover = Handover { table: table.clone(), descriptors, keeper };
+        let fs = self.caches.filesystem(settings, &source, handover, state.is_roots_run)?;
 
         let is_foreign = self.origin == Origin::Foreign;
-        let terms = state.terms.unwrap_or_else(|| Terms::new(&*fs, &state.init, is_foreign, state.maps_owners));
+        let negotiated =
+            state.negotiated.unwrap_or_else(|| Negotiated::new(&*fs, &state.init, is_foreign, state.maps_owners));
         let handler = Handler {
             fs: fs.clone(),
             supervisor: self.parent.clone(),
             description: settings.describe(self.origin.run()),
             device_number: state.device_number.clone(),
             trace_settings: self.trace_settings.clone(),
-            shows_opens: terms.gets_opens,
+            shows_opens: negotiated.gets_opens,
         };
         let server = Server::new(state.control_socket.0.into(), state.device.0.try_clone()?, handler);
         let below = self.mountpoints.iter().filter_map(|path| path.strip_prefix(&settings.mountpoint).ok());
         let connection = Connection {
             device: state.device.0,
             init: &state.init,
-            terms,
+            negotiated,
             is_new: self.is_new,
             journal,
             table,
@@ -419,7 +421,7 @@ impl Startup<'_> {
         if let Some(number) = state.device_number.filter(|_| self.is_new) {
             fuse::device::widen_read_ahead(&number);
         }
-        Ok((Served { fs, session, server }, terms))
+        Ok((Served { fs, session, server }, negotiated))
     }
 }
 

@@ -57,6 +57,8 @@ pub struct Config {
     pub mountpoint: PathBuf,
     pub read_only: bool,
     pub allow_other: bool,
+    /// Whether that is only so that the command of root's `warmfs run` can go on as another user.
+    pub allows_only_own_command: bool,
     pub passthrough: bool,
     pub ttl: Duration,
     pub listing_max_age: Duration,
@@ -67,7 +69,7 @@ pub struct Config {
 impl Config {
     /// Whether a user needs the source's leave to open a file before they may have its cached bytes.
     pub fn checks_hits(&self) -> bool {
-        self.allow_other
+        self.allow_other && !self.allows_only_own_command
     }
 
     /// Whether the kernel must be told of ACLs. A root with all its powers gets past them anyway.

@@ -23,6 +23,7 @@ pub fn context(source: Arc<Source>, stores: &[&Arc<FakeStore>], immutable: bool)
         mountpoint: "/mount".into(),
         read_only: immutable,
         allow_other: false,
+        allows_only_own_command: false,
         passthrough: false,
         ttl: hour,
         listing_max_age: hour,

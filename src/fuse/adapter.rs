@@ -16,8 +16,8 @@ use rustix::fs::{OFlags, SeekFrom, Timespec, Timestamps};
 use super::answer::{Answer, Reply};
 use super::dispatch::{Dispatcher, Subject, caller_of};
 use super::journal::Effect;
+use super::negotiated::Negotiated;
 use super::owners::ACL;
-use super::terms::Terms;
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::{Caller, Fs, HandleId, Lock, LockRequest, NodeId, Opened, Result};
 use crate::source::{AttrChanges, Errno, LockKind, NewEntry, RangeLock};
@@ -29,7 +29,7 @@ pub type Ioctl = Box<dyn Fn(Caller, u32, &[u8]) -> Result<Vec<u8>> + Send + Sync
 pub struct Adapter {
     fs: Arc<Fs>,
     dispatcher: &'static Dispatcher,
-    terms: Terms,
+    negotiated: Negotiated,
     ioctl: Ioctl,
     /// Whether the kernel takes ENOSYS to mean that directories need no opening. Before Linux 5.1 it is an error.
     can_skip_opendir: bool,
@@ -56,8 +56,8 @@ fn timespec(time: Option<TimeOrNow>) -> Timespec {
 }
 
 impl Adapter {
-    pub fn new(dispatcher: &'static Dispatcher, terms: Terms, ioctl: Ioctl) -> Self {
-        Self { fs: dispatcher.context.fs.clone(), dispatcher, terms, ioctl, can_skip_opendir: false }
+    pub fn new(dispatcher: &'static Dispatcher, negotiated: Negotiated, ioctl: Ioctl) -> Self {
+        Self { fs: dispatcher.context.fs.clone(), dispatcher, negotiated, ioctl, can_skip_opendir: false }
     }
 
     /// A request about a node that always needs the source.
@@ -127,12 +127,12 @@ impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
         self.can_skip_opendir = kernel.capabilities().contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
         // The kernel has these, and the values are within fuser's ranges.
-        let _ = kernel.add_capabilities(self.terms.capabilities());
+        let _ = kernel.add_capabilities(self.negotiated.capabilities());
         let _ = (kernel.set_max_background(1024), kernel.set_max_write(super::buffers::MAX_WRITE));
         if let Some(passthrough) = &self.dispatcher.context.passthrough {
             // 2, so that the cache may be on overlayfs.
             let _ = kernel.set_max_stack_depth(2);
-            if !self.terms.capabilities().contains(InitFlags::FUSE_PASSTHROUGH) {
+            if !self.negotiated.capabilities().contains(InitFlags::FUSE_PASSTHROUGH) {
                 passthrough.give_up("this kernel lacks it");
             }
         }
@@ -208,7 +208,7 @@ impl Filesystem for Adapter {
         let times =
             atime.or(mtime).map(|_| Timestamps { last_access: timespec(atime), last_modification: timespec(mtime) });
         // Where every file is shown as the user's, a chown can only repeat that, and must not take a team's file away.
-        let (uid, gid) = if self.terms.maps_owners { (None, None) } else { (uid, gid) };
+        let (uid, gid) = if self.negotiated.maps_owners { (None, None) } else { (uid, gid) };
         let changes = AttrChanges { mode, uid, gid, size, times };
         let handle = handle.map(|handle| HandleId(handle.0));
         self.change(Op::Setattr, request, node, reply, move |fs, caller| {
@@ -326,7 +326,7 @@ impl Filesystem for Adapter {
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        if !self.terms.gets_opens {
+        if !self.negotiated.gets_opens {
             return reply.error(fuser::Errno::ENOSYS);
         }
         self.dispatcher.begin(Op::Open, request, Subject::node(node), reply, |call| {
@@ -505,7 +505,7 @@ impl Filesystem for Adapter {
     fn getxattr(&self, request: &Request, node: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         self.dispatcher.begin(Op::Getxattr, request, Subject::node(node), reply, |call| {
             // The mode that we show stands for it, and the kernel would choke on its unmapped ids.
-            if self.terms.maps_owners && name == ACL {
+            if self.negotiated.maps_owners && name == ACL {
                 return call.answer::<(Vec<u8>, u32)>(Err(Errno::NODATA));
             }
             if let Some(known) = self.fs.try_xattr(id(node), name) {

@@ -16,9 +16,9 @@ const FUSER_BUFFER: Range<usize> = 16 << 20..(16 << 20) + SMALL_REQUEST;
 /// How much of each buffer a request can fill.
 static USED: AtomicUsize = AtomicUsize::new(0);
 
-/// Call it before fuser starts its threads.
+/// Call it for each mount, before fuser starts any thread.
 pub fn prepare(is_read_only: bool) {
-    USED.store(if is_read_only { SMALL_REQUEST } else { MAX_WRITE as usize + SMALL_REQUEST }, Relaxed);
+    USED.fetch_max(if is_read_only { SMALL_REQUEST } else { MAX_WRITE as usize + SMALL_REQUEST }, Relaxed);
 }
 
 /// Leaves the first `used` bytes of a zeroed buffer in memory, and not the rest of a huge page around them.

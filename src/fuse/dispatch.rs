@@ -6,7 +6,6 @@
 use std::ffi::OsStr;
 use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -20,7 +19,6 @@ use super::answer::{Answer, Reply};
 use super::context::Context;
 use super::gate::{Gate, Position};
 use super::journal::{self, Effect, Journal, Summary};
-use super::users::{Users, process_of};
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::{Caller, Fs, NodeId, Result};
 use crate::sharded::Sharded;
@@ -38,7 +36,6 @@ pub struct Dispatcher {
     pub journal: Journal,
     pub gate: Gate,
     pub can_resend: bool,
-    users: Option<Users>,
     waiting: Sharded<FxHashMap<u64, Arc<dyn Interruptible>>>,
     /// The process of each thread, for the trace.
     processes: Sharded<LruCache<u32, u32>>,
@@ -114,10 +111,10 @@ pub fn caller_of(request: &Request) -> Caller {
 
 impl Dispatcher {
     /// It lasts as long as the process, so that no request has to count a reference to it.
-    pub fn new(context: Context, journal: Journal, users: Option<Users>, can_resend: bool) -> &'static Self {
+    pub fn new(context: Context, journal: Journal, can_resend: bool) -> &'static Self {
         let processes = Sharded::new(|| LruCache::new(NonZeroUsize::MIN.saturating_add(63)));
         let (gate, waiting) = Default::default();
-        Box::leak(Box::new(Self { context, journal, gate, can_resend, users, waiting, processes }))
+        Box::leak(Box::new(Self { context, journal, gate, can_resend, waiting, processes }))
     }
 
     /// Where the kernel cannot resend, a successor must know which ids may be waiting.
@@ -143,14 +140,6 @@ impl Dispatcher {
         let Some(entry) = self.journal.enter(id, summary, subject.effect) else { return reply.fail(Errno::NOMEM) };
         self.gate.wait_while(Position::Shut);
         let caller = caller_of(request);
-        // The kernel sends some requests in nobody's name, but never one of these.
-        let names_its_caller = subject.name.is_some() || matches!(op, Op::Open | Op::Opendir | Op::Stat);
-        if let Some(users) = &self.users
-            && (node != NodeId::ROOT || subject.name.is_some())
-            && (caller.tid != 0 || names_its_caller)
-        {
-            users.note(caller.tid);
-        }
         let path = || self.context.fs.path_of(node, subject.name);
         let mut task = Task::start(op);
         task.set_caller(caller.tid);
@@ -164,14 +153,15 @@ impl Dispatcher {
             if owed.entry.earlier == Some(Effect::Change) {
                 return owed.fail(Errno::IO);
             }
-            // A panic would silently end this FUSE thread. The dropped reply answers EIO.
-            let _ = catch_unwind(AssertUnwindSafe(|| handle(Call { dispatcher: self, id, op, caller, owed })));
+            handle(Call { dispatcher: self, id, op, caller, owed });
         });
         self.gate.wait_while(Position::Closing);
     }
 
+    /// The thread's process, or the thread itself if that has gone.
     fn process_of(&self, tid: u32) -> u32 {
-        *self.processes.lock(&tid).get_or_insert(tid, || process_of(tid))
+        let look_up = || process_status(tid, "Tgid").and_then(|pid| pid.parse().ok()).unwrap_or(tid);
+        *self.processes.lock(&tid).get_or_insert(tid, look_up)
     }
 
     /// False if the request goes on, and should be looked at again.

@@ -26,7 +26,7 @@ const MAX_AGE: u32 = 64;
 /// After this many deaths a request runs alone, so that others are not blamed with it.
 const SUSPECT: u8 = 2;
 /// One death fewer than ends the mount.
-const GUILTY: u8 = 4;
+const MAX_STRIKES: u8 = 4;
 /// The verdict may be wrong, or the shortage may pass, and a file must not stay unreadable for good.
 const BAN: Duration = Duration::from_secs(5);
 const LONGEST_TURN: Duration = Duration::from_millis(200);
@@ -129,7 +129,7 @@ impl Journal {
                 state.strikes =
                     if blames && state.effect != Effect::LockWait { state.strikes.saturating_add(1) } else { 0 };
                 entry[1].store(state.pack(), Release);
-                poisonous.extend((state.strikes >= GUILTY).then_some(summary));
+                poisonous.extend((state.strikes >= MAX_STRIKES).then_some(summary));
             }
             lost.insert(id, Lost { effect: state.effect, summary, strikes: state.strikes, line });
         }

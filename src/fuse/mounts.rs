@@ -1,13 +1,13 @@
 //! Finding warmfs mounts without touching them, and unmounting them.
 
-use std::ffi::OsString;
 use std::io;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
+
+use crate::source::mountinfo::{self, MountTable};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mount {
@@ -44,26 +44,17 @@ pub fn device_name(device: u64) -> String {
     format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device))
 }
 
-/// Gives `pick` the fields of each line of the mount table.
-fn with_table<T>(pick: impl FnOnce(&mut dyn Iterator<Item = Vec<&[u8]>>) -> T) -> io::Result<T> {
-    // Read as bytes, since any mount on the machine may have a name that is not UTF-8.
-    let table = std::fs::read("/proc/self/mountinfo")?;
-    let lines = table.split(|byte| *byte == b'\n').map(|line| line.split(|byte| *byte == b' ').collect::<Vec<_>>());
-    Ok(pick(&mut lines.filter(|fields| fields.len() > 9)))
-}
-
 impl Mount {
     /// Those that are named warmfs, and the FUSE mounts that have no name.
     pub fn all() -> io::Result<Vec<Self>> {
-        with_table(|lines| lines.filter_map(|fields| Self::parse(&fields)).collect())
+        Ok(MountTable::open()?.read()?.into_iter().filter_map(Self::from_table).collect())
     }
 
     /// The mount that holds a canonical path, if it is among [`all`](Self::all).
     pub fn any_containing(path: &Path) -> io::Result<Option<Self>> {
-        with_table(|lines| {
-            let holding = lines.filter(|fields| path.starts_with(unescape(fields[4])));
-            holding.max_by_key(|fields| fields[4].len()).and_then(|fields| Self::parse(&fields))
-        })
+        let holding = MountTable::open()?.read()?.into_iter().filter(|mount| path.starts_with(&mount.mountpoint));
+        // Of several on one path, the last is on top.
+        Ok(holding.max_by_key(|mount| mount.mountpoint.as_os_str().len()).and_then(Self::from_table))
     }
 
     /// The warmfs mount that holds a canonical path.
@@ -82,16 +73,18 @@ impl Mount {
         Ok(Self::all()?.iter().any(is_same))
     }
 
-    fn parse(fields: &[&[u8]]) -> Option<Self> {
-        let [.., kind @ (b"fuse.warmfs" | b"fuse"), source, options] = fields else { return None };
-        let options: Vec<_> = str::from_utf8(options).ok()?.split(',').collect();
+    fn from_table(mount: mountinfo::Mount) -> Option<Self> {
+        if !["fuse.warmfs", "fuse"].contains(&mount.kind.as_str()) {
+            return None;
+        }
+        let options: Vec<_> = mount.options.split(',').collect();
         Some(Self {
-            mountpoint: unescape(fields[4]),
-            root: unescape(fields[3]).strip_prefix("/").ok()?.to_owned(),
-            device: str::from_utf8(fields[2]).ok()?.to_owned(),
-            source: unescape(source),
+            mountpoint: mount.mountpoint,
+            root: mount.root.strip_prefix("/").ok()?.to_owned(),
+            device: mount.device_name,
+            source: mount.source.into(),
             owner: options.iter().find_map(|option| option.strip_prefix("user_id="))?.parse().ok()?,
-            is_named_warmfs: *kind != b"fuse",
+            is_named_warmfs: mount.kind != "fuse",
             allows_others: options.contains(&"allow_other"),
             is_read_only: options.contains(&"ro"),
         })
@@ -129,24 +122,5 @@ impl Mount {
             result => Ok(result?),
         };
         unmount().with_context(|| format!("cannot unmount {}", self.mountpoint.display()))
-    }
-}
-
-/// The kernel writes a space, a tab, a newline and a backslash as a backslash and three octal digits.
-fn unescape(field: &[u8]) -> PathBuf {
-    let mut pieces = field.split(|byte| *byte == b'\\');
-    let mut path = pieces.next().unwrap_or_default().to_vec();
-    for (digits, rest) in pieces.filter_map(<[u8]>::split_first_chunk::<3>) {
-        path.push(digits.iter().fold(0, |byte, digit| byte << 3 | (digit & 7)));
-        path.extend_from_slice(rest);
-    }
-    OsString::from_vec(path).into()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn escaped_mount_points_get_their_bytes_back() {
-        assert_eq!(super::unescape(br"/a\040b\134c\012"), std::path::Path::new("/a b\\c\n"));
     }
 }

@@ -18,9 +18,9 @@ use super::dispatch::Dispatcher;
 use super::gate::Position;
 use super::journal::{Effect, Journal};
 use super::kernel::{self, Init};
+use super::negotiated::Negotiated;
 use super::owners::Owners;
 use super::passthrough::Passthrough;
-use super::terms::Terms;
 use super::threads;
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::table::Table;
@@ -38,7 +38,7 @@ const RETIRE_ROUND: Duration = Duration::from_secs(1);
 pub struct Connection<'a> {
     pub device: OwnedFd,
     pub init: &'a Init,
-    pub terms: Terms,
+    pub negotiated: Negotiated,
     /// Whether the kernel still waits for the answer to its INIT.
     pub is_new: bool,
     pub journal: Journal,
@@ -71,13 +71,14 @@ fn redirect(number: i32, file: BorrowedFd) -> io::Result<()> {
 impl Session {
     /// Reads no request yet. No other worker may be running.
     pub fn join(fs: &Arc<Fs>, connection: Connection, ioctl: Ioctl) -> io::Result<Self> {
-        let Connection { device, init, terms, is_new, journal, table, mounts_in_process, inner_mounts } = connection;
+        let Connection { device, init, negotiated, is_new, journal, table, mounts_in_process, inner_mounts } =
+            connection;
         let device = Arc::new(device);
         let read_only = fs.config().read_only;
         let passthrough = fs.config().passthrough.then(|| Passthrough::new(table, device.clone()));
-        let owners = terms.maps_owners.then(Owners::of_this_process);
+        let owners = negotiated.maps_owners.then(Owners::of_this_process);
         let context = Context { fs: fs.clone(), passthrough, owners };
-        let dispatcher = Dispatcher::new(context, journal, None, init.can_resend());
+        let dispatcher = Dispatcher::new(context, journal, init.can_resend());
 
         // fuser needs an INIT, so it gets the kernel's through a socket, which then becomes the device.
         let (ours, theirs) = UnixDatagram::pair()?;
@@ -89,7 +90,7 @@ impl Session {
         config.n_threads = Some(thread_count);
         crate::fetch::set_request_threads(thread_count);
         // The kernel keeps other users out, unless the mount lets them in.
-        let adapter = Adapter::new(dispatcher, terms, ioctl);
+        let adapter = Adapter::new(dispatcher, negotiated, ioctl);
         let session = fuser::Session::from_fd(adapter, theirs.into(), SessionACL::All, config)?;
         redirect(channel, device.as_fd())?;
 

@@ -13,7 +13,7 @@ mod filesystems;
 mod images;
 mod lock;
 mod mappings;
-mod mountinfo;
+pub mod mountinfo;
 mod open;
 mod process;
 mod root;

@@ -10,8 +10,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::attrs::parse_device;
 
-pub(super) struct Mount {
+pub struct Mount {
     pub device: u32,
+    /// `MAJOR:MINOR`.
+    pub device_name: String,
+    /// What a bind mount shows of its filesystem.
+    pub root: PathBuf,
     pub mountpoint: PathBuf,
     /// Such as `nfs4` or `fuse.rclone`.
     pub kind: String,
@@ -27,9 +31,11 @@ impl Mount {
         let text = |index: usize| fields.get(index).map(|field| String::from_utf8_lossy(field).into_owned());
         Some(Self {
             device: parse_device(&text(2)?)?,
+            device_name: text(2)?,
+            root: unescape(fields[3]),
             mountpoint: unescape(fields[4]),
             kind: text(separator + 1)?,
-            source: text(separator + 2)?,
+            source: unescape(fields.get(separator + 2)?).to_string_lossy().into_owned(),
             options: text(separator + 3)?,
         })
     }
@@ -46,7 +52,7 @@ fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(path).into()
 }
 
-pub(super) struct MountTable {
+pub struct MountTable {
     file: File,
     /// The kernel reports a change once, so it is remembered until a read succeeds.
     has_changed: bool,
@@ -69,5 +75,17 @@ impl MountTable {
         self.file.read_to_end(&mut text)?;
         self.has_changed = false;
         Ok(text.split(|byte| *byte == b'\n').filter_map(Mount::parse).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escaped_paths_get_their_bytes_back() {
+        let mount = super::Mount::parse(br"36 35 0:300 /a\011 /b\040\134c\012 rw shared:1 - fuse /d\040e rw").unwrap();
+        assert_eq!(
+            [mount.root, mount.mountpoint, mount.source.into()],
+            ["/a\t", "/b \\c\n", "/d e"].map(std::path::PathBuf::from)
+        );
     }
 }

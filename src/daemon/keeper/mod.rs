@@ -230,11 +230,11 @@ impl Keeper {
 
     fn hear(&mut self, report: Report, descriptors: Vec<OwnedFd>) {
         match report {
-            Report::Ready(terms) => {
+            Report::Ready(negotiated) => {
                 self.worker.is_ready = true;
                 let is_first = !self.state.has_served();
-                for (mount, terms) in self.state.mounts.iter_mut().zip(terms) {
-                    mount.terms = terms.or(mount.terms);
+                for (mount, negotiated) in self.state.mounts.iter_mut().zip(negotiated) {
+                    mount.negotiated = negotiated.or(mount.negotiated);
                 }
                 if is_first {
                     self.announce();

@@ -24,7 +24,7 @@ impl Directory {
     }
 }
 
-/// In the order given, each once.
+/// In the order given, each once. The paths must be [`canonical`].
 pub fn plan(
     cached: &[PathBuf],
     writable: &[PathBuf],
@@ -38,23 +38,22 @@ pub fn plan(
     let writable_flags: Vec<_> = flags.iter().filter(|flag| !is_for_datasets(flag)).cloned().collect();
     let mut directories = Vec::new();
     for path in cached {
-        add(&mut directories, &canonical(path)?, flags, parse)?;
+        add(&mut directories, path, flags, parse)?;
     }
     for path in writable {
-        let path = canonical(path)?;
-        let filesystem = rustix::fs::statvfs(&path).map_or(StatVfsMountFlags::empty(), |status| status.f_flag);
+        let filesystem = rustix::fs::statvfs(path).map_or(StatVfsMountFlags::empty(), |status| status.f_flag);
         ensure!(
             !filesystem.contains(StatVfsMountFlags::RDONLY),
             "{} cannot be --writable, since it is on a read-only mount; if that is an outer run's, give it the flag",
             path.display()
         );
-        add(&mut directories, &path, &writable_flags, parse)?;
+        add(&mut directories, path, &writable_flags, parse)?;
     }
     check_outer_runs(&directories)?;
     Ok(directories)
 }
 
-fn canonical(directory: &Path) -> anyhow::Result<PathBuf> {
+pub fn canonical(directory: &Path) -> anyhow::Result<PathBuf> {
     let unusable = format!("cannot use the directory {}", directory.display());
     let path = directory.canonicalize().context(unusable.clone())?;
     ensure!(path.is_dir(), "{unusable}: it is not a directory");

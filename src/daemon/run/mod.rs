@@ -27,6 +27,7 @@ use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getpid, waitpid};
 use serde::{Deserialize, Serialize};
 
 use directories::Directory;
+pub use directories::canonical as canonical_directory;
 use job::{Job, Standing};
 use namespace::Namespace;
 use relay::Relay;
@@ -51,6 +52,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Run {
+    /// Canonical, as are the writable ones.
     pub directories: Vec<PathBuf>,
     pub writable: Vec<PathBuf>,
     pub flags: Vec<OsString>,

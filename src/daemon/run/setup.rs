@@ -94,20 +94,22 @@ impl NewKeeper<'_> {
 
         let mut mounts = Vec::new();
         for ((directory, source), staged_attachment) in self.directories.iter().zip(sources).zip(attachments) {
-            let mut plan = directory.plan.clone();
             let attachment = match self.first_rank.receive() {
                 Some((Some(Attached::Bound), _)) => staged_attachment,
                 Some((Some(Attached::Mounted { device_number, is_unprivileged }), mut devices)) => {
-                    if !is_unprivileged {
-                        plan.flags.push("--allow-other".into());
-                    }
+                    let is_roots_run = !is_unprivileged;
                     let maps_owners = is_unprivileged || sees_one_user();
-                    devices.pop().map(|device| Attachment { device, device_number: Some(device_number), maps_owners })
+                    devices.pop().map(|device| Attachment {
+                        device,
+                        device_number: Some(device_number),
+                        maps_owners,
+                        is_roots_run,
+                    })
                 }
                 _ => return Ok(None),
             };
             let attachment = attachment.context("the mount's connection did not arrive")?;
-            mounts.push(MountState::new(plan, origin, &source, attachment)?);
+            mounts.push(MountState::new(directory.plan.clone(), origin, &source, attachment)?);
         }
         Ok(Some(mounts))
     }
@@ -119,7 +121,7 @@ fn stage(directory: &Directory) -> Option<(Staged, Attachment)> {
     }
     match Staged::mount(&directory.settings) {
         Ok((staged, device, number)) => {
-            Some((staged, Attachment { device, device_number: Some(number), maps_owners: false }))
+            Some((staged, Attachment { device, device_number: Some(number), maps_owners: false, is_roots_run: false }))
         }
         Err(error) => {
             // Standard error is the command's.

@@ -7,14 +7,14 @@ use super::kernel::Init;
 use crate::fs::Fs;
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
-pub struct Terms {
+pub struct Negotiated {
     capabilities: u64,
     /// Refusing the first open makes the kernel send no more, so that a warm file costs no request.
     pub gets_opens: bool,
     pub(super) maps_owners: bool,
 }
 
-impl Terms {
+impl Negotiated {
     /// A mount `is_foreign` if someone else chose its options, which may lack `ro` and `default_permissions`.
     pub fn new(fs: &Fs, init: &Init, is_foreign: bool, maps_owners: bool) -> Self {
         let (config, sees_changes) = (fs.config(), fs.needs().sees_changes);
