@@ -66,3 +66,22 @@ fn a_bad_list_is_an_error_and_its_good_lines_are_followed() {
     follow(&mount.path, &list).run().expect_error(1, "line 2 has a NUL byte");
     wait_until("the good lines are fetched", || data.fetched() == [&data.names[1], &data.names[2]]);
 }
+
+#[test]
+fn it_reaches_a_run_from_another_shell_and_ends_with_that() {
+    let data = Data::new(8);
+    let mut command = data.sandbox.warmfs();
+    command.args(["run", "--quiet", "--immutable"]).arg(data.slow.path());
+    let job = command.args(["--", "sh", "-c", "echo ready; until [ -e go ]; do sleep 0.02; done"]).start();
+    wait_until("the run has begun", || job.stdout() == "ready\n");
+    let pipe = data.sandbox.path("pipe");
+    program("mkfifo").arg(&pipe).succeed();
+    let follower = follow(data.slow.path(), &pipe).start();
+    let mut writer = File::options().read(true).write(true).open(&pipe).unwrap();
+    writeln!(writer, "d00/f00004").unwrap();
+    wait_until("the file is fetched", || data.was_fetched("d00/f00004"));
+
+    fs::write(data.sandbox.path("go"), "").unwrap();
+    job.finish().expect_code(0);
+    follower.finish().expect_code(0);
+}
