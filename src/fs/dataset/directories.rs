@@ -162,6 +162,11 @@ impl Directories {
         if directory.is_suspect { dir.uncached() } else { Ok(dir.like_open()) }
     }
 
+    /// Whether a filesystem has been mounted on the directory since its stat, which then describes what is covered.
+    pub fn is_covered(&self, directory: &Directory) -> bool {
+        !directory.is_mount_point && self.context.source.is_mount_point(&directory.path)
+    }
+
     /// For after an open, which may have woken an automounter.
     pub fn note_if_mount_point(&self, path: &Arc<Path>) {
         self.mount_points.note(&self.context.source, path);

@@ -35,6 +35,8 @@ pub struct Directory {
     pub is_reachable: bool,
     /// What is stored, and what the source's client remembers, is known or feared to be wrong.
     pub is_suspect: bool,
+    /// At its first stat.
+    pub is_mount_point: bool,
     pub batches: Batches,
     /// Its mount has an automounter, whose unmounted keys are in no listing.
     hides_names: bool,
@@ -112,6 +114,7 @@ impl Directory {
     pub fn new(source: &Source, path: Arc<Path>, stat: FirstStat) -> Self {
         let FirstStat { attrs, checked, is_reachable, is_suspect } = stat;
         Self {
+            is_mount_point: path.parent().is_none() || source.is_mount_point(&path),
             path,
             attrs,
             is_reachable,
@@ -128,6 +131,11 @@ impl Directory {
             supports_xattrs: OnceLock::new(),
             has_happened: Default::default(),
         }
+    }
+
+    /// Whether an automounter may put a filesystem here as soon as it is entered.
+    pub fn awaits_automount(&self) -> bool {
+        self.hides_names && !self.is_mount_point
     }
 
     /// Whether others may get at what is in it.

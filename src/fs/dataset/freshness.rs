@@ -34,7 +34,7 @@ pub struct Freshness {
 
 impl Freshness {
     pub fn new(config: &Config) -> Self {
-        let expires = config.allow_other && !config.trust_listings;
+        let expires = config.checks_hits() && !config.trust_listings;
         Self {
             trusts_listings: config.trust_listings,
             max_age: expires.then(|| MAX_AGE_FOR_OTHERS.min(config.listing_max_age)),

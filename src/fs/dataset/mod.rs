@@ -41,7 +41,7 @@ use guesses::Guesses;
 use nodes::{DirNode, Node};
 
 use super::{ACCESS_ACL, Room, SourceTree, Stat, is_acl, is_writing, read_xattr};
-use super::{Caller, Context, DirEntry, Entry, Filesystem, HandleId, Needs, NodeId, Opened, ReadDone, Result};
+use super::{Caller, Context, DirEntry, Entry, Filesystem, HandleId, Kernel, Needs, NodeId, Opened, ReadDone, Result};
 use crate::cache::{BLOCK_SIZE, Key};
 use crate::fetch::scheduler::Priority;
 use crate::readahead::prefetch::walk::Tree;
@@ -92,6 +92,21 @@ impl Dataset {
         let directory = self.files.listings.directory(user, &node.path)?;
         self.files.nodes.note_checked(node, &directory.latest().0);
         Ok(directory)
+    }
+
+    /// The same for a job that is going into it, and so to whatever is mounted there.
+    fn go_into(&self, user: &User, node: &DirNode) -> Result<Arc<Directory>> {
+        let directories = self.files.directories();
+        let directory = self.check(user, node)?;
+        if directory.awaits_automount() {
+            or_as_daemon(user, Reason::Metadata, |user| directories.open(user, &directory))?;
+        }
+        if !directories.is_covered(&directory) {
+            return Ok(directory);
+        }
+        directories.forget_below(&node.path);
+        self.context().kernel.expire_attrs(node.id);
+        self.check(user, node)
     }
 
     fn stat_of_directory(&self, node: NodeId, directory: &Directory) -> Stat {
@@ -254,7 +269,7 @@ impl Filesystem for Dataset {
 
     fn try_lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Option<Entry> {
         let parent = self.files.nodes.directory(parent).ok()?;
-        let directory = self.known(&parent)?;
+        let directory = self.known(&parent).filter(|directory| !directory.awaits_automount())?;
         let child = self.known_child(&directory, name)?;
         self.note_lookup(caller, &directory);
         self.enter(&parent, name, child).ok()
@@ -263,7 +278,7 @@ impl Filesystem for Dataset {
     fn lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Result<Entry> {
         let user = self.user(caller);
         let parent = self.files.nodes.directory(parent)?;
-        let directory = self.check(&user, &parent)?;
+        let directory = self.go_into(&user, &parent)?;
         self.files.listings.load_if_quick(&user, &directory);
         self.note_lookup(caller, &directory);
         let child = match self.known_child(&directory, name) {
@@ -380,6 +395,9 @@ impl Filesystem for Dataset {
             self.guesses.note_listed(|| self.user(caller), &node.path);
         }
         let directory = self.known(&node).filter(|directory| directory.loaded().is_some())?;
+        if offset == 0 && self.files.directories().is_covered(&directory) {
+            return None;
+        }
         Some(self.list(caller, &node, &directory, offset, bytes))
     }
 
@@ -393,7 +411,7 @@ impl Filesystem for Dataset {
     ) -> Result<Vec<DirEntry>> {
         let user = self.user(caller);
         let node = self.files.nodes.directory(node)?;
-        let directory = self.check(&user, &node)?;
+        let directory = self.go_into(&user, &node)?;
         self.files.listings.load(&user, &directory, Priority::Reader)?;
         Ok(self.list(caller, &node, &directory, offset, bytes))
     }

@@ -171,16 +171,15 @@ fn filesystem_that_appears_between_opendir_and_readdir_is_listed() {
     let sandbox = Sandbox::new();
     fs::create_dir(sandbox.source.join("child")).unwrap();
     settle(&sandbox.source);
-    // The first mount stores the listing of the bare mount point, if it takes it for the directory's own.
-    for _mount in 0..2 {
-        let mount = sandbox.mount(&IMMUTABLE);
-        assert_eq!(names_in(&mount.path), ["child"]);
-        let opened = fs::read_dir(mount.join("child")).unwrap();
-        let child = sandbox.tmpfs("source/child", "size=1m");
-        sandbox.write("child/file", "x");
-        assert_eq!(opened.map(|entry| entry.unwrap().file_name()).collect::<Vec<_>>(), ["file"]);
-        assert_eq!(mount.read("child/file"), b"x");
-        mount.unmount();
-        unmount(&child, UnmountFlags::DETACH).unwrap();
-    }
+    // The listing of the bare mount point is stored, and must not be taken for that of what covers it.
+    let first = sandbox.mount(&IMMUTABLE);
+    assert!(names_in(&first.join("child")).is_empty());
+    first.unmount();
+    let mount = sandbox.mount(&IMMUTABLE);
+    let opened = fs::read_dir(mount.join("child")).unwrap();
+    sandbox.tmpfs("source/child", "size=1m,mode=700");
+    sandbox.write("child/file", "x");
+    assert_eq!(opened.map(|entry| entry.unwrap().file_name()).collect::<Vec<_>>(), ["file"]);
+    assert_eq!(mount.read("child/file"), b"x");
+    assert_eq!(fs::metadata(mount.join("child")).unwrap().mode() & 0o777, 0o700);
 }
