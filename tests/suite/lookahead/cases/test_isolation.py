@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import logging
 import multiprocessing
 import os
@@ -119,19 +120,21 @@ class SideEffects(Case):
 
     def test_a_signal_to_the_whole_job_runs_no_handler_in_the_child(self):
         self.addCleanup(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: os._exit(1)))
-        wait_until(lambda: not children())
-        batches = iter(warmfs.lookahead(DataLoader(Calling(read), 8)))
-        next(batches)
-        (child,) = children()
+        _batches, child = self.begin_endless_epoch()
         os.kill(child, signal.SIGTERM)
         with open(f"/proc/{child}/status") as status:
             pending = next(line for line in status if line.startswith("ShdPnd"))
         self.assertEqual(int(pending.split()[1], 16), 1 << signal.SIGTERM - 1)
 
     def test_a_child_that_is_killed_costs_the_job_nothing(self):
-        wait_until(lambda: not children())
-        batches = iter(warmfs.lookahead(DataLoader(Calling(read), 8)))
-        next(batches)
-        os.kill(*children(), signal.SIGKILL)
-        self.assertEqual(len(list(batches)), COUNT // 8 - 1)
+        batches, child = self.begin_endless_epoch()
+        os.kill(child, signal.SIGKILL)
+        self.assertEqual([next(batches).item() for _ in range(3)], [1, 2, 3])
         self.assertEqual(self.said(), [])
+
+    def begin_endless_epoch(self):
+        wait_until(lambda: not children())
+        batches = iter(warmfs.lookahead(DataLoader(Calling(read), sampler=itertools.cycle(range(COUNT)))))
+        next(batches)
+        (child,) = children()
+        return batches, child

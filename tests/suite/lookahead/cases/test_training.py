@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+import os
 import pickle
 import random
 import weakref
+from unittest import mock
 
 import numpy
 import torch
@@ -172,9 +174,11 @@ class Loaders(Training):
 
     def test_a_job_that_begins_an_epoch_for_each_step_is_spared_most_forks(self):
         loader = warmfs.lookahead(DataLoader(Augmented(), 8))
-        for _ in range(40):
-            next(iter(loader))
-        self.assertIn(len(hinted()) // COUNT, range(1, 20))
+        Case.holds_job = False
+        with mock.patch("os.fork", wraps=os.fork) as fork:
+            for _ in range(100):
+                next(iter(loader))
+        self.assertIn(fork.call_count, range(1, 50))
 
     def test_a_loader_stays_itself_and_is_freed_with_its_dataset(self):
         def used():
