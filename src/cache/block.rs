@@ -63,6 +63,11 @@ impl Address {
         *self == self.whole()
     }
 
+    /// Whether it covers all of another address of the same block.
+    pub fn contains(&self, part: &Self) -> bool {
+        self.first_piece <= part.first_piece && part.end_piece <= self.end_piece
+    }
+
     /// Where it begins in the file.
     pub fn offset(&self) -> u64 {
         self.index * BLOCK_SIZE + u64::from(self.first_piece) * PIECE_SIZE

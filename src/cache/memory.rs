@@ -9,13 +9,14 @@
 //! tier has some size, such a block is kept only when it is fetched a second time: growing into fresh
 //! pages costs a disk hit a quarter of its speed, and one pass over a dataset would flush the rest.
 
+use std::collections::hash_map::Entry;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::time::Instant;
 
 use lru::LruCache;
-use parking_lot::{Condvar, Mutex};
+use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
 
 use super::{Address, Block};
 use crate::clock::monotonic_ns;
@@ -49,8 +50,11 @@ enum Class {
     Kept,
 }
 
+const CLASSES: [Class; 3] = [Class::Staged, Class::Speculative, Class::Kept];
+
 pub struct Memory {
     size: usize,
+    /// By the address of the whole block.
     shards: Sharded<Shard>,
     /// By class, as are the next.
     bytes: [AtomicUsize; 3],
@@ -58,13 +62,34 @@ pub struct Memory {
     oldest: [[AtomicU64; SHARDS]; 3],
     /// For fills, and for uploads.
     reserved: [AtomicUsize; 2],
-    released: (Mutex<()>, Condvar),
+    released: Notify,
 }
 
 struct Shard {
     lists: [LruCache<Address, Held>; 3],
     /// Blocks that were not kept when first fetched.
     passed_over: LruCache<Address, ()>,
+    /// The parts that the lists hold of each block.
+    parts: FxHashMap<Address, Vec<Address>>,
+}
+
+impl Shard {
+    /// What is held that covers these bytes.
+    fn covering(&self, address: &Address) -> Option<(Class, Address)> {
+        let whole = address.whole();
+        let class_of = |held: Address| {
+            CLASSES.into_iter().find(|class| self.lists[*class as usize].contains(&held)).map(|class| (class, held))
+        };
+        class_of(whole).or_else(|| class_of(*self.parts.get(&whole)?.iter().find(|part| part.contains(address))?))
+    }
+}
+
+/// Bytes, with their address and the tier that they count as coming from.
+#[derive(Clone)]
+pub struct Found {
+    pub address: Address,
+    pub block: Block,
+    pub tier: Tier,
 }
 
 struct Held {
@@ -97,6 +122,7 @@ impl Memory {
         let shard = || Shard {
             lists: std::array::from_fn(|_| LruCache::unbounded()),
             passed_over: LruCache::sparse(MAX_PASSED_OVER),
+            parts: FxHashMap::default(),
         };
         Arc::new(Self {
             size: size as usize,
@@ -135,64 +161,64 @@ impl Memory {
     }
 
     pub fn contains(&self, address: &Address) -> bool {
-        self.shards.lock(address).lists.iter().any(|list| list.contains(address))
+        self.shards.lock(&address.whole()).covering(address).is_some()
     }
 
-    /// The block and the tier that it counts as coming from, for a reader who takes `bytes` of it.
-    pub fn get(&self, address: &Address, bytes: usize) -> Option<(Block, Tier)> {
+    /// What covers `address`, for a reader who takes `bytes` of it.
+    pub fn get(&self, address: &Address, bytes: usize) -> Option<Found> {
         let _span = (self.size > 0).then(|| Span::start(Op::MemoryGet));
-        let mut shard = self.shards.lock(address);
-        let take = |class| Some((class, self.take(&mut shard, class, address)?));
-        let Some((class, mut held)) = [Class::Staged, Class::Speculative, Class::Kept].into_iter().find_map(take)
-        else {
+        let mut shard = self.shards.lock(&address.whole());
+        let Some((class, address)) = shard.covering(address) else {
             if self.size > 0 {
                 Tier::Memory.count_miss();
             }
             return None;
         };
+        let mut held = self.take(&mut shard, class, &address)?;
         let block = held.block.clone();
         held.used = monotonic_ns();
         if class == Class::Kept {
             Tier::Memory.count_hit(bytes);
-            self.insert(&mut shard, class, *address, held);
-            return Some((block, Tier::Memory));
+            self.insert(&mut shard, class, address, held);
+            return Some(Found { address, block, tier: Tier::Memory });
         }
-        let origin = held.origin;
-        self.deliver(&mut shard, class, *address, held, bytes);
+        let tier = held.origin;
+        self.deliver(&mut shard, class, address, held, bytes);
         drop(shard);
         self.trim();
-        Some((block, origin))
+        Some(Found { address, block, tier })
     }
 
     /// Takes a fetched block, `delivered` bytes of which its readers are getting already.
-    pub fn put(&self, address: Address, block: Block, origin: Tier, is_spare: bool, delivered: usize) {
-        self.put_as(Class::Staged, address, Held::new(block, origin, is_spare), delivered);
+    pub fn put(&self, found: Found, is_spare: bool, delivered: usize) {
+        self.put_as(Class::Staged, found.address, Held::new(found.block, found.tier, is_spare), delivered);
     }
 
     /// Takes a block that nobody has asked for, if there is free room.
-    pub fn put_speculative(&self, address: Address, block: Block, origin: Tier) {
-        let held = Held::new(block, origin, true);
+    pub fn put_speculative(&self, found: Found) {
+        let held = Held::new(found.block, found.tier, true);
         if self.free_bytes_for(0) >= held.cost() as u64 {
-            self.put_as(Class::Speculative, address, held, 0);
+            self.put_as(Class::Speculative, found.address, held, 0);
         }
     }
 
     fn put_as(&self, class: Class, address: Address, held: Held, delivered: usize) {
         let _span = (self.size > 0).then(|| Span::start(Op::MemoryPut));
-        let mut shard = self.shards.lock(&address);
-        self.take_any(&mut shard, &address);
+        let mut shard = self.shards.lock(&address.whole());
+        self.take_covered(&mut shard, &address);
         self.deliver(&mut shard, class, address, held, delivered);
         drop(shard);
         self.trim();
     }
 
+    /// Drops what lies within `address`.
     pub fn remove(&self, address: &Address) {
-        self.take_any(&mut self.shards.lock(address), address);
+        self.take_covered(&mut self.shards.lock(&address.whole()), address);
         self.trim();
     }
 
-    /// Sets memory aside, waiting for it until `deadline` if there is one.
-    pub fn reserve(self: &Arc<Self>, purpose: Purpose, bytes: usize, deadline: Option<Instant>) -> Option<Reservation> {
+    /// Sets memory aside, if there is any.
+    pub fn reserve(self: &Arc<Self>, purpose: Purpose, bytes: usize) -> Option<Reservation> {
         // A pending block costs bookkeeping however small it is.
         let bytes = bytes + 8 * ENTRY_OVERHEAD;
         let (account, limit) = match purpose {
@@ -201,14 +227,19 @@ impl Memory {
             Purpose::Upload => (1, self.share(2)),
         };
         let add = |reserved: usize| Some(reserved + bytes).filter(|total| *total <= limit);
-        while self.reserved[account].fetch_update(Relaxed, Relaxed, add).is_err() {
-            // A release takes no lock, so its signal can be missed.
-            let next_look = deadline.filter(|deadline| *deadline > Instant::now())?;
-            let next_look = next_look.min(Instant::now() + std::time::Duration::from_millis(10));
-            self.released.1.wait_until(&mut self.released.0.lock(), next_look);
-        }
+        self.reserved[account].fetch_update(Relaxed, Relaxed, add).ok()?;
         self.trim();
         Some(Reservation { memory: self.clone(), account, bytes })
+    }
+
+    pub async fn reserve_when_free(self: &Arc<Self>, purpose: Purpose, bytes: usize) -> Reservation {
+        loop {
+            let released = self.released.notified();
+            if let Some(reservation) = self.reserve(purpose, bytes) {
+                return reservation;
+            }
+            released.await;
+        }
     }
 
     fn deliver(&self, shard: &mut Shard, class: Class, address: Address, mut held: Held, bytes: usize) {
@@ -233,23 +264,40 @@ impl Memory {
     fn insert(&self, shard: &mut Shard, class: Class, address: Address, held: Held) {
         self.bytes[class as usize].fetch_add(held.cost(), Relaxed);
         shard.lists[class as usize].put(address, held);
+        if !address.is_whole() {
+            shard.parts.entry(address.whole()).or_default().push(address);
+        }
         self.publish_oldest(shard, class, &address);
     }
 
     fn take(&self, shard: &mut Shard, class: Class, address: &Address) -> Option<Held> {
         let held = shard.lists[class as usize].pop(address)?;
         self.bytes[class as usize].fetch_sub(held.cost(), Relaxed);
+        if !address.is_whole()
+            && let Entry::Occupied(mut parts) = shard.parts.entry(address.whole())
+        {
+            parts.get_mut().retain(|part| part != address);
+            if parts.get().is_empty() {
+                parts.remove();
+            }
+        }
         self.publish_oldest(shard, class, address);
         Some(held)
     }
 
-    fn take_any(&self, shard: &mut Shard, address: &Address) {
-        [Class::Staged, Class::Speculative, Class::Kept].into_iter().find_map(|class| self.take(shard, class, address));
+    fn take_covered(&self, shard: &mut Shard, address: &Address) {
+        let parts = shard.parts.get(&address.whole()).into_iter().flatten();
+        let covered: Vec<Address> = parts.filter(|part| address.contains(part)).copied().collect();
+        for held in covered.iter().chain([address]) {
+            for class in CLASSES {
+                self.take(shard, class, held);
+            }
+        }
     }
 
     fn publish_oldest(&self, shard: &Shard, class: Class, address: &Address) {
         let used = shard.lists[class as usize].peek_lru().map_or(u64::MAX, |(_, held)| held.used);
-        let published = &self.oldest[class as usize][shard_of(address)];
+        let published = &self.oldest[class as usize][shard_of(&address.whole())];
         if published.load(Relaxed) != used {
             published.store(used, Relaxed);
         }
@@ -276,11 +324,8 @@ impl Memory {
         while self.bytes(Class::Staged) > self.staging_capacity() && self.demote_oldest(Class::Staged) {}
         while self.bytes(Class::Kept) + self.bytes(Class::Speculative) > self.room() {
             let speculative = self.oldest(Class::Speculative).0.saturating_add(SPECULATIVE_GRACE_NS);
-            if !self.demote_oldest(if speculative < self.oldest(Class::Kept).0 {
-                Class::Speculative
-            } else {
-                Class::Kept
-            }) {
+            let class = if speculative < self.oldest(Class::Kept).0 { Class::Speculative } else { Class::Kept };
+            if !self.demote_oldest(class) {
                 break;
             }
         }
@@ -291,7 +336,7 @@ impl Memory {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.memory.reserved[self.account].fetch_sub(self.bytes, Relaxed);
-        self.memory.released.1.notify_all();
+        self.memory.released.notify_waiters();
     }
 }
 
@@ -302,22 +347,39 @@ mod tests {
 
     const BLOCK: usize = BLOCK_SIZE as usize;
 
-    fn block(index: u64) -> (Address, Block) {
-        let address = Address::in_file(Key([1; 16]), 1 << 40, index);
-        (address, Block::from_source(&address, vec![0; BLOCK]))
+    fn block(index: u64, tier: Tier) -> Found {
+        found(Address::in_file(Key([1; 16]), 1 << 40, index), tier)
+    }
+
+    fn found(address: Address, tier: Tier) -> Found {
+        Found { address, block: Block::from_source(&address, vec![0; address.length()]), tier }
     }
 
     fn put(memory: &Memory, index: u64, delivered: usize) -> Address {
-        let (address, block) = block(index);
-        memory.put(address, block, Tier::Source, false, delivered);
-        address
+        let found = block(index, Tier::Source);
+        memory.put(found.clone(), false, delivered);
+        found.address
+    }
+
+    #[test]
+    fn part_serves_what_lies_within_it_until_its_block_replaces_it() {
+        let memory = Memory::new(1 << 30);
+        let whole = block(0, Tier::Source).address;
+        let [part, inside, across] = [100_000..200_000, 150_000..150_001, 190_000..300_000].map(|of| whole.part(&of));
+        memory.put(found(part, Tier::Source), false, 0);
+        let covering = |address| memory.get(&address, 1).map(|found| found.address);
+        assert_eq!([inside, across, whole].map(covering), [Some(part), None, None]);
+        put(&memory, 0, 0);
+        assert_eq!([inside, across].map(covering), [Some(whole); 2]);
+        memory.remove(&whole);
+        assert!(!memory.contains(&inside) && memory.shards.each().all(|shard| shard.parts.is_empty()));
     }
 
     #[test]
     fn without_a_tier_a_block_stays_only_until_it_is_read_whole() {
         let memory = Memory::new(0);
         let address = put(&memory, 0, BLOCK / 2);
-        assert_eq!(memory.get(&address, BLOCK / 2).map(|(_, tier)| tier), Some(Tier::Source));
+        assert_eq!(memory.get(&address, BLOCK / 2).map(|found| found.tier), Some(Tier::Source));
         assert!(!memory.contains(&address));
     }
 
@@ -325,9 +387,9 @@ mod tests {
     fn block_from_another_tier_must_be_wanted_twice_to_grow_a_large_tier() {
         let memory = Memory::new(1 << 30);
         let read_from_disk = |index| {
-            let (address, block) = block(index);
-            memory.put(address, block, Tier::Disk, true, BLOCK);
-            memory.contains(&address)
+            let found = block(index, Tier::Disk);
+            memory.put(found.clone(), true, BLOCK);
+            memory.contains(&found.address)
         };
         assert!((0..32).all(read_from_disk));
         assert_eq!([read_from_disk(32), read_from_disk(32)], [false, true]);
@@ -341,7 +403,7 @@ mod tests {
         for index in 0..150 {
             put(&memory, index, if index < 80 { BLOCK } else { 0 });
         }
-        let reserve_all = |purpose| std::iter::from_fn(|| memory.reserve(purpose, BLOCK, None)).collect::<Vec<_>>();
+        let reserve_all = |purpose| std::iter::from_fn(|| memory.reserve(purpose, BLOCK)).collect::<Vec<_>>();
         let held = [reserve_all(Purpose::Fill), reserve_all(Purpose::Upload)];
         let in_lists: usize =
             memory.shards.each().map(|shard| shard.lists.iter().map(LruCache::len).sum::<usize>()).sum();
@@ -362,9 +424,9 @@ mod tests {
     fn speculative_block_evicts_nothing_and_outlasts_kept_ones() {
         let memory = Memory::new(2 * BLOCK_SIZE + 4096);
         let guess = |index| {
-            let (address, block) = block(index);
-            memory.put_speculative(address, block, Tier::Source);
-            address
+            let found = block(index, Tier::Source);
+            memory.put_speculative(found.clone());
+            found.address
         };
         let addresses = [guess(0), put(&memory, 1, BLOCK), guess(2)];
         assert_eq!(addresses.map(|address| memory.contains(&address)), [true, true, false]);

@@ -92,7 +92,7 @@ impl Handler {
             Request::Status { path } => self.status(stream, peer, Path::new(&path))?,
             Request::Evict => self.evict(&mut lines, peer)?,
             Request::UnpinAll => {
-                let disk = self.fs.context().fetcher.tiers.disk_for(0).context("this mount has no disk tier")?;
+                let disk = self.fs.context().fetcher.tiers.disk().context("this mount has no disk tier")?;
                 disk.unpin_all().map(|()| Reply::Unpinned)?
             }
             Request::Upgrade { flags } => {

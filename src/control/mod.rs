@@ -8,6 +8,7 @@
 mod client;
 mod endpoint;
 mod handler;
+pub mod hints;
 mod peer;
 mod permitted;
 pub mod runs;

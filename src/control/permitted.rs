@@ -78,6 +78,10 @@ impl Tree for Permitted<'_> {
         self.tree.recheck(located)
     }
 
+    fn expect_open(&self, located: &Located) {
+        self.tree.expect_open(located);
+    }
+
     fn publish(&self, directory: &Path) -> std::result::Result<(), PutError> {
         self.tree.publish(directory)
     }

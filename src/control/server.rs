@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::handler::Handler;
 use super::peer::Peer;
 use super::tunnel::Tunnels;
-use super::{Reply, peer_of, send, socket};
+use super::{Reply, hints, peer_of, send, socket};
 use crate::fuse::{self, Ioctl};
 
 const MAX_OWNERS: usize = 256;
@@ -54,6 +54,9 @@ impl Server {
         let name = self.listener.local_addr()?.as_abstract_name().unwrap_or_default().to_vec();
         let (server, tunnels) = (self.clone(), Tunnels::new(name));
         Ok(Box::new(move |caller, command, input| {
+            if command == hints::COMMAND {
+                return hints::answer(&*server.handler.fs, caller, input);
+            }
             tunnels.answer(command, input, |stream| server.accept(stream, Peer { caller, is_tunnelled: true }))
         }))
     }

@@ -8,12 +8,14 @@ use super::remote::{Check, Remote};
 use super::settings::Settings;
 use crate::cache::Stores;
 use crate::cache::disk::Disk;
+use crate::control::hints::PermittedTrees;
 use crate::fetch::scheduler::Scheduler;
 use crate::fetch::{Fetcher, Tiers};
 use crate::fs::dataset::Dataset;
 use crate::fs::live::Live;
 use crate::fs::{Config, Context, Fs, Handover, Keys, Notifier};
 use crate::readahead::ReadAhead;
+use crate::runtime;
 use crate::source::Source;
 
 /// What all mounts of a daemon share: the tiers, their memory, and the queue of fetches.
@@ -25,6 +27,7 @@ pub struct Caches {
 impl Caches {
     /// `checks_remote` may take a second, so it is only for when a user waits for the outcome and no job does.
     pub fn open(settings: &Settings, checks_remote: bool) -> anyhow::Result<Self> {
+        runtime::start().context("cannot start the threads that fetch")?;
         let open_disk = |directory: &_| Disk::open(directory, settings.limits, settings.eviction);
         let disk = settings.cache_dir.as_deref().map(open_disk).transpose()?;
         let remote = Remote::open(settings)?;
@@ -64,10 +67,12 @@ impl Caches {
             table: handover.table.clone(),
             kernel: Notifier::new(Scheduler::global()),
         };
-        if settings.immutable {
-            return Ok(Dataset::new(context)?);
-        }
         let unusable = || format!("cannot use the source {}", source.path().display());
-        Ok(Live::new(context, handover).with_context(unusable)?)
+        let fs: Arc<Fs> = match settings.immutable {
+            true => Dataset::new(context)?,
+            false => Live::new(context, handover).with_context(unusable)?,
+        };
+        fs.context().read_ahead.attach_trees(PermittedTrees::of(&fs));
+        Ok(fs)
     }
 }

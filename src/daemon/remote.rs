@@ -100,7 +100,7 @@ pub struct Check(Option<oneshot::Receiver<Result<(), String>>>);
 impl Check {
     pub fn start(http: Option<&Arc<Http>>) -> Self {
         let Some(http) = http.cloned() else { return Self(None) };
-        let Ok(runtime) = crate::runtime::handle() else { return Self(None) };
+        let runtime = crate::runtime::handle();
         let (sender, outcome) = oneshot::channel();
         runtime.spawn(async move { sender.send(http.check(CHECK_LIMIT).await) });
         Self(Some(outcome))

@@ -1,5 +1,6 @@
 //! What the pipeline knows of a file.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -27,8 +28,14 @@ impl CachedFile {
         Address::in_file(self.key, self.size, index)
     }
 
-    pub fn item(&self, index: u64, admission: Admission) -> Item {
-        Item { address: self.address(index), path: self.path.clone(), is_public: self.is_public, admission }
+    /// The indexes of the blocks that hold any of these bytes.
+    pub fn blocks_of(&self, bytes: &Range<u64>) -> Range<u64> {
+        let end = bytes.end.min(self.size);
+        if bytes.start < end { bytes.start / BLOCK_SIZE..end.div_ceil(BLOCK_SIZE) } else { 0..0 }
+    }
+
+    pub fn item(&self, address: Address, admission: Admission) -> Item {
+        Item { address, path: self.path.clone(), is_public: self.is_public, admission }
     }
 
     pub(super) fn read(&self, offset: u64, length: usize, check: Check) -> Result<SourceBytes, FetchError> {

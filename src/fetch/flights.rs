@@ -1,186 +1,153 @@
-//! One fetch per block, however many readers.
+//! One fetch for any number of readers of the same bytes.
 //!
 //! A flight lasts from the miss until the block is on disk, so that a reader who comes in between
 //! still finds it. Lock order: the flights, then the memory tier.
 
-use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use rustc_hash::FxHashMap;
+use tokio::sync::SetOnce;
 
-use super::scheduler::{Priority, Ticket};
-use super::{Access, CachedFile, FetchError, Sample};
-use crate::cache::memory::Memory;
-use crate::cache::{Address, BLOCK_SIZE, Block};
+use super::CachedFile;
+use super::answer::Reply;
+use crate::cache::memory::{Found, Memory};
+use crate::cache::store::Admission;
+use crate::cache::{Address, BLOCK_SIZE};
 use crate::sharded::Sharded;
-use crate::stats::{Op, Tier};
+use crate::stats::Op;
 use crate::trace::Task;
 
-/// What a read gets from one block.
-pub struct Part {
-    pub bytes: Bytes,
-    pub tier: Tier,
-    pub was_read_ahead: bool,
-    pub miss: Option<Sample>,
-}
-
-type PartDone = Box<dyn FnOnce(Result<Part, FetchError>) + Send>;
-
-/// A reader who wants some bytes of a block.
+/// A reader who wants some bytes of one block. It holds no thread.
 pub struct Waiter {
     pub file: Arc<CachedFile>,
-    pub access: Access,
-    pub was_read_ahead: bool,
-    index: u64,
-    within: Range<usize>,
-    /// Present if the flight is another's.
-    waiting: Option<Task>,
-    done: PartDone,
+    /// Offsets in the file.
+    pub bytes: Range<u64>,
+    pub admission: Admission,
+    /// Present while it waits for a flight that is not its own.
+    pub joined: Option<Task>,
+    pub reply: Reply,
 }
 
 impl Waiter {
-    /// For the bytes of `read` that lie in block `index`.
-    pub fn new(file: Arc<CachedFile>, index: u64, read: &Range<u64>, access: Access, done: PartDone) -> Self {
-        let [start, end] =
-            [read.start, read.end].map(|at| at.saturating_sub(index * BLOCK_SIZE).min(BLOCK_SIZE) as usize);
-        Self { file, access, was_read_ahead: false, index, within: start..end, waiting: None, done }
-    }
-
+    /// The least that can be fetched for it.
     pub fn address(&self) -> Address {
-        self.file.address(self.index)
+        self.file.address(self.bytes.start / BLOCK_SIZE).part(&self.bytes)
     }
 
-    pub fn offset(&self) -> u64 {
-        self.index * BLOCK_SIZE + self.within.start as u64
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.within.len()
-    }
-
-    /// Ends the wait for another's flight. False if the flight was this reader's own.
-    pub fn stop_waiting(&mut self) -> bool {
-        self.waiting.take().is_some()
-    }
-
-    pub fn serve(self, block: &Block, tier: Tier, miss: Option<Sample>) {
-        let bytes = block.data().slice(self.within.clone());
-        self.serve_bytes(bytes, tier, miss);
-    }
-
-    pub fn serve_bytes(mut self, bytes: Bytes, tier: Tier, miss: Option<Sample>) {
-        let miss = if self.stop_waiting() { None } else { miss };
-        (self.done)(Ok(Part { bytes, tier, was_read_ahead: self.was_read_ahead, miss }));
-    }
-
-    pub fn fail(mut self, error: FetchError) {
-        self.stop_waiting();
-        (self.done)(Err(error));
+    pub fn length(&self) -> usize {
+        (self.bytes.end - self.bytes.start) as usize
     }
 }
 
-type Start = Box<dyn FnOnce(Ticket) + Send>;
+/// What a flight's fetch and others can wait for.
+#[derive(Default)]
+pub struct Events {
+    pub reader_joined: SetOnce<()>,
+    pub ended: SetOnce<()>,
+}
 
 struct Flight {
-    ticket: Ticket,
+    address: Address,
+    events: Arc<Events>,
     waiters: Vec<Waiter>,
-    landed: Option<(Block, Tier)>,
-    /// Those who need a flight of their own after this one.
-    next: Vec<(Ticket, Start)>,
-}
-
-impl Flight {
-    fn new(ticket: &Ticket) -> Self {
-        Self { ticket: ticket.clone(), waiters: Vec::new(), landed: None, next: Vec::new() }
-    }
+    landed: Option<Found>,
 }
 
 pub enum Joined {
-    Served,
-    Waiting(Ticket),
-    /// The caller must now fetch the block.
-    Began(Ticket),
+    /// The bytes are here after all.
+    Found(Waiter, Found),
+    Waiting,
+    /// The caller must now fetch them.
+    Began(Arc<Events>),
 }
 
+/// By the address of the whole block, several parts of which may be on their way.
 #[derive(Default)]
-pub struct Flights(Sharded<FxHashMap<Address, Flight>>);
+pub struct Flights(Sharded<FxHashMap<Address, Vec<Flight>>>);
+
+type Shard = FxHashMap<Address, Vec<Flight>>;
+
+fn covering<'a>(shard: &'a mut Shard, address: &Address) -> Option<&'a mut Flight> {
+    shard.get_mut(&address.whole())?.iter_mut().find(|flight| flight.address.contains(address))
+}
+
+fn add(shard: &mut Shard, address: Address, waiters: Vec<Waiter>) -> Arc<Events> {
+    let events = Arc::<Events>::default();
+    let flight = Flight { address, events: events.clone(), waiters, landed: None };
+    shard.entry(address.whole()).or_insert_with(|| Vec::with_capacity(1)).push(flight);
+    events
+}
 
 impl Flights {
     pub fn join(&self, mut waiter: Waiter, memory: &Memory) -> Joined {
         let address = waiter.address();
-        let mut flights = self.0.lock(&address);
+        let mut shard = self.0.lock(&address.whole());
         // The block may have landed since the caller looked.
-        let in_memory = memory.contains(&address).then(|| memory.get(&address, waiter.bytes())).flatten();
-        let (block, tier) = match (in_memory, flights.entry(address)) {
-            (Some(found), _) => found,
-            (None, Entry::Vacant(vacant)) => {
-                let ticket = Ticket::new(Priority::Reader);
-                vacant.insert(Flight::new(&ticket)).waiters.push(waiter);
-                return Joined::Began(ticket);
-            }
-            (None, Entry::Occupied(flight)) => match flight.into_mut() {
-                Flight { landed: Some(landed), .. } => landed.clone(),
-                Flight { waiters, ticket, .. } => {
-                    waiter.waiting = Some(Task::on(Op::FetchLock, &waiter.file.path));
-                    waiters.push(waiter);
-                    return Joined::Waiting(ticket.clone());
-                }
-            },
-        };
-        drop(flights);
-        waiter.serve(&block, tier, None);
-        Joined::Served
-    }
-
-    /// Begins a flight that nobody waits for yet. False if there is one already, or no need for one.
-    pub fn begin(&self, address: Address, ticket: &Ticket, memory: &Memory) -> bool {
-        let mut flights = self.0.lock(&address);
-        let is_needed = !flights.contains_key(&address) && !memory.contains(&address);
-        is_needed && flights.insert(address, Flight::new(ticket)).is_none()
-    }
-
-    /// Begins a flight as soon as there is none, and calls `start` then.
-    pub fn begin_when_free(&self, address: Address, ticket: Ticket, start: Start) {
-        let mut flights = self.0.lock(&address);
-        if let Some(flight) = flights.get_mut(&address) {
-            return flight.next.push((ticket, start));
+        if memory.contains(&address)
+            && let Some(found) = memory.get(&address, waiter.length())
+        {
+            return Joined::Found(waiter, found);
         }
-        flights.insert(address, Flight::new(&ticket));
-        drop(flights);
-        start(ticket);
+        let Some(flight) = covering(&mut shard, &address) else {
+            return Joined::Began(add(&mut shard, address, vec![waiter]));
+        };
+        if let Some(found) = &flight.landed {
+            return Joined::Found(waiter, found.clone());
+        }
+        waiter.joined = Some(Task::on(Op::FetchLock, &waiter.file.path));
+        flight.waiters.push(waiter);
+        let _ = flight.events.reader_joined.set(());
+        Joined::Waiting
     }
 
-    pub fn is_fetching(&self, address: &Address) -> bool {
-        self.0.lock(address).get(address).is_some_and(|flight| flight.landed.is_none())
+    /// Begins a flight that nobody waits for yet, unless the bytes are in memory or on their way.
+    pub fn begin_if_needed(&self, address: Address, memory: &Memory) -> Option<Arc<Events>> {
+        let mut shard = self.0.lock(&address.whole());
+        let is_needed = covering(&mut shard, &address).is_none() && !memory.contains(&address);
+        is_needed.then(|| add(&mut shard, address, Vec::new()))
+    }
+
+    /// Begins a flight as soon as there is none for these bytes.
+    pub async fn begin_when_free(&self, address: Address) -> Arc<Events> {
+        loop {
+            let other = {
+                let mut shard = self.0.lock(&address.whole());
+                match covering(&mut shard, &address) {
+                    Some(flight) => flight.events.clone(),
+                    None => return add(&mut shard, address, Vec::new()),
+                }
+            };
+            other.ended.wait().await;
+        }
     }
 
     /// Returns those who wait. `keep` sees them before any later reader can find the block.
-    pub fn land(&self, address: &Address, block: &Block, tier: Tier, keep: impl FnOnce(&mut [Waiter])) -> Vec<Waiter> {
-        let mut flights = self.0.lock(address);
-        let Some(flight) = flights.get_mut(address) else { return Vec::new() };
-        flight.landed = Some((block.clone(), tier));
-        keep(&mut flight.waiters);
+    pub fn land(&self, address: &Address, found: &Found, keep: impl FnOnce(&[Waiter])) -> Vec<Waiter> {
+        let mut shard = self.0.lock(&address.whole());
+        let mut flights = shard.get_mut(&address.whole()).into_iter().flatten();
+        let Some(flight) = flights.find(|flight| flight.address == *address) else { return Vec::new() };
+        flight.landed = Some(found.clone());
+        keep(&flight.waiters);
         std::mem::take(&mut flight.waiters)
     }
 
     /// Ends the flight, and returns those who still wait because it never landed.
     pub fn end(&self, address: &Address) -> Vec<Waiter> {
-        let Some(flight) = self.0.lock(address).remove(address) else { return Vec::new() };
-        flight.next.into_iter().for_each(|(ticket, start)| self.begin_when_free(*address, ticket, start));
+        let mut shard = self.0.lock(&address.whole());
+        let Some(flights) = shard.get_mut(&address.whole()) else { return Vec::new() };
+        let flight = flights.extract_if(.., |flight| flight.address == *address).next();
+        if flights.is_empty() {
+            shard.remove(&address.whole());
+        }
+        drop(shard);
+        let Some(flight) = flight else { return Vec::new() };
+        let _ = flight.events.ended.set(());
         flight.waiters
     }
 
-    /// False if the deadline came first.
-    pub fn wait_until_stored(&self, deadline: Instant) -> bool {
-        while self.0.each().any(|flights| flights.values().any(|flight| flight.landed.is_some())) {
-            if Instant::now() >= deadline {
-                return false;
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        true
+    /// Whether a block has landed and is still on its way to the disk.
+    pub fn is_storing(&self) -> bool {
+        self.0.each().any(|shard| shard.values().flatten().any(|flight| flight.landed.is_some()))
     }
 }

@@ -1,68 +1,47 @@
 //! How a prefetch waits for PUTs: it rides out a busy or restarting server, and soon gives up on a dead one.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender};
-use parking_lot::Mutex;
+use backon::{BlockingRetryable, ExponentialBuilder, Retryable};
 
 use crate::cache::store::{PutError, PutErrorKind};
 
-/// How long PUTs may fail, with none succeeding, before they are no longer tried again.
-const OUTAGE: Duration = Duration::from_secs(5);
-const MAX_ATTEMPTS: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// Once a PUT has timed out: many at once on a slow link would all miss their deadlines.
-const PUTS_WHEN_SLOW: usize = 4;
+/// About 6 s in all, which outlasts a restart and the breaker's longest pause.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(1))
+    .with_max_times(9);
 
+#[derive(Default)]
 pub struct PutRetry {
-    /// Set from the first failure after a success.
-    give_up_at: Mutex<Option<Instant>>,
+    /// Set once a PUT has failed for good, until another succeeds. Meanwhile each is tried once.
+    has_given_up: AtomicBool,
     /// The failures that follow a cause mostly say only that the server is being bypassed.
-    first_cause: Mutex<Option<String>>,
-    is_slow: AtomicBool,
-    permits: (Sender<()>, Receiver<()>),
-}
-
-impl Default for PutRetry {
-    fn default() -> Self {
-        let (give_up_at, first_cause, is_slow) = Default::default();
-        Self { give_up_at, first_cause, is_slow, permits: crossbeam_channel::bounded(PUTS_WHEN_SLOW) }
-    }
+    first_cause: OnceLock<String>,
 }
 
 impl PutRetry {
     /// Calls `put` until it succeeds or is not worth repeating, and then says why it failed.
-    pub fn run(&self, put: impl Fn() -> Result<(), PutError>) -> Result<(), String> {
-        let mut attempts = 0;
-        loop {
-            let Err(PutError { kind, message }) = self.with_permit(&put) else {
-                *self.give_up_at.lock() = None;
-                return Ok(());
-            };
-            if kind != PutErrorKind::Bypassed {
-                attempts += 1;
-                self.first_cause.lock().get_or_insert_with(|| message.clone());
-            }
-            self.is_slow.fetch_or(kind == PutErrorKind::TimedOut, Relaxed);
-            let now = Instant::now();
-            if kind == PutErrorKind::Refused {
-                *self.give_up_at.lock() = Some(now);
-            }
-            if now >= *self.give_up_at.lock().get_or_insert(now + OUTAGE) || attempts == MAX_ATTEMPTS {
-                return Err(self.first_cause.lock().clone().unwrap_or(message));
-            }
-            thread::sleep(FIRST_PAUSE * (1 << attempts.saturating_sub(1)));
-        }
+    pub async fn run<F: Future<Output = Result<(), PutError>>>(&self, put: impl FnMut() -> F) -> Result<(), String> {
+        self.conclude(put.retry(BACKOFF).when(|error| self.is_worth_repeating(error)).await)
     }
 
-    fn with_permit<T>(&self, put: impl Fn() -> T) -> T {
-        let has_permit = self.is_slow.load(Relaxed) && self.permits.0.send(()).is_ok();
-        let result = put();
-        if has_permit {
-            let _ = self.permits.1.recv();
+    pub fn run_blocking(&self, put: impl FnMut() -> Result<(), PutError>) -> Result<(), String> {
+        let retry = BlockingRetryable::retry(put, BACKOFF).sleep(std::thread::sleep);
+        self.conclude(retry.when(|error| self.is_worth_repeating(error)).call())
+    }
+
+    fn is_worth_repeating(&self, error: &PutError) -> bool {
+        if error.kind != PutErrorKind::Bypassed {
+            self.first_cause.get_or_init(|| error.message.clone());
         }
-        result
+        error.kind != PutErrorKind::Refused && !self.has_given_up.load(Relaxed)
+    }
+
+    fn conclude(&self, result: Result<(), PutError>) -> Result<(), String> {
+        self.has_given_up.store(result.is_err(), Relaxed);
+        result.map_err(|error| self.first_cause.get().cloned().unwrap_or(error.message))
     }
 }

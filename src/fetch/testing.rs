@@ -1,6 +1,5 @@
-//! Tiers and files that unit tests script.
+//! A disk, and a source that unit tests script.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -11,9 +10,9 @@ use parking_lot::{Condvar, Mutex};
 
 use super::scheduler::Scheduler;
 use super::{CachedFile, Check, FetchError, Fetcher, Origin, Served, SourceBytes, Tiers};
-use crate::cache::store::{Item, Leasing, Lookup, PutError, PutErrorKind, Store};
-use crate::cache::{Address, Block, Key};
-use crate::stats::Tier;
+use crate::cache::disk::{Disk, Limits, MinFree};
+use crate::cache::policy::Eviction;
+use crate::cache::{Key, Stores};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -51,58 +50,23 @@ impl Gate {
     }
 }
 
-pub struct FakeStore {
-    tier: Tier,
-    pub blocks: Mutex<HashMap<Address, Block>>,
-    pub gets: Gate,
-    pub puts: Gate,
-    pub is_full: AtomicBool,
-    pub is_busy: AtomicBool,
-    pub is_hung: AtomicBool,
-    /// Each lease is a reference to this.
-    pub leases: Arc<()>,
+/// A real cache disk, in a directory of its own.
+pub struct TestDisk {
+    pub disk: Arc<Disk>,
+    directory: tempfile::TempDir,
 }
 
-impl FakeStore {
-    pub fn new(tier: Tier) -> Arc<Self> {
-        let (blocks, gets, puts, is_full, is_busy, is_hung, leases) = Default::default();
-        Arc::new(Self { tier, blocks, gets, puts, is_full, is_busy, is_hung, leases })
+impl TestDisk {
+    pub fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let limits = Limits { size: None, min_free: MinFree::Default };
+        Self { disk: Disk::open(directory.path(), limits, Eviction::Epoch).unwrap(), directory }
     }
 
+    /// How many entries of one block it holds.
     pub fn count(&self) -> usize {
-        self.blocks.lock().len()
-    }
-}
-
-impl Store for FakeStore {
-    fn tier(&self) -> Tier {
-        self.tier
-    }
-
-    fn get(&self, item: &Item, leasing: Leasing) -> Lookup {
-        if leasing == Leasing::Try && self.is_busy.load(SeqCst) {
-            return Lookup::Busy;
-        }
-        self.gets.pass();
-        let lease = || (leasing != Leasing::No && self.would_keep(item)).then(|| Box::new(self.leases.clone()) as _);
-        self.blocks.lock().get(&item.address).cloned().map_or_else(|| Lookup::Miss(lease()), Lookup::Hit)
-    }
-
-    fn put(&self, item: &Item, block: &Block) -> Result<(), PutError> {
-        self.puts.pass();
-        if !self.would_keep(item) {
-            return Err(PutError { kind: PutErrorKind::Refused, message: "full".into() });
-        }
-        self.blocks.lock().insert(item.address, block.clone());
-        Ok(())
-    }
-
-    fn would_keep(&self, _: &Item) -> bool {
-        !self.is_full.load(SeqCst)
-    }
-
-    fn is_hung(&self) -> bool {
-        self.is_hung.load(SeqCst)
+        let files = walkdir::WalkDir::new(self.directory.path()).into_iter().flatten();
+        files.filter(|file| file.file_name().len() == 2 * size_of::<Key>()).count()
     }
 }
 
@@ -129,11 +93,12 @@ impl Origin for Arc<FakeSource> {
         self.reads.pass();
         std::thread::sleep(self.delay);
         let is_right = !self.fails_strict_check.load(SeqCst);
-        self.error
-            .lock()
-            .take()
-            .or((check == Check::Strict && !is_right).then_some(FetchError::Changed))
-            .map_or(Ok(()), Err)?;
+        if let Some(error) = self.error.lock().take() {
+            return Err(error);
+        }
+        if check == Check::Strict && !is_right {
+            return Err(FetchError::Changed);
+        }
         self.bytes_read.fetch_add(length, SeqCst);
         let confirm = (check == Check::Quick).then(|| Box::new(move || is_right) as _);
         Ok(SourceBytes { data: content(offset..offset + length as u64), confirm })
@@ -153,9 +118,9 @@ impl FakeSource {
     }
 }
 
-pub fn fetcher(memory_size: u64, stores: &[&Arc<FakeStore>]) -> Arc<Fetcher> {
-    let stores = stores.iter().map(|store| Arc::clone(store) as Arc<dyn Store>).collect();
-    Fetcher::new(Tiers::with_stores(memory_size, stores), Scheduler::default())
+pub fn fetcher(memory_size: u64, disk: Option<&TestDisk>) -> Arc<Fetcher> {
+    let stores = Stores { disk: disk.map(|disk| disk.disk.clone()), http: None };
+    Fetcher::new(Tiers::new(memory_size, stores, None), Scheduler::default())
 }
 
 /// A result that is still to come.

@@ -9,83 +9,101 @@ use super::CachedFile;
 use crate::cache::disk::Disk;
 use crate::cache::http::Http;
 use crate::cache::memory::Memory;
-use crate::cache::store::Store;
+use crate::cache::store::{Item, Store};
 use crate::cache::{Address, BLOCK_SIZE, Key, Stores};
 
 const DISK_HANGS: &str = "the disk cache does not answer; see `warmfs stats`";
 
 pub struct Tiers {
     pub memory: Arc<Memory>,
-    /// The nearest first.
-    stores: Vec<Arc<dyn Store>>,
-    /// The same ones, for what only one kind can do.
-    kinds: Stores,
-    /// Larger files bypass the stores.
+    disk: Option<Arc<Disk>>,
+    remote: Option<Arc<Http>>,
+    /// Larger files bypass the disk and the remote.
     max_file_size: u64,
 }
 
+fn blocks(key: Key, size: u64) -> impl Iterator<Item = Address> {
+    (0..size.div_ceil(BLOCK_SIZE)).map(move |index| Address::in_file(key, size, index))
+}
+
 impl Tiers {
-    pub fn new(memory_size: u64, kinds: Stores, max_file_size: Option<u64>) -> Self {
-        let disk = kinds.disk.clone().map(|disk| disk as Arc<dyn Store>);
-        let stores = disk.into_iter().chain(kinds.http.clone().map(|http| http as Arc<dyn Store>)).collect();
-        Self { memory: Memory::new(memory_size), stores, kinds, max_file_size: max_file_size.unwrap_or(u64::MAX) }
+    pub fn new(memory_size: u64, stores: Stores, max_file_size: Option<u64>) -> Self {
+        Self {
+            memory: Memory::new(memory_size),
+            disk: stores.disk,
+            remote: stores.http,
+            max_file_size: max_file_size.unwrap_or(u64::MAX),
+        }
     }
 
-    #[cfg(test)]
-    pub fn with_stores(memory_size: u64, stores: Vec<Arc<dyn Store>>) -> Self {
-        Self { stores, ..Self::new(memory_size, Stores::default(), None) }
+    pub fn disk(&self) -> Option<&Arc<Disk>> {
+        self.disk.as_ref()
     }
 
-    pub fn stores(&self) -> &[Arc<dyn Store>] {
-        &self.stores
+    pub fn remote(&self) -> Option<&Arc<Http>> {
+        self.remote.as_ref()
     }
 
-    pub fn stores_for(&self, file: &CachedFile) -> &[Arc<dyn Store>] {
-        if file.size > self.max_file_size && file.origin.is_some() { &[] } else { &self.stores }
+    pub fn disk_for(&self, file_size: u64) -> Option<&Arc<Disk>> {
+        self.disk().filter(|_| file_size <= self.max_file_size)
     }
 
-    pub fn disk_for(&self, file_size: u64) -> Option<&Disk> {
-        self.kinds.disk.as_deref().filter(|_| file_size <= self.max_file_size)
+    pub fn disk_of(&self, file: &CachedFile) -> Option<&Arc<Disk>> {
+        self.disk().filter(|_| !self.is_too_large(file))
     }
 
-    pub fn http_for(&self, file_size: u64) -> Option<&Http> {
-        self.kinds.http.as_deref().filter(|_| file_size <= self.max_file_size)
+    pub fn remote_of(&self, file: &CachedFile) -> Option<&Arc<Http>> {
+        self.remote().filter(|_| !self.is_too_large(file))
+    }
+
+    /// The limit is on the source's files, and not on what only the tiers hold.
+    fn is_too_large(&self, file: &CachedFile) -> bool {
+        file.size > self.max_file_size && file.origin.is_some()
     }
 
     /// Ends any bypass of the remote, for a user's command that deserves the server's answer of now.
     pub fn try_remote_again(&self) {
-        self.kinds.http.iter().for_each(|http| http.try_again());
+        if let Some(remote) = &self.remote {
+            remote.try_again();
+        }
     }
 
     /// How much of a file of this size this machine could keep without evicting anything.
     pub fn free_bytes_for(&self, file_size: u64) -> u64 {
-        self.disk_for(file_size).map_or_else(|| self.free_memory_for(file_size), Disk::free_bytes)
+        match self.disk_for(file_size) {
+            Some(disk) => disk.free_bytes(),
+            None => self.free_memory_for(file_size),
+        }
     }
 
     /// None for a file past the limit, whose blocks only pass through memory on their way to a sequential reader.
-    pub(super) fn free_memory_for(&self, file_size: u64) -> u64 {
+    fn free_memory_for(&self, file_size: u64) -> u64 {
         if file_size <= self.max_file_size { self.memory.free_bytes_for(file_size) } else { 0 }
     }
 
+    /// Whether a block that nobody is about to read would find a place on this machine.
+    pub fn would_keep(&self, file: &CachedFile, item: &Item) -> bool {
+        match self.disk_of(file) {
+            Some(disk) => disk.would_keep(item),
+            None => self.free_memory_for(file.size) >= item.address.length() as u64,
+        }
+    }
+
     fn memory_has_whole(&self, key: Key, size: u64) -> bool {
-        (0..size.div_ceil(BLOCK_SIZE)).all(|index| self.memory.contains(&Address::in_file(key, size, index)))
+        blocks(key, size).all(|address| self.memory.contains(&address))
     }
 
     pub(super) fn has_whole(&self, key: Key, size: u64) -> bool {
         self.memory_has_whole(key, size) || self.disk_for(size).is_some_and(|disk| disk.has_whole(key, size))
     }
 
-    /// The disk's index knows a large file, but not which of its blocks.
-    pub(super) fn may_have_whole(&self, key: Key, size: u64) -> bool {
-        self.memory_has_whole(key, size)
-            || (size <= BLOCK_SIZE && self.disk_for(size).is_some_and(|disk| disk.may_have(key)))
+    pub(super) fn is_known_whole(&self, key: Key, size: u64) -> bool {
+        self.memory_has_whole(key, size) || self.disk_for(size).is_some_and(|disk| disk.is_known_whole(key, size))
     }
 
-    /// Whether this machine seems to have the block. May wait for the disk, for a bounded time.
-    pub fn has(&self, file: &CachedFile, index: u64) -> bool {
-        let address = file.address(index);
-        let on_disk = |disk: &Disk| disk.may_have(file.key) && (file.size <= BLOCK_SIZE || disk.has(&address));
-        self.memory.contains(&address) || self.disk_for(file.size).is_some_and(on_disk)
+    /// Whether the disk seems to have any of the file. Never waits, so it may overlook one.
+    pub fn may_be_on_disk(&self, file: &CachedFile) -> bool {
+        self.disk_of(file).is_some_and(|disk| disk.may_have(file.key))
     }
 
     /// The cache's own copy of a file that it holds whole. May read all of it to check it.
@@ -96,56 +114,63 @@ impl Tiers {
     /// How much of each file, given by key and size, memory and disk hold between them. Reads no data.
     /// It also brings [`Tiers::is_pinned`] up to date with other mounts.
     pub fn cached_bytes(&self, files: Vec<(Key, u64)>) -> anyhow::Result<Vec<u64>> {
-        let on_disk = match &self.kinds.disk {
+        let on_disk = match &self.disk {
             Some(disk) => {
                 disk.flush();
                 disk.cached_bytes_of(files.clone()).context(DISK_HANGS)?
             }
             None => vec![0; files.len()],
         };
-        let with_memory = |((key, size), on_disk)| {
-            let is_on_disk = |address: &_| on_disk > 0 && self.kinds.disk.iter().any(|disk| disk.has(address));
-            let only_in_memory = self.in_memory(key, size).filter(|address| !is_on_disk(address));
-            if on_disk == size {
-                size
-            } else {
-                size.min(on_disk + only_in_memory.map(|block| block.length() as u64).sum::<u64>())
-            }
-        };
-        Ok(files.into_iter().zip(on_disk).map(with_memory).collect())
+        Ok(files.into_iter().zip(on_disk).map(|((key, size), on_disk)| self.with_memory(key, size, on_disk)).collect())
     }
 
-    fn in_memory(&self, key: Key, size: u64) -> impl Iterator<Item = Address> {
-        let blocks = (0..size.div_ceil(BLOCK_SIZE)).map(move |index| Address::in_file(key, size, index));
-        blocks.filter(|address| self.memory.contains(address))
+    fn with_memory(&self, key: Key, size: u64, on_disk: u64) -> u64 {
+        if on_disk == size {
+            return size;
+        }
+        let mut bytes = on_disk;
+        for address in blocks(key, size).filter(|address| self.memory.contains(address)) {
+            let is_on_disk = on_disk > 0 && self.disk().is_some_and(|disk| disk.has(&address));
+            if !is_on_disk {
+                bytes += address.length() as u64;
+            }
+        }
+        bytes.min(size)
     }
 
     pub fn is_pinned(&self, key: Key) -> bool {
-        self.kinds.disk.iter().any(|disk| disk.is_pinned(key))
+        self.disk().is_some_and(|disk| disk.is_pinned(key))
     }
 
     /// Unpins the files, and drops them from memory and disk.
     pub fn evict(&self, files: Vec<(Key, u64)>) -> anyhow::Result<()> {
-        if let Some(disk) = &self.kinds.disk {
+        if let Some(disk) = &self.disk {
             let keys: Vec<_> = files.iter().map(|(key, _)| *key).collect();
             // Removal first, since a full disk may have no room to record the rest.
             disk.remove_all(keys.clone()).context(DISK_HANGS)?;
             disk.unpin(&keys)?;
         }
-        let blocks = files.into_iter().flat_map(|(key, size)| self.in_memory(key, size));
-        blocks.for_each(|address| self.memory.remove(&address));
+        for address in files.into_iter().flat_map(|(key, size)| blocks(key, size)) {
+            self.memory.remove(&address);
+        }
         Ok(())
     }
 
     pub(super) fn flush(&self) {
-        self.kinds.disk.iter().for_each(|disk| disk.flush());
+        if let Some(disk) = &self.disk {
+            disk.flush();
+        }
     }
 
     pub(super) fn touch(&self, key: Key) {
-        self.kinds.disk.iter().for_each(|disk| disk.touch(key));
+        if let Some(disk) = &self.disk {
+            disk.touch(key);
+        }
     }
 
     pub(super) fn demote(&self, key: Key) {
-        self.kinds.disk.iter().for_each(|disk| disk.demote(key));
+        if let Some(disk) = &self.disk {
+            disk.demote(key);
+        }
     }
 }

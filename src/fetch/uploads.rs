@@ -3,114 +3,98 @@
 //! Blocks wait in memory up to a budget. Past it, those that are on disk wait as a mere address, and
 //! the rest are dropped and counted.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
-use super::Fetcher;
-use super::scheduler::{Lane, Priority, Step, Ticket};
+use super::disk;
+use super::scheduler::{Lane, Priority, Scheduler};
 use crate::cache::Block;
-use crate::cache::memory::{Purpose, Reservation};
-use crate::cache::store::{Item, Lease, Store};
+use crate::cache::disk::Disk;
+use crate::cache::http::Http;
+use crate::cache::memory::{Memory, Purpose, Reservation};
+use crate::cache::store::{Item, Lease, PutError, Store};
+use crate::runtime;
 use crate::stats::Tier;
 
 const MAX_WAITING_ON_DISK: usize = 32_768;
 /// How many bytes are being sent at once. Many large PUTs on a slow link would all miss their deadlines.
 const MAX_BYTES_AT_ONCE: usize = 8 << 20;
-const LEAST_WEIGHT: usize = MAX_BYTES_AT_ONCE / 32;
+const LEAST_WEIGHT: usize = MAX_BYTES_AT_ONCE / 64;
 
-struct Upload {
-    remote: Arc<dyn Store>,
-    item: Item,
-    content: Content,
-}
-
-enum Content {
-    InMemory { block: Block, _reservation: Arc<Reservation> },
-    On(Arc<dyn Store>),
-}
-
-#[derive(Default)]
-pub struct Uploads(Arc<Mutex<Queue>>);
-
-#[derive(Default)]
-struct Queue {
-    waiting: VecDeque<Upload>,
-    waiting_on_disk: usize,
-    bytes_being_sent: usize,
-}
-
-impl Upload {
-    fn weight(&self) -> usize {
-        self.item.address.length().max(LEAST_WEIGHT)
-    }
-
-    fn send(self) {
-        let block = match &self.content {
-            Content::InMemory { block, .. } => Some(block.clone()),
-            Content::On(disk) => disk.read_back(&self.item),
-        };
-        match block {
-            // The tier counts and logs its own failures.
-            Some(block) => drop(self.remote.put(&self.item, &block)),
-            None => Tier::Http.count_dropped(),
-        }
-    }
+/// Each upload holds a reference to it.
+pub struct Uploads {
+    memory: Arc<Memory>,
+    scheduler: Scheduler,
+    bytes_at_once: Semaphore,
+    waiting_on_disk: Arc<Semaphore>,
 }
 
 impl Uploads {
-    /// False if the budget is used up. Other machines wait for a leased block, so that passes the queue, and
-    /// may go on the reservation of its fetch.
+    pub fn new(memory: Arc<Memory>, scheduler: Scheduler) -> Arc<Self> {
+        Arc::new(Self {
+            memory,
+            scheduler,
+            bytes_at_once: Semaphore::new(MAX_BYTES_AT_ONCE),
+            waiting_on_disk: Arc::new(Semaphore::new(MAX_WAITING_ON_DISK)),
+        })
+    }
+
+    pub fn is_busy(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) > 1
+    }
+
+    /// False if the budget is used up. Other machines wait for a leased block, so that passes the queue, and may go on
+    /// the memory of its fetch.
     pub fn send(
-        &self,
-        fetcher: &Fetcher,
-        remote: &Arc<dyn Store>,
+        self: &Arc<Self>,
+        remote: &Arc<Http>,
         item: &Item,
         block: &Block,
-        leased: Option<(Lease, Option<Arc<Reservation>>)>,
+        lease: Option<Lease>,
+        fetch_memory: Option<Arc<Reservation>>,
     ) -> bool {
-        let (lease, shared) = leased.unzip();
-        let own = fetcher.tiers.memory.reserve(Purpose::Upload, block.footprint(), None);
-        let Some(_reservation) = own.map(Arc::new).or(shared.flatten()) else { return false };
-        let content = Content::InMemory { block: block.clone(), _reservation };
-        let upload = Upload { remote: remote.clone(), item: item.clone(), content };
-        match lease {
-            Some(lease) => fetcher.scheduler.run(Lane::Upload, move || drop((upload.send(), lease))),
-            None => self.queue(fetcher, upload),
-        }
+        let own_memory = self.memory.reserve(Purpose::Upload, block.footprint()).map(Arc::new);
+        let Some(memory) = own_memory.or(fetch_memory.filter(|_| lease.is_some())) else { return false };
+        let (uploads, remote, item, block) = (self.clone(), remote.clone(), item.clone(), block.clone());
+        runtime::handle().spawn(async move {
+            // The tier counts and logs its own failures.
+            let _ = match lease.is_some() {
+                true => remote.store(&item, &block).await,
+                false => uploads.put(&remote, &item, &block).await,
+            };
+            drop((lease, memory));
+        });
         true
     }
 
-    pub fn send_from(&self, fetcher: &Fetcher, disk: Arc<dyn Store>, remote: Arc<dyn Store>, item: &Item) {
-        self.queue(fetcher, Upload { remote, item: item.clone(), content: Content::On(disk) });
+    pub fn send_from_disk(self: &Arc<Self>, remote: &Arc<Http>, disk: &Arc<Disk>, item: Item) {
+        let Ok(waiting) = self.waiting_on_disk.clone().try_acquire_owned() else { return Tier::Http.count_dropped() };
+        let (uploads, remote, disk) = (self.clone(), remote.clone(), disk.clone());
+        runtime::handle().spawn(async move {
+            let _sending = uploads.bytes_at_once.acquire_many(weight(&item)).await;
+            drop(waiting);
+            // Boxed, so that those which wait stay small.
+            Box::pin(uploads.read_and_put(&remote, &disk, item)).await;
+        });
     }
 
-    fn queue(&self, fetcher: &Fetcher, upload: Upload) {
-        let mut queue = self.0.lock();
-        if matches!(upload.content, Content::On(_)) {
-            if queue.waiting_on_disk == MAX_WAITING_ON_DISK {
-                return Tier::Http.count_dropped();
-            }
-            queue.waiting_on_disk += 1;
+    async fn read_and_put(&self, remote: &Http, disk: &Arc<Disk>, item: Item) {
+        let stored = item.clone();
+        let read = move |disk: &Disk| disk.read_back(&stored);
+        match disk::call(disk, &self.scheduler, Priority::ReadAhead, Lane::Disk, read).await.flatten() {
+            Some(block) => drop(remote.store(&item, &block).await),
+            None => Tier::Http.count_dropped(),
         }
-        queue.waiting.push_back(upload);
-        let steps: Vec<_> = std::iter::from_fn(|| next_step(&self.0, &mut queue)).collect();
-        drop(queue);
-        steps.into_iter().for_each(|step| fetcher.scheduler.submit(step));
+    }
+
+    /// Sends the block once the link has room for it.
+    pub async fn put(&self, remote: &Http, item: &Item, block: &Block) -> Result<(), PutError> {
+        let _sending = self.bytes_at_once.acquire_many(weight(item)).await;
+        remote.store(item, block).await
     }
 }
 
-fn next_step(shared: &Arc<Mutex<Queue>>, queue: &mut Queue) -> Option<Step> {
-    let is_full = queue.bytes_being_sent >= MAX_BYTES_AT_ONCE;
-    let upload = queue.waiting.pop_front_if(|_| !is_full)?;
-    let (shared, weight) = (shared.clone(), upload.weight());
-    queue.bytes_being_sent += weight;
-    queue.waiting_on_disk -= usize::from(matches!(upload.content, Content::On(_)));
-    Some(Step::new(Lane::Upload, &Ticket::new(Priority::ReadAhead), move || {
-        upload.send();
-        let mut queue = shared.lock();
-        queue.bytes_being_sent -= weight;
-        next_step(&shared, &mut queue)
-    }))
+fn weight(item: &Item) -> u32 {
+    item.address.length().max(LEAST_WEIGHT) as u32
 }

@@ -10,14 +10,14 @@ use parking_lot::Mutex;
 use super::table::Table;
 use super::{Caller, Config, Context, Fs, HandleId, Kernel, Keys, NodeId, Notifier, Result, Stat};
 use crate::cache::Namespace;
-use crate::fetch::testing::{FakeStore, Pending, bytes_of, fetcher};
+use crate::fetch::testing::{Pending, TestDisk, bytes_of, fetcher};
 use crate::readahead::{ReadAhead, ReadAheadMode};
 use crate::source::{Errno, Source};
 
 pub const CALLER: Caller = Caller { uid: 0, gid: 0, tid: 1 };
 
 /// With no memory tier, no read-ahead, and a TTL of an hour.
-pub fn context(source: Arc<Source>, stores: &[&Arc<FakeStore>], immutable: bool) -> Context {
+pub fn context(source: Arc<Source>, disk: &TestDisk, immutable: bool) -> Context {
     let hour = Duration::from_secs(3600);
     let config = Config {
         mountpoint: "/mount".into(),
@@ -30,7 +30,7 @@ pub fn context(source: Arc<Source>, stores: &[&Arc<FakeStore>], immutable: bool)
         trust_listings: false,
         keys: Keys { namespace: Namespace::new(b"test"), is_explicit: false },
     };
-    let (fetcher, table) = (fetcher(0, stores), Arc::new(Table::open(Table::create().unwrap()).unwrap()));
+    let (fetcher, table) = (fetcher(0, Some(disk)), Arc::new(Table::open(Table::create().unwrap()).unwrap()));
     let kernel = Notifier::new(&fetcher.scheduler);
     Context {
         config,

@@ -18,8 +18,9 @@ use rustix::process::{getgid, getuid};
 
 use crate::descriptors;
 
-/// One block, so that a sequential reader asks for each block once.
-const READ_AHEAD_KIB: u32 = 1024;
+/// Twice the kernel's usual, which halves a sequential reader's requests. A page fault reads as much around itself, so
+/// any more would make a sampled mapping cost many times its bytes.
+const READ_AHEAD_KIB: u32 = 256;
 
 /// An option of mount(8) that the kernel acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

@@ -1,44 +1,57 @@
-//! What to fetch before it is asked for. It only submits to [`Fetcher`], and no read ever depends on it.
+//! The producers: what to fetch before it is asked for. They only queue wants with [`Fetcher`], and no read ever
+//! depends on them. Each spends a budget that the job's reads fill; `fetch/tuning.rs` has their numbers.
 //!
-//! A sequential reader gets a window ahead of it. All else is earned: what a job reads from beyond this machine buys
-//! up to 8 times as much, which is spent nearest first, into free room, and only as fast as the source has time for.
+//! | Producer | Knows |
+//! |---|---|
+//! | `hints/` | the order in which the job will read |
+//! | [`ReadAhead::replay`] | what the last job of this kind read |
+//! | `streams.rs` | the next bytes of a file |
+//! | `models.rs`, `sampling.rs` | that all of a large file will be read, in no order |
+//! | `guesses.rs` | that an epoch will read every file |
+//! | `prefetch/` | that it is all to be stored |
 
-mod credit;
 pub mod directories;
-mod earned;
 mod frontier;
+mod guesses;
+pub mod hints;
+mod large_files;
+mod models;
 pub mod prefetch;
 mod rate;
+mod requester;
+mod rotation;
+mod sampling;
 mod streams;
 #[cfg(test)]
 mod tests;
-mod throttle;
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use earned::Earned;
 pub use frontier::{Folder, Siblings};
+use guesses::Guesses;
+use hints::Hints;
+use large_files::LargeFiles;
+use prefetch::walk::Trees;
 pub use prefetch::{PrefetchHandle, Progress};
-use rate::Rate;
-use streams::Streams;
+use requester::Requester;
 
-use crate::cache::memory::Purpose;
 use crate::cache::store::Admission;
-use crate::fetch::scheduler::{Priority, Ticket};
-use crate::fetch::{Access, CachedFile, Feedback, FetchError, Fetcher, Goal, Served};
+use crate::clock::wall_ns;
+use crate::fetch::{CachedFile, Feedback, FetchError, Fetcher, Producer, Served};
 use crate::source::User;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ReadAheadMode {
-    /// Ahead of sequential readers, and up to 8 times what a job has read from a slow source
+    /// Ahead of sequential readers, models whole, and up to 8 times what a job has read from a slow source
     Auto,
-    /// The same, but never a file that nobody has read from
+    /// The same, but never a file that nobody has read from or hinted
     Sequential,
-    /// Only what is asked for
+    /// Only what is asked for or hinted
     Off,
 }
 
@@ -46,61 +59,77 @@ type Done = Box<dyn FnOnce(Result<Served, FetchError>) + Send>;
 
 pub struct ReadAhead {
     mode: ReadAheadMode,
-    fetcher: Arc<Fetcher>,
-    streams: Streams,
-    earned: Arc<Earned>,
-    rate: Arc<Rate>,
+    requester: Arc<Requester>,
+    pub hints: Arc<Hints>,
+    large_files: LargeFiles,
+    guesses: Arc<Guesses>,
 }
 
 impl ReadAhead {
     pub fn new(mode: ReadAheadMode, rate: Option<NonZeroU64>, fetcher: Arc<Fetcher>) -> Arc<Self> {
-        let (streams, rate) = (Streams::new(fetcher.tiers.memory.staging_capacity() as u64), Arc::new(Rate::new(rate)));
-        Arc::new(Self { mode, streams, earned: Earned::new(fetcher.clone(), rate.clone()), fetcher, rate })
+        let requester = Requester::new(fetcher, rate);
+        let hints = Hints::new(requester.clone());
+        Arc::new(Self {
+            mode,
+            large_files: LargeFiles::new(mode, requester.clone()),
+            guesses: Guesses::new(requester.clone(), hints.clone()),
+            hints,
+            requester,
+        })
     }
 
     pub fn mode(&self) -> ReadAheadMode {
         self.mode
     }
 
-    /// Lets read-ahead go on from a file to its neighbours.
+    /// Lets read-ahead guess a file's neighbours.
     pub fn attach(&self, siblings: Box<dyn Siblings>) {
         if self.mode == ReadAheadMode::Auto {
-            self.earned.attach(siblings);
+            self.guesses.attach(siblings);
         }
     }
 
+    /// Lets read-ahead find files by name: those that are hinted, and a model's other shards.
+    pub fn attach_trees(&self, trees: Box<dyn Trees>) {
+        self.requester.attach(trees);
+    }
+
     /// Reads for `user`, and starts what that read calls for. Never waits for the source or the network.
-    pub fn read(&self, file: Arc<CachedFile>, user: &User, offset: u64, length: u64, done: Done) {
+    pub fn read(self: &Arc<Self>, file: Arc<CachedFile>, user: &User, offset: u64, length: u64, done: Done) {
         let range = offset..offset.saturating_add(length).min(file.size);
-        let plan = self.streams.note_read(&file, &range, |index| self.fetcher.is_fetching(&file.address(index)));
-        let access = Access { admission: Admission::Policy { pass: plan.pass }, is_sequential: plan.is_sequential };
-        if self.mode == ReadAheadMode::Off {
-            return self.fetcher.read(&file, range, access, Box::new(|served, _| done(served)));
-        }
-        // Begun first: another thread could read one of these blocks whole meanwhile, and we would fetch it again.
-        let begin = |index| {
-            let memory = self.fetcher.tiers.memory.reserve(Purpose::Fill, file.address(index).length(), None)?;
-            let ticket = Ticket::new(Priority::ReadAhead);
-            self.fetcher.begin((&file, index), (Goal::Stream, access.admission), (ticket, memory), drop)
+        let is_large = file.blocks() > 1 && !range.is_empty();
+        self.hints.note_read(&file.path, &range);
+        // Before the read, which then joins the fetch of its whole block instead of fetching a part.
+        let admission = match is_large {
+            true => self.large_files.before_read(&file, &range),
+            false => Admission::Policy { pass: wall_ns() },
         };
-        let ahead: Vec<_> = plan.read_ahead.filter_map(begin).collect();
-        let (earned, user, read) = (self.earned.clone(), user.clone(), file.clone());
-        let then = move |served, feedback: Feedback| {
+
+        let (read_ahead, user, read) = (self.clone(), user.clone(), file.clone());
+        let then = move |served: Result<Served, FetchError>, feedback: Feedback| {
+            let first_bytes = served.as_ref().ok().and_then(|served| served.parts.first()).filter(|_| offset == 0);
+            let begins_model = is_large && first_bytes.is_some_and(|bytes| models::is_model_header(bytes));
             done(served);
-            if feedback.new_bytes > 0 {
-                earned.note_read(&user, &read, offset, access.is_sequential, feedback);
+            if is_large {
+                read_ahead.large_files.after_read(&read, &user, feedback, begins_model);
             }
+            read_ahead.guesses.note_read(&read, &user, feedback);
         };
-        self.fetcher.read(&file, range, access, Box::new(then));
-        ahead.into_iter().for_each(|step| self.fetcher.scheduler.submit(step));
+        self.requester.fetcher.read(&file, range, admission, Box::new(then));
+    }
+
+    /// Queues bytes that a start-up profile names, and returns at once.
+    pub fn replay(&self, file: Arc<CachedFile>, range: Range<u64>) {
+        let place = self.requester.place(Producer::Profile);
+        drop(self.requester.want_range(&file, range, place));
     }
 
     /// Drops what is queued, for a worker that is ending.
     pub fn stop(&self) {
-        self.earned.set_stopped(true);
+        self.requester.set_stopped(true);
     }
 
     pub fn resume(&self) {
-        self.earned.set_stopped(false);
+        self.requester.set_stopped(false);
     }
 }

@@ -2,62 +2,89 @@
 //!
 //! Nobody knows beforehand which tier will answer, so a block is paid for first, and refunded if another did.
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::clock::monotonic_ns;
+use governor::{DefaultDirectRateLimiter, Quota};
+use tokio::sync::{Mutex, Notify};
 
+/// The limiter counts in these many bytes, and in whole nanoseconds for each.
+const CELL: u64 = 256;
 /// How much of an idle time can be made up for.
-const BURST_NS: u64 = 100_000_000;
+const BURST: Duration = Duration::from_millis(100);
 
-pub struct Rate {
-    bytes_per_second: Option<NonZeroU64>,
-    /// The time up to which the bytes taken so far have used the rate.
-    paid_until: AtomicU64,
+pub struct Rate(Option<Limit>);
+
+struct Limit {
+    limiter: DefaultDirectRateLimiter,
+    burst: u64,
+    /// Payers go in turn, or each would wait for all the others' bytes.
+    payer: Mutex<()>,
+    refunded_cells: AtomicU64,
+    refund_came: Notify,
+}
+
+fn cells(count: u64) -> NonZeroU32 {
+    NonZeroU32::new(u32::try_from(count).unwrap_or(u32::MAX)).unwrap_or(NonZeroU32::MIN)
 }
 
 impl Rate {
     pub fn new(bytes_per_second: Option<NonZeroU64>) -> Self {
-        Self { bytes_per_second, paid_until: AtomicU64::new(0) }
+        Self(bytes_per_second.and_then(|rate| {
+            let period = Duration::from_nanos(CELL * 1_000_000_000 / rate);
+            let quota = Quota::with_period(period)?;
+            let burst = cells((BURST.as_nanos() / period.as_nanos()) as u64);
+            Some(Limit {
+                limiter: DefaultDirectRateLimiter::direct(quota.allow_burst(burst)),
+                burst: burst.get().into(),
+                payer: Mutex::default(),
+                refunded_cells: AtomicU64::new(0),
+                refund_came: Notify::new(),
+            })
+        }))
     }
 
-    fn cost(&self, bytes: u64) -> Option<u64> {
-        Some(bytes * 1_000_000_000 / self.bytes_per_second?)
-    }
-
-    /// Takes the bytes, or says how long to wait.
-    pub fn take(&self, bytes: u64) -> Result<(), Duration> {
-        self.take_at(bytes, monotonic_ns())
-    }
-
-    fn take_at(&self, bytes: u64, now: u64) -> Result<(), Duration> {
-        let Some(cost) = self.cost(bytes) else { return Ok(()) };
-        let pay = |until: u64| (until <= now).then(|| until.max(now.saturating_sub(BURST_NS)) + cost);
-        self.paid_until.fetch_update(Relaxed, Relaxed, pay).map(drop).map_err(|until| Duration::from_nanos(until - now))
+    pub async fn take(&self, bytes: u64) {
+        let Some(limit) = &self.0 else { return };
+        let _turn = limit.payer.lock().await;
+        let mut owed = bytes.div_ceil(CELL);
+        loop {
+            let refund_came = pin!(limit.refund_came.notified());
+            let refunded = limit.refunded_cells.update(Relaxed, Relaxed, |refunded| refunded.saturating_sub(owed));
+            owed -= refunded.min(owed);
+            if owed == 0 {
+                return;
+            }
+            let instalment = owed.min(limit.burst);
+            tokio::select! {
+                _ = limit.limiter.until_n_ready(cells(instalment)) => owed -= instalment,
+                () = refund_came => {}
+            }
+        }
     }
 
     pub fn refund(&self, bytes: u64) {
-        self.cost(bytes)
-            .into_iter()
-            .for_each(|cost| _ = self.paid_until.update(Relaxed, Relaxed, |until| until.saturating_sub(cost)));
+        if let Some(limit) = &self.0 {
+            limit.refunded_cells.fetch_add(bytes.div_ceil(CELL), Relaxed);
+            limit.refund_came.notify_waiters();
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
 
     #[test]
-    fn ten_seconds_allow_ten_seconds_of_bytes_and_refunds_are_free() {
-        let rate = Rate::new(NonZeroU64::new(1000));
-        let taken = |from: u64, each: fn(&Rate)| {
-            (from..from + 10_000)
-                .filter(|ms| rate.take_at(100, ms * 1_000_000).is_ok())
-                .inspect(|_| each(&rate))
-                .count()
-        };
-        assert_eq!(taken(50_000, |_| ()), 101);
-        assert_eq!(taken(70_000, |rate| rate.refund(100)), 10_000);
+    fn bytes_past_the_burst_wait_unless_others_were_refunded() {
+        let rate = Rate::new(NonZeroU64::new(1));
+        let takes = |bytes| rate.take(bytes).now_or_never().is_some();
+        assert_eq!([takes(CELL), takes(CELL)], [true, false]);
+        rate.refund(1 << 20);
+        assert_eq!([takes(1 << 20), takes(CELL)], [true, false]);
     }
 }

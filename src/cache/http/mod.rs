@@ -32,9 +32,8 @@ use self::client::Client;
 use self::codec::Codec;
 use self::held::HeldLeases;
 use self::privacy::Privacy;
-use super::Block;
 use super::breaker::Breaker;
-use super::store::{Item, Leasing, Lookup, PutError, PutErrorKind, Store};
+use super::store::Item;
 use super::token::TokenFile;
 use crate::source::Source;
 use crate::stats::Tier;
@@ -157,26 +156,4 @@ fn warn_of_private_files() {
              leave out --remote-plain to send them sealed, or give --remote-private"
         );
     });
-}
-
-/// For callers on threads of their own.
-impl Store for Http {
-    fn tier(&self) -> Tier {
-        Tier::Http
-    }
-
-    fn get(&self, item: &Item, leasing: Leasing) -> Lookup {
-        let Ok(runtime) = crate::runtime::handle() else { return Lookup::Miss(None) };
-        runtime.block_on(self.fetch(item, leasing != Leasing::No))
-    }
-
-    fn put(&self, item: &Item, block: &Block) -> Result<(), PutError> {
-        let runtime = crate::runtime::handle()
-            .map_err(|error| PutError { kind: PutErrorKind::Transient, message: error.to_string() })?;
-        runtime.block_on(self.store(item, block))
-    }
-
-    fn would_keep(&self, item: &Item) -> bool {
-        Self::would_keep(self, item)
-    }
 }

@@ -15,7 +15,7 @@ use super::freshness::CheckTime;
 use super::trust::Trust;
 use crate::cache::http::{Http, Wanted};
 use crate::cache::listing::checks::{self, Finding};
-use crate::cache::store::{Admission, Item, Lease, Lookup, Store};
+use crate::cache::store::{Admission, Item, Lease, Lookup};
 use crate::cache::{Address, Block};
 use crate::clock;
 use crate::fetch::scheduler::{Lane, Priority};
@@ -168,7 +168,8 @@ impl Checker {
         self.context
             .fetcher
             .tiers
-            .http_for(0)
+            .remote()
+            .map(Arc::as_ref)
             .filter(|remote| remote.knows_leases() && !directory.is_suspect && is_shared())
     }
 
@@ -185,10 +186,8 @@ impl Checker {
     fn share(self: &Arc<Self>, item: Item, lease: Lease, record: Vec<u8>) {
         let this = self.clone();
         self.writes.run(move || {
-            if let Some(remote) = this.context.fetcher.tiers.http_for(0) {
-                // The tier counts and logs its own failures.
-                let _ = remote.put(&item, &Block::from_source(&item.address, record));
-            }
+            // The tier counts and logs its own failures.
+            let _ = this.context.fetcher.put_on_remote(&item, &Block::from_source(&item.address, record));
             drop(lease);
         });
     }
@@ -198,7 +197,7 @@ fn ask_remote(remote: &Http, item: &Item, earliest: CheckTime) -> Lookup {
     let now = Instant::now();
     let begun_after = now.checked_sub(clock::since(earliest.0)).unwrap_or(now);
     let wanted = Wanted { patience: Some(LEASE_PATIENCE), begun_after: Some(begun_after) };
-    crate::runtime::handle().map_or(Lookup::Miss(None), |runtime| runtime.block_on(remote.fetch_with(item, wanted)))
+    crate::runtime::handle().block_on(remote.fetch_with(item, wanted))
 }
 
 fn encode_shared(directory: &Directory, names: &[&OsStr], found: &[Checked]) -> Vec<u8> {

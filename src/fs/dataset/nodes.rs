@@ -356,7 +356,7 @@ mod tests {
     #[test]
     fn inherited_lookup_count_at_its_limit_does_not_carry_into_the_flags() {
         let source = Arc::new(Source::open(Path::new("/dev")).unwrap());
-        let context = crate::fs::testing::context(source, &[], true);
+        let context = crate::fs::testing::context(source, &crate::fetch::testing::TestDisk::new(), true);
         let nodes = Nodes::new(context.source, context.config.keys, context.table);
         let attrs = Attrs { mode: libc::S_IFREG, inode: 3, links: 1, ..Attrs::default() };
         let entry = Entry { name: b"a", attrs, target: b"", may_have_xattrs: false };

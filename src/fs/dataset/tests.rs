@@ -4,23 +4,22 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use super::*;
-use crate::fetch::testing::{FakeStore, PATIENCE, wait_until};
+use crate::fetch::testing::{PATIENCE, TestDisk, wait_until};
 use crate::fs::testing::*;
 use crate::source::Description;
 use crate::source::testing::{Op, TestSource};
-use crate::stats::Tier;
 
 const MIB: usize = BLOCK_SIZE as usize;
 
 struct Rig {
     source: TestSource,
-    disk: Arc<FakeStore>,
+    disk: TestDisk,
     kernel: FakeKernel,
 }
 
 impl Rig {
     fn new(files: &[(&str, &[u8])]) -> Self {
-        let rig = Self { source: TestSource::new(), disk: FakeStore::new(Tier::Disk), kernel: FakeKernel::default() };
+        let rig = Self { source: TestSource::new(), disk: TestDisk::new(), kernel: FakeKernel::default() };
         files.iter().for_each(|(name, bytes)| rig.source.write(name, bytes));
         rig
     }
@@ -32,7 +31,7 @@ impl Rig {
     }
 
     fn context(&self) -> Context {
-        context(self.source.source(), &[&self.disk], true)
+        context(self.source.source(), &self.disk, true)
     }
 
     fn start(&self, context: Context) -> Arc<Dataset> {

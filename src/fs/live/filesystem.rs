@@ -74,6 +74,7 @@ impl Filesystem for Live {
     }
 
     fn try_open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
+        self.context.read_ahead.hints.note_open(|| self.path_of(node, None));
         self.open_if_fresh(caller, node, flags)
     }
 

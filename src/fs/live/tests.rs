@@ -8,12 +8,11 @@ use std::thread;
 use rustix::fs::{OFlags, RenameFlags};
 
 use super::*;
-use crate::fetch::testing::{FakeStore, wait_until};
+use crate::fetch::testing::{TestDisk, wait_until};
 use crate::fs::testing::*;
 use crate::fs::{Filesystem, HandleId, Keeper, Lock, LockRequest};
 use crate::source::testing::{Gate, Op, TestSource};
 use crate::source::{Description, LockKind};
-use crate::stats::Tier;
 
 const ROOT: NodeId = NodeId::ROOT;
 
@@ -32,6 +31,7 @@ impl Keeper for FakeKeeper {
 }
 
 struct Rig {
+    _disk: TestDisk,
     live: Arc<Live>,
     source: TestSource,
     kernel: FakeKernel,
@@ -43,10 +43,11 @@ impl Rig {
     fn new(names: &[&str]) -> Self {
         let source = TestSource::new();
         names.iter().for_each(|name| source.write(name, name));
-        let context = context(source.source(), &[&FakeStore::new(Tier::Disk)], false);
+        let disk = TestDisk::new();
+        let context = context(source.source(), &disk, false);
         let (kernel, keeper) = (FakeKernel::default(), Arc::default());
         context.kernel.attach(Box::new(kernel.clone()));
-        Self { live: start(context, &keeper), source, kernel, keeper }
+        Self { live: start(context, &keeper), source, kernel, keeper, _disk: disk }
     }
 
     /// As after a kill, the predecessor cleans up nothing. Its own threads stop at the lock that it keeps.

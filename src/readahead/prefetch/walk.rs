@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::cache::store::PutError;
 use crate::fetch::CachedFile;
 use crate::fetch::scheduler::{Lane, Priority, Scheduler};
-use crate::source::{Attrs, Errno, Kind, Result};
+use crate::source::{Attrs, Errno, Kind, Result, User};
 
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
@@ -42,6 +42,14 @@ pub trait Tree: Send + Sync {
         let in_mount: PathBuf = self.roots()[0].join(path).components().collect();
         format!("{}: {reason}", in_mount.display())
     }
+}
+
+/// Lends out a filesystem's trees, to work that outlives the request which began it.
+pub trait Trees: Send + Sync {
+    /// Does nothing once the filesystem has gone.
+    fn lend(&self, user: &User, work: &mut dyn FnMut(&dyn Tree));
+    /// Whether the filesystem hears of every open. One that does not hears nothing of files that the kernel has.
+    fn sees_opens(&self) -> bool;
 }
 
 /// What to say of a [`Found::Outside`].
@@ -94,10 +102,23 @@ impl From<Errno> for Stop {
     }
 }
 
+/// The directories that have been passed, so that a list of files costs one stat per file.
+#[derive(Default)]
+pub struct KnownDirectories(Mutex<HashMap<Arc<Path>, Located>>);
+
+impl KnownDirectories {
+    pub fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    fn get(&self, path: &Path) -> Option<Located> {
+        self.0.lock().get(path).cloned()
+    }
+}
+
 pub struct Walk<'a> {
     tree: &'a dyn Tree,
-    /// Every directory passed so far, so that a list of files costs one stat per file.
-    directories: Mutex<HashMap<Arc<Path>, Located>>,
+    directories: Arc<KnownDirectories>,
 }
 
 fn in_parallel<T: Sync, R: Send>(items: &[T], call: impl Fn(&T) -> R + Sync) -> Vec<R> {
@@ -106,11 +127,22 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], call: impl Fn(&T) -> R + Sync) -> 
 
 impl<'a> Walk<'a> {
     pub fn new(tree: &'a dyn Tree) -> Self {
-        Self { tree, directories: Mutex::default() }
+        Self::knowing(tree, Arc::default())
+    }
+
+    pub fn knowing(tree: &'a dyn Tree, directories: Arc<KnownDirectories>) -> Self {
+        Self { tree, directories }
     }
 
     pub fn directories(&self) -> Vec<Arc<Path>> {
-        self.directories.lock().keys().cloned().collect()
+        self.directories.0.lock().keys().cloned().collect()
+    }
+
+    /// The file that a path leads to, if that is one that can be cached as it is.
+    pub fn settled_file(&self, path: &Path) -> Option<(Located, Arc<CachedFile>)> {
+        let located = self.resolve(path).ok().filter(|located| located.attrs.kind() == Kind::RegularFile)?;
+        let file = self.tree.file(&located).ok()?;
+        self.tree.is_settled(&located.attrs, Duration::ZERO).then_some((located, file))
     }
 
     /// Calls `visit`, from several threads, until all is found or `goes_on` says no.
@@ -191,7 +223,7 @@ impl<'a> Walk<'a> {
                 _ if !at.attrs.is_dir() => return Err(Errno::NOTDIR.into()),
                 Component::ParentDir => {
                     let parent = at.path.parent().ok_or_else(|| Stop::Outside(without_dots(&source.join(&rest))))?;
-                    at = self.directories.lock().get(parent).cloned().ok_or(Errno::NOENT)?;
+                    at = self.directories.get(parent).ok_or(Errno::NOENT)?;
                 }
                 Component::Normal(name) => match self.step(&at, name)? {
                     (_, Some(_)) if links == MAX_LINKS => return Err(Errno::LOOP.into()),
@@ -205,20 +237,20 @@ impl<'a> Walk<'a> {
     }
 
     fn root(&self) -> Result<Located> {
-        let known = self.directories.lock().get(Path::new("")).cloned();
+        let known = self.directories.get(Path::new(""));
         let root = || Located { path: Path::new("").into(), attrs: Attrs::default(), is_reachable: true };
         known.map_or_else(|| self.enter(root()), Ok)
     }
 
     fn enter(&self, directory: Located) -> Result<Located> {
         let directory = Located { attrs: self.tree.stat_directory(&directory.path)?, ..directory };
-        self.directories.lock().insert(directory.path.clone(), directory.clone());
+        self.directories.0.lock().insert(directory.path.clone(), directory.clone());
         Ok(directory)
     }
 
     fn step(&self, parent: &Located, name: &OsStr) -> Result<(Located, Option<PathBuf>)> {
-        if let Some(known) = self.directories.lock().get(&*parent.path.join(name)) {
-            return Ok((known.clone(), None));
+        if let Some(known) = self.directories.get(&parent.path.join(name)) {
+            return Ok((known, None));
         }
         let (attrs, target) = self.tree.child(&parent.path, name)?;
         let child = parent.child(name, attrs);

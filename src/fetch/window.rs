@@ -1,0 +1,137 @@
+//! The window rule: how many fetches that no reader waits for may be at one backend. Pure: no clock.
+//!
+//! Fetches are judged in rounds, a window's worth at a time, against the lowest latency that the backend has shown for
+//! their size. The window doubles after a round in which it was full, someone waited and latency held. It halves after
+//! a round in which latency doubled: the backend is then short of bandwidth, and more would only take from readers.
+
+use std::time::Duration;
+
+use super::tuning::{FIRST_WINDOW, LATENCY_HOLDS, MAX_WINDOW, MIN_WINDOW};
+
+/// Up to 16 KiB, 64 KiB, 256 KiB and a block.
+const SIZE_CLASSES: usize = 4;
+/// The mean of fewer fetches may be low by chance.
+const FETCHES_FOR_A_BASELINE: u32 = 4;
+
+pub struct Window {
+    size: usize,
+    baselines: [Option<Duration>; SIZE_CLASSES],
+    round: Round,
+}
+
+#[derive(Default)]
+struct Round {
+    /// By size class.
+    fetches: [u32; SIZE_CLASSES],
+    took: [Duration; SIZE_CLASSES],
+    was_full: bool,
+    someone_waited: bool,
+}
+
+fn size_class(bytes: usize) -> usize {
+    [16 << 10, 64 << 10, 256 << 10].iter().filter(|limit| bytes > **limit).count()
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { size: FIRST_WINDOW, baselines: [None; SIZE_CLASSES], round: Round::default() }
+    }
+}
+
+impl Window {
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// What the smallest fetches take when the backend is not busy.
+    pub fn base_latency(&self) -> Option<Duration> {
+        self.baselines.iter().flatten().min().copied()
+    }
+
+    pub fn note_full(&mut self) {
+        self.round.was_full = true;
+    }
+
+    pub fn note_fetch(&mut self, bytes: usize, took: Duration, someone_waited: bool) {
+        let class = size_class(bytes);
+        self.round.fetches[class] += 1;
+        self.round.took[class] += took;
+        self.round.someone_waited |= someone_waited;
+        if self.round.fetches.iter().sum::<u32>() as usize >= self.size.max(FIRST_WINDOW) {
+            self.end_round();
+        }
+    }
+
+    fn end_round(&mut self) {
+        let round = std::mem::take(&mut self.round);
+        let slowdown = self.compare_with_baselines(&round);
+        if slowdown >= 2.0 && self.size == MIN_WINDOW {
+            // That is not our doing: the backend itself has become slower.
+            self.baselines = [None; SIZE_CLASSES];
+            self.compare_with_baselines(&round);
+        } else if slowdown >= 2.0 {
+            self.size = (self.size / 2).max(MIN_WINDOW);
+        } else if slowdown < LATENCY_HOLDS && round.was_full && round.someone_waited {
+            self.size = (self.size * 2).min(MAX_WINDOW);
+        }
+    }
+
+    /// How many times slower than the baselines the round was. Lowers those that it beat.
+    fn compare_with_baselines(&mut self, round: &Round) -> f64 {
+        let mut expected = Duration::ZERO;
+        for class in (0..SIZE_CLASSES).filter(|class| round.fetches[*class] > 0) {
+            let mean = round.took[class] / round.fetches[class];
+            let baseline = self.baselines[class].get_or_insert(mean);
+            if round.fetches[class] >= FETCHES_FOR_A_BASELINE {
+                *baseline = mean.min(*baseline);
+            }
+            expected += *baseline * round.fetches[class];
+        }
+        round.took.iter().sum::<Duration>().as_secs_f64() / expected.as_secs_f64().max(1e-9)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sizes after each of 20 rounds, at a backend whose latency in microseconds depends on its load.
+    fn sizes(window: &mut Window, someone_waits: bool, latency: impl Fn(u64) -> u64) -> Vec<usize> {
+        let round = |_| {
+            let size = window.size();
+            window.note_full();
+            for _ in 0..size.max(FIRST_WINDOW) {
+                window.note_fetch(10_000, Duration::from_micros(latency(size as u64)), someone_waits);
+            }
+            window.size()
+        };
+        (0..20).map(round).collect()
+    }
+
+    #[test]
+    fn backend_with_time_to_spare_gets_the_widest_window_if_someone_waits() {
+        assert_eq!(sizes(&mut Window::default(), true, |_| 10_000)[..5], [32, 64, 128, MAX_WINDOW, MAX_WINDOW]);
+        assert_eq!(sizes(&mut Window::default(), false, |_| 10_000), [FIRST_WINDOW; 20]);
+    }
+
+    #[test]
+    fn window_stays_near_the_load_at_which_latency_begins_to_rise() {
+        let sizes = sizes(&mut Window::default(), true, |load| 250 * load.max(40));
+        assert!(sizes[2..].iter().all(|size| (32..=64).contains(size)), "{sizes:?}");
+    }
+
+    #[test]
+    fn backend_that_is_short_of_bandwidth_gets_little() {
+        let sizes = sizes(&mut Window::default(), true, |load| 1000 * load);
+        assert!(sizes.iter().all(|size| *size <= 2 * FIRST_WINDOW), "{sizes:?}");
+    }
+
+    #[test]
+    fn backend_that_has_become_slower_is_backed_off_from_and_then_learned_anew() {
+        let mut window = Window::default();
+        sizes(&mut window, true, |_| 100);
+        let sizes = sizes(&mut window, true, |_| 10_000);
+        assert!(sizes.contains(&MIN_WINDOW) && sizes[19] == MAX_WINDOW, "{sizes:?}");
+        assert_eq!(window.base_latency(), Some(Duration::from_millis(10)));
+    }
+}

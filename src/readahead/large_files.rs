@@ -1,0 +1,208 @@
+//! Follows the reads of each file of several blocks, and has the producer that fits them fetch more of it.
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::sync::Arc;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::ReadAheadMode;
+use super::models::{self, ModelReads, Models};
+use super::requester::Requester;
+use super::sampling::Sampling;
+use super::streams::{Stream, Streams};
+use crate::cache::store::Admission;
+use crate::cache::{BLOCK_SIZE, Key};
+use crate::clock;
+use crate::fetch::budget::Budget;
+use crate::fetch::tuning::{BULK_READ, FEW_BLOCKS, FILE_STARTS, STREAM_DEPTH_ON_DISK};
+use crate::fetch::{CachedFile, Feedback, Producer, Reach};
+use crate::sharded::Sharded;
+use crate::source::User;
+
+const MAX_FILES_PER_SHARD: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+/// The streams that read in one such period share the staging memory.
+const PERIOD_NS: u64 = 250_000_000;
+
+pub struct LargeFiles {
+    mode: ReadAheadMode,
+    requester: Arc<Requester>,
+    files: Sharded<LruCache<Key, FileReads>>,
+    file_starts: Budget,
+    active_streams: Mutex<ActiveStreams>,
+    models: Arc<Models>,
+}
+
+struct FileReads {
+    /// Nothing is fetched from beyond the disk for a job whose own reads never go there.
+    reach: Reach,
+    pass: Pass,
+    sampling: Sampling,
+    model: ModelReads,
+}
+
+/// One way through the file, which the disk's eviction counts as one use.
+#[derive(Default)]
+struct Pass {
+    /// In wall-clock nanoseconds.
+    began: u64,
+    bytes_read: u64,
+    has_read_start: bool,
+    /// Whether its first blocks have been asked for.
+    has_started: bool,
+    streams: Streams,
+}
+
+/// How many streams have read ahead in this period and the one before.
+#[derive(Default)]
+struct ActiveStreams {
+    period: u64,
+    now: u64,
+    before: u64,
+}
+
+impl LargeFiles {
+    pub fn new(mode: ReadAheadMode, requester: Arc<Requester>) -> Self {
+        Self {
+            mode,
+            files: Sharded::new(|| LruCache::sparse(MAX_FILES_PER_SHARD)),
+            file_starts: Budget::new(FILE_STARTS),
+            active_streams: Mutex::default(),
+            models: Models::new(requester.clone(), mode == ReadAheadMode::Auto),
+            requester,
+        }
+    }
+
+    /// Queues the blocks ahead of a sequential reader. Returns what the read's bytes may displace on the disk.
+    pub fn before_read(&self, file: &Arc<CachedFile>, read: &Range<u64>) -> Admission {
+        let now = clock::wall_ns();
+        // Held until the blocks are queued, or the stream's next read would fetch a part of one for itself.
+        let mut files = self.files.lock(&file.key);
+        let reads = files.get_or_insert_mut(file.key, || FileReads::new(file));
+        reads.pass.note_read(file, read, now);
+        reads.model.note_read(file, read);
+        self.file_starts.note_read(read.end - read.start);
+
+        let Pass { began, has_started, streams, .. } = &mut reads.pass;
+        let stream = streams.note_read(read);
+        let mut blocks = 0..0;
+        let mut reach = reads.reach;
+        if !*has_started && is_start_of_whole_read(file, read) {
+            *has_started = true;
+            blocks = 0..self.pay_for_first_blocks(file);
+            stream.skip_to(blocks.end);
+            if !self.requester.fetcher.tiers.may_be_on_disk(file) {
+                reach = Reach::Source;
+            }
+        } else if stream.is_sequential() {
+            let depth = self.depth(stream, reach, file.size - read.end, now);
+            blocks = stream.advance(read, depth, file.blocks());
+        } else {
+            reads.sampling.note_read(read.end - read.start);
+        }
+
+        let admission = Admission::Policy { pass: *began };
+        // The reader gets a block from the disk sooner by itself than through the queue.
+        let has_no_use = |index: &u64| reach == Reach::Disk && file.blocks_of(read).contains(index);
+        for index in blocks.filter(|index| !has_no_use(index)) {
+            let place = self.requester.place(Producer::Stream);
+            drop(self.requester.want(file, file.address(index), place, admission, reach));
+        }
+        admission
+    }
+
+    /// `begins_model` says that the read's bytes were the start of a model.
+    pub fn after_read(&self, file: &Arc<CachedFile>, user: &User, feedback: Feedback, begins_model: bool) {
+        let went_past_disk = feedback.missed > 0 || feedback.ahead.is_some();
+        if !went_past_disk && !begins_model {
+            return;
+        }
+        let mut files = self.files.lock(&file.key);
+        let Some(reads) = files.get_mut(&file.key) else { return };
+        if begins_model {
+            reads.model.recognise();
+        }
+        if !went_past_disk {
+            return;
+        }
+        if reads.reach == Reach::Disk {
+            reads.reach = Reach::Source;
+            reads.pass.streams.ask_again();
+        }
+        if self.mode == ReadAheadMode::Off {
+            return;
+        }
+        if reads.model.is_model() {
+            self.models.note_read(file, user, &mut reads.model, Admission::Policy { pass: reads.pass.began });
+        } else if feedback.missed > 0 {
+            reads.sampling.note_miss(file, feedback.missed, &self.requester);
+        }
+    }
+
+    /// How many of a file's first blocks to ask for at once.
+    fn pay_for_first_blocks(&self, file: &CachedFile) -> u64 {
+        let is_short = file.size <= FEW_BLOCKS && self.mode != ReadAheadMode::Off;
+        // Several readers may be starting a file each.
+        let fit_memory = (self.requester.staging_room() / 8 / BLOCK_SIZE).max(1);
+        let blocks = if is_short { file.blocks().min(fit_memory) } else { 1 };
+        if self.file_starts.try_spend(file.size.min(blocks * BLOCK_SIZE)) { blocks } else { 0 }
+    }
+
+    /// How far ahead of its reader a stream may be.
+    fn depth(&self, stream: &mut Stream, reach: Reach, bytes_left: u64, now: u64) -> u64 {
+        if self.mode == ReadAheadMode::Off {
+            return 0;
+        }
+        let period = now / PERIOD_NS;
+        let share = match stream.depth {
+            // A stream that is nearly over needs no more than it has.
+            Some((share, of_period)) if of_period == period || bytes_left <= FEW_BLOCKS => share,
+            None if bytes_left <= FEW_BLOCKS => self.requester.staging_room() / 4,
+            _ => self.requester.staging_room() / self.active_streams.lock().add_one(period),
+        };
+        stream.depth = Some((share, period));
+        if reach == Reach::Disk { share.min(STREAM_DEPTH_ON_DISK) } else { share }
+    }
+}
+
+/// The kernel may send the first two reads of a file in either order.
+fn is_start_of_whole_read(file: &CachedFile, read: &Range<u64>) -> bool {
+    let is_bulk = read.start < BLOCK_SIZE / 2 && read.end - read.start >= BULK_READ;
+    let is_short = read.start == 0 && file.size <= FEW_BLOCKS;
+    (is_bulk || is_short) && !models::has_model_name(&file.path)
+}
+
+impl FileReads {
+    fn new(file: &CachedFile) -> Self {
+        Self {
+            reach: Reach::Disk,
+            pass: Pass::default(),
+            sampling: Sampling::new(file),
+            model: ModelReads::new(file),
+        }
+    }
+}
+
+impl Pass {
+    fn note_read(&mut self, file: &CachedFile, read: &Range<u64>, now: u64) {
+        let starts_over = read.start == 0 && self.has_read_start;
+        if self.began == 0 || self.bytes_read >= file.size || starts_over {
+            *self = Self { began: now, ..Self::default() };
+        }
+        self.bytes_read += read.end - read.start;
+        self.has_read_start |= read.start == 0;
+    }
+}
+
+impl ActiveStreams {
+    /// Returns how many there seem to be.
+    fn add_one(&mut self, period: u64) -> u64 {
+        if period != self.period {
+            let before = if period == self.period + 1 { self.now } else { 0 };
+            *self = Self { period, now: 0, before };
+        }
+        self.now += 1;
+        self.now.max(self.before)
+    }
+}
