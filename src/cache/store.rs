@@ -34,6 +34,8 @@ pub trait Store: Send + Sync {
 #[derive(Clone)]
 pub struct Item {
     pub address: Address,
+    /// The mounted directory that it belongs to, for `cache info`.
+    pub source: Option<Arc<Path>>,
     /// For the trace and the log only.
     pub path: Arc<Path>,
     /// Whether the mode bits let others read it.

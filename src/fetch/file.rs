@@ -12,6 +12,8 @@ use crate::source::Errno;
 pub struct CachedFile {
     pub key: Key,
     pub size: u64,
+    /// The mounted directory, and the file's path in it.
+    pub source: Option<Arc<Path>>,
     pub path: Arc<Path>,
     /// Whether the mode bits let others read it.
     pub is_public: bool,
@@ -35,7 +37,7 @@ impl CachedFile {
     }
 
     pub fn item(&self, address: Address, admission: Admission) -> Item {
-        Item { address, path: self.path.clone(), is_public: self.is_public, admission }
+        Item { address, source: self.source.clone(), path: self.path.clone(), is_public: self.is_public, admission }
     }
 
     pub(super) fn read(&self, offset: u64, length: usize, check: Check) -> Result<SourceBytes, FetchError> {

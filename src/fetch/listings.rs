@@ -38,7 +38,7 @@ pub struct Found {
 
 impl StoredListing<'_> {
     fn item(&self, address: Address) -> Item {
-        Item { address, path: self.path.clone(), is_public: self.is_public, admission: Admission::ALWAYS }
+        Item { address, source: None, path: self.path.clone(), is_public: self.is_public, admission: Admission::ALWAYS }
     }
 
     fn record_item(&self, key: Key) -> Item {
@@ -87,7 +87,8 @@ impl StoredListing<'_> {
         let (length, hash) = found.head.content?;
         let mut bytes = Head::decode(found.record.data())?.1.to_vec();
         let (key, path) = (self.namespace.content(&hash), self.path.clone());
-        let file = Arc::new(CachedFile { key, size: length, path, is_public: self.is_public, origin: None });
+        let file =
+            Arc::new(CachedFile { key, size: length, source: None, path, is_public: self.is_public, origin: None });
         while (bytes.len() as u64) < length {
             let offset = bytes.len() as u64;
             for part in self.fetcher.read_and_wait(&file, offset..offset + BYTES_AT_ONCE)?.parts {

@@ -111,6 +111,7 @@ impl FakeSource {
         Arc::new(CachedFile {
             key,
             size,
+            source: None,
             path: path.as_ref().into(),
             is_public: true,
             origin: Some(Box::new(self.clone())),

@@ -68,6 +68,7 @@ impl Context {
         Arc::new(CachedFile {
             key,
             size: attrs.size,
+            source: Some(self.source.shared_path()),
             path,
             is_public: is_reachable && attrs.others_may_read(),
             origin: Some(Box::new(origin)),

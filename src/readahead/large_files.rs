@@ -175,12 +175,7 @@ fn is_start_of_whole_read(file: &CachedFile, read: &Range<u64>) -> bool {
 
 impl FileReads {
     fn new(file: &CachedFile) -> Self {
-        Self {
-            reach: Reach::Disk,
-            pass: Pass::default(),
-            sampling: Sampling::new(file),
-            model: ModelReads::new(file),
-        }
+        Self { reach: Reach::Disk, pass: Pass::default(), sampling: Sampling::new(file), model: ModelReads::new(file) }
     }
 }
 

@@ -81,6 +81,10 @@ impl Source {
         &self.root.path
     }
 
+    pub fn shared_path(&self) -> Arc<Path> {
+        self.root.path.clone()
+    }
+
     /// For messages, in which the root's own path would be empty.
     pub fn full_path(&self, path: &Path) -> PathBuf {
         self.path().iter().chain(path).collect()

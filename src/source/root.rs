@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -47,7 +48,7 @@ pub(super) fn is_disconnection(errno: Errno) -> bool {
 pub(super) struct Root {
     /// Its number never changes: a new root is duplicated over it.
     descriptor: OwnedFd,
-    pub path: PathBuf,
+    pub path: Arc<Path>,
     /// Where the root's filesystem is mounted.
     mountpoint: Option<PathBuf>,
     pub resolver: Resolver,
@@ -79,7 +80,7 @@ impl Root {
         Ok(Self {
             mountpoint: mount.map(|mount| mount.mountpoint.clone()).or_else(|| former_mountpoint(&descriptor, &path)),
             descriptor,
-            path,
+            path: path.into(),
             resolver: Resolver::detect(),
             filesystems,
             reconnections: AtomicU64::new(0),

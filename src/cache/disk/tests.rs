@@ -27,7 +27,7 @@ fn key(number: u32) -> Key {
 
 fn item(number: u32, size: u64, index: u64, admission: Admission) -> Item {
     let address = Address::in_file(key(number), size, index);
-    Item { address, path: Path::new("file").into(), is_public: true, admission }
+    Item { address, source: None, path: Path::new("file").into(), is_public: true, admission }
 }
 
 fn store(disk: &Disk, item: &Item) -> bool {

@@ -22,7 +22,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 fn item(key: u8) -> Item {
     let address = Address::record(Key([key; 16]));
-    Item { address, path: Path::new("file").into(), is_public: true, admission: Admission::ALWAYS }
+    Item { address, source: None, path: Path::new("file").into(), is_public: true, admission: Admission::ALWAYS }
 }
 
 fn entry_of(item: &Item) -> Vec<u8> {

@@ -177,6 +177,7 @@ impl Checker {
         let key = self.context.config.keys.namespace.checks(directory.listing_key(&self.context), names);
         Item {
             address: Address::record(key),
+            source: None,
             path: directory.path.clone(),
             is_public: directory.is_public(),
             admission: Admission::ALWAYS,
