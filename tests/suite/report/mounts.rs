@@ -5,8 +5,10 @@ use std::sync::Barrier;
 use std::time::Duration;
 use std::{fs, thread};
 
+use rand::prelude::*;
+
 use super::{number, report, save};
-use crate::support::{Answer, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, Serve, SlowOptions, settle};
+use crate::support::{Answer, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, Serve, SlowOptions, settle, wait_until};
 
 /// Long enough to stand out from the delays of a busy machine.
 const DELAY: Duration = Duration::from_millis(40);
@@ -146,10 +148,33 @@ fn assert_predictions_come_true(sandbox: &Sandbox, dataset: &Dataset, size: usiz
     let predicted = found["predicted_hit_rates"].as_array().unwrap().iter().find(|point| point["cache_size"] == size);
 
     for eviction in ["epoch", "lru"] {
-        let flags = ["--immutable", "--memory-size", "0", "--disk-size", &size_text, "--eviction", eviction];
+        let flags = [
+            "--immutable",
+            "--memory-size",
+            "0",
+            "--disk-size",
+            &size_text,
+            "--eviction",
+            eviction,
+            "--read-ahead=off",
+        ];
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, &sandbox.directory(eviction), &flags);
         for epoch in 0..EPOCHS {
-            dataset.read_epoch(&mount.path, epoch);
+            let mut order = Vec::from_iter(&dataset.files);
+            order.shuffle(&mut StdRng::seed_from_u64(epoch));
+            for files in order.chunks(order.len() / 12) {
+                for (name, content) in files {
+                    assert!(mount.read(name) == *content);
+                }
+                // On a busy machine, blocks that wait for the disk would make the cache larger than it is.
+                if eviction == "lru" {
+                    wait_until("the disk has caught up", || {
+                        let stats = mount.stats();
+                        stats.tier("disk", "dropped") > 0
+                            || stats.tier("disk", "bytes_written") >= stats.tier("source", "bytes_read")
+                    });
+                }
+            }
             dataset.drop_pages(&mount.path);
         }
         let real = 1.0 - mount.stats().tier("source", "bytes_read") as f64 / (EPOCHS * dataset.bytes()) as f64;
