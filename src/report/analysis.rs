@@ -1,5 +1,6 @@
 //! One pass over a trace's events, gathering all that a report needs in bounded memory.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
@@ -62,6 +63,7 @@ struct Analysis {
     read_ahead: HashMap<String, read_ahead::Totals>,
     bytes_without_room: u64,
     pytorch_waited: bool,
+    directories: Vec<String>,
     was_resumed: bool,
     ended_early: Option<String>,
     settings: Option<Flags>,
@@ -128,6 +130,7 @@ impl Analysis {
         }
         match &*event.name {
             "warmfs_settings" if self.settings.is_none() => {
+                self.directories = event.directories().unwrap_or_default();
                 // A server's settings name no source, and none of the flags that advice is about.
                 self.settings = self.own_args(event).filter(|flags: &Flags| !flags.source.is_empty());
             }
@@ -203,7 +206,11 @@ impl Analysis {
         let size = args.size.unwrap_or(0);
         let bytes_read = if is_read { size } else { 0 };
         if !path.is_empty() {
-            self.files.add(&path, microseconds, bytes_read);
+            let name: Cow<[u8]> = match self.directories.get(args.directory()) {
+                Some(directory) if self.directories.len() > 1 => [directory.as_bytes(), &path].join(&b'/').into(),
+                _ => Cow::Borrowed(&path),
+            };
+            self.files.add(&name, microseconds, bytes_read);
         }
         if let Some(pid) = args.pid {
             self.callers.add(&pid.to_be_bytes(), microseconds, bytes_read);
@@ -213,7 +220,7 @@ impl Analysis {
             self.failed_requests += u64::from(![libc::ENOENT, libc::ENODATA, libc::ENOSYS].contains(&errno));
             return None;
         }
-        let file = (event.process(), &path);
+        let file = (event.process(), args.directory(), &path);
         if name == Op::Open.name() {
             self.passes.open(file, start_ns, size);
         } else if is_read {
@@ -241,7 +248,7 @@ impl Analysis {
         let Some(size) = args.size else { return };
         self.timeline.add(tier, start_ns, end_ns, size);
         if let Some(offset) = args.offset {
-            self.passes.fetch((event.process(), &args.path_bytes()), offset, size);
+            self.passes.fetch((event.process(), args.directory(), &args.path_bytes()), offset, size);
         }
     }
 

@@ -50,6 +50,8 @@ pub struct SpanArgs<'a> {
     pub path: Cow<'a, str>,
     path_hex: Option<&'a str>,
     #[serde(deserialize_with = "whole")]
+    directory: Option<u16>,
+    #[serde(deserialize_with = "whole")]
     pub pid: Option<u32>,
     #[serde(deserialize_with = "whole")]
     pub tid: Option<u32>,
@@ -70,6 +72,23 @@ impl<'a> Event<'a> {
         serde_json::from_str(self.args.map_or("{}", RawValue::get)).ok()
     }
 
+    /// The directories of a run, if this is its settings.
+    pub fn directories(&self) -> Option<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Settings {
+            directories: Vec<Directory>,
+        }
+        #[derive(Deserialize)]
+        struct Directory {
+            source: String,
+        }
+        if self.name != "warmfs_settings" {
+            return None;
+        }
+        let settings: Settings = self.args()?;
+        Some(settings.directories.into_iter().map(|directory| directory.source).collect())
+    }
+
     pub fn is_metadata(&self) -> bool {
         self.phase == "M"
     }
@@ -84,6 +103,11 @@ impl<'a> Event<'a> {
 }
 
 impl SpanArgs<'_> {
+    /// Which of [`Event::directories`] the path is relative to.
+    pub fn directory(&self) -> usize {
+        self.directory.unwrap_or(0).into()
+    }
+
     /// The path's own bytes; empty if the span has none.
     pub fn path_bytes(&self) -> Cow<'_, [u8]> {
         self.path_hex.and_then(|digits| hex::decode(digits).ok()).map_or(self.path.as_bytes().into(), Cow::Owned)

@@ -11,10 +11,20 @@ use crate::stats::Op;
 
 /// The distinct files, relative to the source, that were opened or read without error, in order of first use.
 pub fn files_read(trace: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    files_read_in(trace, Path::new(""))
+}
+
+/// As [`files_read`]. If `source` is one of the directories of the traced run, the others' files are left out.
+pub fn files_read_in(trace: &Path, source: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let mut wanted = None;
     let mut first_uses: HashMap<Vec<u8>, (i64, usize)> = HashMap::new();
     let envelope = reader::read(trace, |event| {
+        if let Some(directories) = event.directories() {
+            wanted = directories.iter().position(|directory| *directory == source.to_string_lossy());
+        }
         if (event.name == Op::Open.name() || event.name == Op::Read.name())
             && let Some(args) = event.args::<SpanArgs>().filter(|args| args.errno.is_none() && !args.path.is_empty())
+            && wanted.is_none_or(|wanted| wanted == args.directory())
         {
             let this_use = (event.ts.map_or(0, |start| start.nanoseconds), first_uses.len());
             let first_use = first_uses.entry(args.path_bytes().into_owned()).or_insert(this_use);
@@ -48,5 +58,20 @@ mod tests {
         let files = super::files_read(trace.path()).unwrap();
         let names: Vec<&[u8]> = files.iter().map(|file| file.as_os_str().as_bytes()).collect();
         assert_eq!(names, [&b"a"[..], b"b\n", b"\xff"]);
+    }
+
+    #[test]
+    fn each_directory_of_a_run_has_its_own_files() {
+        let trace = tempfile::NamedTempFile::new().unwrap();
+        let events = r#"[
+            {"name":"warmfs_settings","ph":"M","args":{"directories":[{"source":"/images"},{"source":"/masks"}]}},
+            {"name":"fs:read","ph":"X","ts":1,"dur":2,"args":{"path":"1.png","size":9,"directory":0}},
+            {"name":"fs:read","ph":"X","ts":5,"dur":1,"args":{"path":"1.png","size":9,"directory":1}},
+            {"name":"fs:read","ph":"X","ts":7,"dur":1,"args":{"path":"2.png","size":9,"directory":1}}]"#;
+        std::fs::write(&trace, events).unwrap();
+        let count = |source: &str| super::files_read_in(trace.path(), source.as_ref()).unwrap().len();
+        assert_eq!(["/images", "/masks", "/elsewhere"].map(count), [1, 2, 2]);
+        let report = crate::report::analyse(trace.path(), &[]).unwrap();
+        assert_eq!((report.working_set.files, &*report.slowest_files[0].path), (3, "/images/1.png"));
     }
 }

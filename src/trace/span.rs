@@ -13,6 +13,8 @@ use crate::stats::{self, Op, Tier};
 pub struct Args {
     /// Relative to the source.
     pub path: Option<Arc<Path>>,
+    /// Which of a run's directories that is: an index into `directories` of `warmfs_settings`.
+    pub directory: Option<u16>,
     /// The process that made the request, and its thread.
     pub pid: Option<u32>,
     pub tid: Option<u32>,

@@ -244,6 +244,7 @@ impl Writer {
             self.arg("\"path\":", Some(path.to_string_lossy()));
             self.arg("\"path_hex\":", path.to_str().is_none().then(|| hex::encode(path.as_os_str().as_bytes())));
         }
+        self.arg("\"directory\":", args.directory);
         self.arg("\"pid\":", args.pid);
         self.arg("\"tid\":", args.tid);
         self.arg("\"errno\":", args.errno);
