@@ -34,7 +34,9 @@ impl Args {
             }
             return Ok(ExitCode::SUCCESS);
         }
-        let (mut dropped, mut unpinned, mut failed) = (0, 0, 0);
+        let mut dropped = 0;
+        let mut unpinned = 0;
+        let mut failed = 0;
         for target in targets {
             let mut daemon = target.connect()?;
             let connection = &mut daemon.connection;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 
 use crate::control::Connection;
+use crate::daemon::wait_for_exit;
 use crate::fuse::mounts::{self, Mount, WhenBusy};
-use crate::service::wait_for_exit;
 
 /// Longer than the daemon takes to flush.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -53,8 +53,8 @@ pub struct Handler {
 
 impl Handler {
     pub(super) fn serve(&self, stream: &UnixStream, peer: Peer) {
-        if let Some(reply) = self.answer(stream, peer).unwrap_or_else(|error| Some(Reply::Failed(format!("{error:#}"))))
-        {
+        let answer = self.answer(stream, peer);
+        if let Some(reply) = answer.unwrap_or_else(|error| Some(Reply::Failed(format!("{error:#}")))) {
             // A client that has gone needs no answer.
             let _ = send(stream, &reply);
         }
@@ -87,8 +87,8 @@ impl Handler {
                 ensure!(is_plain, "{} does not exist", path.display());
                 self.fs.refresh(Path::new(&path)).map(|()| Reply::Refreshed)?
             }
-            Request::Prefetch { jobs } => self.prefetch(&mut lines, peer, (jobs, false))?,
-            Request::Pin { jobs } => self.prefetch(&mut lines, peer, (jobs, true))?,
+            Request::Prefetch { jobs } => self.prefetch(&mut lines, peer, jobs, false)?,
+            Request::Pin { jobs } => self.prefetch(&mut lines, peer, jobs, true)?,
             Request::Status { path } => self.status(stream, peer, Path::new(&path))?,
             Request::Evict => self.evict(&mut lines, peer)?,
             Request::UnpinAll => {
@@ -144,18 +144,22 @@ impl Handler {
         Ok(Box::new(Permitted { tree: self.fs.tree(user.clone()), source: &self.fs.context().source, user }))
     }
 
-    fn prefetch(&self, lines: &mut Lines, peer: Peer, (jobs, pins): (usize, bool)) -> anyhow::Result<Reply> {
-        let (stream, prefetch) = (*lines.get_ref(), &PrefetchHandle::default());
-        let (tree, progress) = (self.tree_for(stream, peer)?, || prefetch.progress.lock().clone());
+    fn prefetch(&self, lines: &mut Lines, peer: Peer, jobs: usize, pins: bool) -> anyhow::Result<Reply> {
+        let stream = *lines.get_ref();
+        let prefetch = &PrefetchHandle::default();
+        let tree = self.tree_for(stream, peer)?;
+        let progress = || prefetch.progress.lock().clone();
         stream.set_read_timeout((!peer.is_owner()).then_some(PATIENCE_WITH_OTHERS_LISTS))?;
-        let (paths, read_ahead) = (paths(lines, &prefetch.is_cancelled), &self.fs.context().read_ahead);
+        let paths = paths(lines, &prefetch.is_cancelled);
+        let read_ahead = &self.fs.context().read_ahead;
         let work = || read_ahead.prefetch(&*tree, paths, (jobs.clamp(1, MAX_JOBS), pins), prefetch);
         with_progress(stream, &prefetch.is_cancelled, || Reply::Prefetching(progress()), work)?;
         Ok(Reply::Prefetched(progress()))
     }
 
     fn status(&self, stream: &UnixStream, peer: Peer, path: &Path) -> anyhow::Result<Reply> {
-        let (tree, survey) = (self.tree_for(stream, peer)?, Survey::default());
+        let tree = self.tree_for(stream, peer)?;
+        let survey = Survey::default();
         let work = || survey.status(&*self.fs, &*tree, path);
         for (name, tally) in
             with_progress(stream, &survey.is_cancelled, || Reply::Surveying(survey.findings().total), work)?
@@ -166,7 +170,8 @@ impl Handler {
     }
 
     fn evict(&self, lines: &mut Lines, peer: Peer) -> anyhow::Result<Reply> {
-        let (stream, survey) = (*lines.get_ref(), Survey::default());
+        let stream = *lines.get_ref();
+        let survey = Survey::default();
         let tree = self.tree_for(stream, peer)?;
         let work = || survey.evict(&*self.fs, &*tree, paths(lines, &survey.is_cancelled));
         with_progress(stream, &survey.is_cancelled, || Reply::Surveying(survey.findings().total), work)?;

@@ -86,7 +86,8 @@ impl Survey {
         let row_of = |directory: &Path| directory.strip_prefix(top).ok()?.iter().next().map(OsStr::to_owned);
         let walk = Walk::new(tree);
         self.for_each_batch(&walk, tree, std::iter::once(top.to_owned()), &|files| {
-            let (tallies, mut rows) = (self.count(fs, files)?, rows.lock());
+            let tallies = self.count(fs, files)?;
+            let mut rows = rows.lock();
             for (file, tally) in files.iter().zip(tallies) {
                 if let Some(name) = file.named.parent().and_then(row_of) {
                     let (row, counted) = rows.entry(name).or_default();
@@ -96,14 +97,17 @@ impl Survey {
             Ok(())
         })?;
         let mut rows = rows.into_inner();
-        walk.directories().iter().filter_map(|path| row_of(path)).for_each(|name| _ = rows.entry(name).or_default());
+        for name in walk.directories().iter().filter_map(|path| row_of(path)) {
+            rows.entry(name).or_default();
+        }
         self.findings.lock().messages.extend(self.link_out.lock().take());
         Ok(rows.into_iter().map(|(name, (row, _))| (name, row)).collect())
     }
 
     /// The findings tell what was there before.
     pub fn evict(&self, fs: &Fs, tree: &dyn Tree, paths: impl Iterator<Item = PathBuf>) -> anyhow::Result<()> {
-        let (context, in_kernel) = (fs.context(), Mutex::new(Vec::new()));
+        let context = fs.context();
+        let in_kernel = Mutex::new(Vec::new());
         context.fetcher.drain(Instant::now() + WRITE_PATIENCE);
         self.for_each_batch(&Walk::new(tree), tree, paths, &|files| {
             self.count(fs, files)?;
@@ -111,16 +115,20 @@ impl Survey {
             context.fetcher.tiers.evict(files.iter().filter_map(File::entry).collect())
         })?;
         // Not on the walk's threads: it waits for reads, which may need them.
-        in_kernel.into_inner().into_iter().for_each(|node| context.kernel.drop_pages(node));
+        for node in in_kernel.into_inner() {
+            context.kernel.drop_pages(node);
+        }
         Ok(())
     }
 
     fn count(&self, fs: &Fs, files: &[File]) -> anyhow::Result<Vec<Tally>> {
         let tiers = &fs.context().fetcher.tiers;
         let mut cached = tiers.cached_bytes(files.iter().filter_map(File::entry).collect())?.into_iter();
-        let (mut findings, mut counted) = (self.findings.lock(), self.counted.lock());
+        let mut findings = self.findings.lock();
+        let mut counted = self.counted.lock();
         let tally = |file: &File| {
-            let (bytes, cached_bytes) = (file.located.attrs.size, file.key.and_then(|_| cached.next()).unwrap_or(0));
+            let bytes = file.located.attrs.size;
+            let cached_bytes = file.key.and_then(|_| cached.next()).unwrap_or(0);
             let pinned_bytes = if file.key.is_some_and(|key| tiers.is_pinned(key)) { bytes } else { 0 };
             let tally =
                 Tally { files: 1, bytes, cached_files: (cached_bytes == bytes).into(), cached_bytes, pinned_bytes };
@@ -138,7 +146,8 @@ impl Survey {
         paths: impl Iterator<Item = PathBuf>,
         each: &(dyn Fn(&[File]) -> anyhow::Result<()> + Sync),
     ) -> anyhow::Result<()> {
-        let (pending, failure) = (Mutex::new(Vec::new()), Mutex::new(None));
+        let pending = Mutex::new(Vec::new());
+        let failure = Mutex::new(None);
         let visit = |found: Found| match found {
             Found::File { file, named } => {
                 let key = tree.file(&file).ok().map(|file| file.key);

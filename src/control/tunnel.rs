@@ -70,9 +70,12 @@ impl Tunnels {
     }
 
     fn open(self: &Arc<Self>, accept: impl FnOnce(UnixStream) -> bool) -> Option<u64> {
-        let ((ours, theirs), id) = (UnixStream::pair().ok()?, rand::random());
+        let (ours, theirs) = UnixStream::pair().ok()?;
+        let id = rand::random();
         ours.set_nonblocking(true).ok()?;
-        accept(theirs).then_some(())?;
+        if !accept(theirs) {
+            return None;
+        }
         let mut open = self.open.lock();
         if open.is_empty() {
             let tunnels = self.clone();
@@ -145,7 +148,8 @@ impl Entrance {
 
     /// Returns when either side has closed.
     fn pump(&self, id: u64, mut stream: &UnixStream) -> Option<()> {
-        let (mut outgoing, mut pause) = (Vec::new(), Duration::ZERO);
+        let mut outgoing = Vec::new();
+        let mut pause = Duration::ZERO;
         loop {
             if outgoing.is_empty() {
                 outgoing = read_ready(stream)?;

@@ -9,7 +9,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, test_kill_process, waitpid};
 use serde::{Deserialize, Serialize};
 
 use super::exec::{Launch, Role};
@@ -92,9 +92,9 @@ impl Child {
     pub fn look_for_stuck_exit(&mut self) {
         const EXITING: u32 = 0x4;
         let stat = crate::source::process(self.pid.as_raw_pid() as u32).and_then(|process| process.stat().ok());
-        if let Some(stat) = stat.filter(|stat| self.status.is_none() && stat.flags & EXITING != 0)
-            && self.exiting_since.get_or_insert_with(Instant::now).elapsed() >= EXIT_PATIENCE
-        {
+        let Some(stat) = stat else { return };
+        let is_exiting = self.status.is_none() && stat.flags & EXITING != 0;
+        if is_exiting && self.exiting_since.get_or_insert_with(Instant::now).elapsed() >= EXIT_PATIENCE {
             self.status = Some(ExitStatus::from_raw(stat.exit_code.unwrap_or(libc::SIGKILL)));
         }
     }
@@ -107,6 +107,24 @@ impl Child {
     pub fn cause_of_death(&self) -> String {
         self.last_words.clone().unwrap_or_else(|| self.status.map(describe).unwrap_or_default())
     }
+}
+
+/// False if the process still runs after `patience`. It looks in /proc, since Linux 4.18 has no pidfd.
+pub fn wait_for_exit(pid: Pid, patience: Duration) -> bool {
+    let began = Instant::now();
+    let process = crate::source::process(pid.as_raw_pid() as u32);
+    let runs = || match &process {
+        Some(process) => process.stat().is_ok_and(|stat| stat.state != 'Z' || stat.num_threads > 1),
+        // A child of ours would stay a zombie.
+        None => !matches!(waitpid(Some(pid), WaitOptions::NOHANG), Ok(Some(_))) && test_kill_process(pid).is_ok(),
+    };
+    while runs() {
+        if began.elapsed() > patience {
+            return false;
+        }
+        std::thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+    }
+    true
 }
 
 pub fn describe(status: ExitStatus) -> String {

@@ -23,6 +23,7 @@ mod worker;
 
 use std::process::ExitCode;
 
+pub use child::wait_for_exit;
 pub use exec::own_binary;
 use exec::{Role, inherited};
 pub use mount::mount;

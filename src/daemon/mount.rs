@@ -24,12 +24,13 @@ pub fn mount(plan: Plan, foreground: bool, parse: Parse) -> anyhow::Result<ExitC
         return remount(settings);
     }
     let given = device::number_in(&settings.mountpoint).map(device::adopt).transpose()?;
-    let waiting_parent =
-        match (!foreground).then(|| detach::fork(given.as_ref().map(AsRawFd::as_raw_fd))).transpose()? {
-            Some(Side::Parent(outcome)) => return Ok(outcome),
-            Some(Side::Daemon(parent)) => Some(parent),
-            None => None,
-        };
+    let mut waiting_parent = None;
+    if !foreground {
+        match detach::fork(given.as_ref().map(AsRawFd::as_raw_fd))? {
+            Side::Parent(outcome) => return Ok(outcome),
+            Side::Daemon(parent) => waiting_parent = Some(parent),
+        }
+    }
     logging::set_starting(true);
     let keeper = match given {
         Some(device) => serve_descriptor(plan, device, parse)?,

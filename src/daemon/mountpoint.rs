@@ -19,7 +19,8 @@ pub fn claim(mountpoint: &Path) -> anyhow::Result<Option<UnixDatagram>> {
     // A lock on the directory itself would be covered by the first mount.
     let namespace = std::fs::metadata("/proc/self/ns/mnt").map_or(0, |link| link.ino());
     let name = format!("warmfs-mounting/{namespace}/{}", blake3::hash(mountpoint.as_os_str().as_encoded_bytes()));
-    let (address, began) = (SocketAddr::from_abstract_name(name)?, Instant::now());
+    let address = SocketAddr::from_abstract_name(name)?;
+    let began = Instant::now();
     let lock = loop {
         match UnixDatagram::bind_addr(&address) {
             Err(error) if error.kind() == std::io::ErrorKind::AddrInUse && began.elapsed() < LOCK_PATIENCE => {

@@ -146,7 +146,8 @@ impl Settings {
 
     pub(super) fn describe(&self, run: Option<&RunDetails>) -> Description {
         let without_password = |mut url: crate::cache::http::Url| {
-            let _ = (url.set_username(""), url.set_password(None));
+            let _ = url.set_username("");
+            let _ = url.set_password(None);
             url.to_string()
         };
         Description {

@@ -20,7 +20,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The sweeper acts when the result is closed.
 pub fn start(mountpoint: &Path) -> anyhow::Result<Fd> {
-    let (binary, (watching, watched)) = (own_binary()?, io::pipe()?);
+    let binary = own_binary()?;
+    let (watching, watched) = io::pipe()?;
     let given = (Fd(watching.into()), mountpoint.as_os_str());
     let mut launch = Launch::new(binary.as_fd(), Role::Sweeper, &given)?;
     launch.command.arg0("warmfs").arg("auto_unmount").current_dir("/").process_group(0);

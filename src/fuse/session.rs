@@ -125,8 +125,10 @@ impl Session {
 
     /// On ESTALE the kernel walks a path again and reads a page again, so most callers notice nothing.
     fn answer_lost(&self) {
-        let (Dispatcher { journal, context, .. }, device) = (self.dispatcher, self.device.as_fd());
-        let (mut flushes, highest) = (Vec::new(), journal.highest_id());
+        let Dispatcher { journal, context, .. } = self.dispatcher;
+        let device = self.device.as_fd();
+        let highest = journal.highest_id();
+        let mut flushes = Vec::new();
         journal.take_lost(|id, lost| {
             let (handle, owner) = (HandleId(lost.summary.detail), lost.summary.lock_owner);
             match lost.effect {

@@ -98,7 +98,8 @@ impl Args {
             log::warn!("the list {} names no file", list.display());
         }
         let rest = lines.map_while(move |line| line.map_err(|error| report.send(error)).ok());
-        let (top, directory) = (tops[0].clone(), self.paths[0].clone());
+        let top = tops[0].clone();
+        let directory = self.paths[0].clone();
         let listed = first.into_iter().chain(rest).map(move |line| top.join(without_stray_spaces(&line, &directory)));
         Ok(Box::new(paths.into_iter().chain(listed)))
     }

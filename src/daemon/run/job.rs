@@ -1,6 +1,7 @@
 //! Which runs on a machine are ranks of one job, and how they find each other.
 
 use std::env;
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
@@ -8,12 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::{getegid, geteuid, getgroups};
+use rustix::process::{Pid, getegid, geteuid, getgroups};
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use crate::daemon::keeper::ranks::{FromRank, ToRank};
 use crate::daemon::link::Link;
 use crate::daemon::settings::Plan;
 use crate::descriptors::peer_of;
+use crate::source::process;
 
 /// A launcher has started us if one of these is set. A batch script has a Slurm job, but no step.
 const LAUNCHER_VARIABLES: [&str; 8] = [
@@ -102,6 +105,17 @@ impl Job {
         Ok(Some(Self { socket_name, rank, expected_ranks }))
     }
 
+    /// A launcher may pin each rank to one core, and the daemon of all of them would inherit the first one's.
+    pub fn use_launchers_cpus(&self) {
+        if self.rank.is_some()
+            && let Some(launcher) = launcher()
+            && let Ok(cpus) = sched_getaffinity(Some(launcher))
+        {
+            // The kernel keeps us within our cgroup's.
+            let _ = sched_setaffinity(None, &cpus);
+        }
+    }
+
     /// Of ranks that start at one instant, the kernel gives the socket's name to one.
     pub fn join_or_begin(&self) -> anyhow::Result<Standing> {
         let address = SocketAddrUnix::new_abstract_name(self.socket_name.as_bytes())?;
@@ -134,6 +148,20 @@ impl Job {
         }
         log::warn!("another process has the socket on which this job's ranks meet, so this rank has its own mounts");
         Ok(Standing::First(None))
+    }
+}
+
+/// Our nearest ancestor that is not part of this rank.
+fn launcher() -> Option<Pid> {
+    let mut ancestor = rustix::process::getppid()?;
+    loop {
+        let found = process(ancestor.as_raw_pid() as u32)?;
+        // Slurm's is root's, and cannot be read.
+        let Ok(theirs) = found.environ() else { return Some(ancestor) };
+        if RANK_VARIABLES.iter().any(|name| theirs.get(OsStr::new(name)) != env::var_os(name).as_ref()) {
+            return Some(ancestor);
+        }
+        ancestor = Pid::from_raw(found.stat().ok()?.ppid)?;
     }
 }
 

@@ -33,6 +33,7 @@ use namespace::Namespace;
 use relay::Relay;
 use setup::NewKeeper;
 
+use super::child::wait_for_exit;
 use super::detach;
 use super::exec::{die_with, fork};
 use super::keeper::ranks::{FromRank, Handoff, ToRank};
@@ -40,7 +41,6 @@ use super::link::Link;
 use super::settings::Parse;
 use crate::control::{Connection, RunDetails};
 use crate::fuse::device;
-use crate::service::wait_for_exit;
 use crate::stats::{self, Snapshot};
 use crate::{logging, signals, trace};
 
@@ -162,7 +162,13 @@ fn start_keeper(new: NewKeeper) -> anyhow::Result<Option<Pid>> {
     if new.listener.is_none() {
         return fork(|| new.keep()).map(Some);
     }
-    let intermediate = fork(|| fork(|| new.keep()).map(|_| ExitCode::SUCCESS))?;
+    let intermediate = fork(|| {
+        if let Some(job) = new.job {
+            job.use_launchers_cpus();
+        }
+        fork(|| new.keep())?;
+        Ok(ExitCode::SUCCESS)
+    })?;
     waitpid(Some(intermediate), WaitOptions::empty())?;
     Ok(None)
 }

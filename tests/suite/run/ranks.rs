@@ -169,3 +169,15 @@ fn each_rank_keeps_its_own_working_directory_and_survives_an_upgrade() {
     assert_eq!((first.stderr + &second.stderr).matches("waited").count(), 1);
     node.expect_nothing_left();
 }
+
+#[test]
+fn daemon_has_the_launchers_cpus_and_each_rank_its_own() {
+    let node = node_with_file();
+    let script = r#"cpus() { sed -n 's/^Cpus_allowed_list:\t//p' /proc/$1/status; }; export -f cpus
+        all=$(cpus $$); first=${all%%[-,]*}; echo $first $all
+        PMI_RANK=0 taskset -c $first bash -c 'warmfs run source -- bash -c "$0"; :' "$1""#;
+    let rank = r#"echo $(cpus $$) $(cpus $(warmfs stats source --json | sed -n 's/.*"pid": \(.*\),/\1/p'))"#;
+    let output = node.shell(ALICE, script).arg(rank).succeed();
+    let [expected, found] = output.lines().collect::<Vec<_>>()[..] else { panic!("{output}") };
+    assert_eq!(found, expected);
+}
