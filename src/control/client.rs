@@ -39,10 +39,6 @@ impl Connection {
         Ok((Self::to(endpoint)?, relative))
     }
 
-    pub fn locate(path: &Path) -> anyhow::Result<(Mount, PathBuf)> {
-        Endpoint::first_holding(path).map(|(endpoint, relative)| (endpoint.mount, relative))
-    }
-
     pub fn to(endpoint: Endpoint) -> anyhow::Result<Self> {
         let Some(name) = &endpoint.run_socket else { return Self::open(endpoint.mount) };
         let stream = socket::connect(name.as_bytes(), endpoint.mount.owner);
