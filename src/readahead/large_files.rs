@@ -49,8 +49,8 @@ struct Pass {
     began: u64,
     bytes_read: u64,
     has_read_start: bool,
-    /// Whether its first blocks have been asked for.
-    has_started: bool,
+    /// How many of its first blocks have been asked for at once.
+    first_blocks: u64,
     streams: Streams,
 }
 
@@ -84,13 +84,13 @@ impl LargeFiles {
         reads.model.note_read(file, read);
         self.file_starts.note_read(read.end - read.start);
 
-        let Pass { began, has_started, streams, .. } = &mut reads.pass;
+        let Pass { began, first_blocks, streams, .. } = &mut reads.pass;
         let stream = streams.note_read(read);
         let mut blocks = 0..0;
         let mut reach = reads.reach;
-        if !*has_started && is_start_of_whole_read(file, read) {
-            *has_started = true;
-            blocks = 0..self.pay_for_first_blocks(file);
+        if let Some(start) = self.pay_for_start(file, read, *first_blocks) {
+            blocks = start;
+            *first_blocks = blocks.end;
             stream.skip_to(blocks.end);
             if !self.requester.fetcher.tiers.may_be_on_disk(file) {
                 reach = Reach::Source;
@@ -140,13 +140,22 @@ impl LargeFiles {
         }
     }
 
-    /// How many of a file's first blocks to ask for at once.
-    fn pay_for_first_blocks(&self, file: &CachedFile) -> u64 {
-        let is_short = file.size <= FEW_BLOCKS && self.mode != ReadAheadMode::Off;
-        // Several readers may be starting a file each.
-        let fit_memory = (self.requester.staging_room() / 8 / BLOCK_SIZE).max(1);
-        let blocks = if is_short { file.blocks().min(fit_memory) } else { 1 };
-        if self.file_starts.try_spend(file.size.min(blocks * BLOCK_SIZE)) { blocks } else { 0 }
+    /// The blocks to ask for at once, past the first `asked`, if the read looks like the start of reading it all.
+    fn pay_for_start(&self, file: &CachedFile, read: &Range<u64>, asked: u64) -> Option<Range<u64>> {
+        // The kernel may send the first two reads of a file in either order.
+        let is_bulk = read.start < BLOCK_SIZE / 2 && read.end - read.start >= BULK_READ;
+        let is_short = file.size <= FEW_BLOCKS;
+        let end = if is_bulk && is_short && self.mode != ReadAheadMode::Off {
+            // Several readers may be starting a file each.
+            file.blocks().min(self.requester.staging_room() / 8 / BLOCK_SIZE)
+        } else {
+            u64::from(is_bulk || (is_short && read.start == 0))
+        };
+        if end <= asked || models::has_model_name(&file.path) {
+            return None;
+        }
+        let bytes = file.size.min(end * BLOCK_SIZE) - asked * BLOCK_SIZE;
+        self.file_starts.try_spend(bytes).then_some(asked..end)
     }
 
     /// How far ahead of its reader a stream may be.
@@ -164,13 +173,6 @@ impl LargeFiles {
         stream.depth = Some((share, period));
         if reach == Reach::Disk { share.min(STREAM_DEPTH_ON_DISK) } else { share }
     }
-}
-
-/// The kernel may send the first two reads of a file in either order.
-fn is_start_of_whole_read(file: &CachedFile, read: &Range<u64>) -> bool {
-    let is_bulk = read.start < BLOCK_SIZE / 2 && read.end - read.start >= BULK_READ;
-    let is_short = read.start == 0 && file.size <= FEW_BLOCKS;
-    (is_bulk || is_short) && !models::has_model_name(&file.path)
 }
 
 impl FileReads {

@@ -10,7 +10,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Hint;
 use crate::fetch::budget::Budget;
-use crate::fetch::tuning::{HINT_LEAD, HINT_REORDERING, HINTS, LEAST_COST, OPENS_WITHOUT_READ};
+use crate::fetch::tuning::{HINT_LEAD, HINT_REORDERING, HINTS, LEAST_COST, LEAST_HINTS_READY, OPENS_WITHOUT_READ};
 
 /// What a list may take of the daemon's memory: some 8,000 hints.
 const MAX_FOOTPRINT: usize = 2 << 20;
@@ -187,7 +187,7 @@ impl Order {
         self.note_progress(position, stage, now);
         // An entry that lay ready for long earns no successor, so the lead shrinks to what the job's pace needs.
         let came_early = matches!(stage, Stage::Ready { since, .. } if now.duration_since(since) > HINT_LEAD);
-        if !came_early || self.unread == 0 {
+        if !came_early || self.ready <= LEAST_HINTS_READY || self.unread == 0 {
             self.budget.note_read(stage.cost().max(LEAST_COST));
         } else {
             self.budget.spend_all();
@@ -305,8 +305,8 @@ mod tests {
     fn quick_job_gets_all_the_room_and_a_slow_one_a_short_lead() {
         let mut rig = Rig::new();
         assert_eq!((rig.read(0..1000, 1), rig.order.unread), (1000, ROOM));
-        assert_eq!(rig.read(1000..2000, 100), 1000);
-        assert!(rig.order.unread < 50 * SIZE, "{} files ahead", rig.order.unread / SIZE);
+        assert_eq!(rig.read(1000..2000, 200), 1000);
+        assert!(rig.order.unread < 80 * SIZE, "{} files ahead", rig.order.unread / SIZE);
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod read_ahead;
 mod remote;
 mod remote_faults;
 mod sharing;
+mod sparse;
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -35,6 +36,12 @@ fn files_of(sandbox: &Sandbox, sizes: &[usize]) -> Dataset {
     let data = Dataset { files: sizes.iter().enumerate().map(file).collect() };
     settle(&sandbox.source);
     data
+}
+
+/// A settled file of zeros that takes no room.
+fn huge_file(sandbox: &Sandbox) {
+    File::create(sandbox.source.join("huge")).unwrap().set_len(1 << 40).unwrap();
+    settle(&sandbox.source);
 }
 
 fn source_bytes(mount: &Mount) -> u64 {

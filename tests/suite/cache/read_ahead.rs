@@ -6,30 +6,6 @@ use rand::prelude::*;
 
 use super::*;
 
-/// A settled file of zeros that takes no room.
-fn huge_file(sandbox: &Sandbox) {
-    File::create(sandbox.source.join("huge")).unwrap().set_len(1 << 40).unwrap();
-    settle(&sandbox.source);
-}
-
-#[test]
-fn scattered_reads_of_a_huge_file_fetch_only_their_blocks() {
-    let sandbox = Sandbox::new();
-    huge_file(&sandbox);
-    let mut random = StdRng::seed_from_u64(1);
-    for flags in [&[][..], &["--immutable"]] {
-        let mount = sandbox.mount(flags);
-        let file = File::open(mount.join("huge")).unwrap();
-        file.read_exact_at(&mut [0; 4096], 0).unwrap();
-        assert!(source_bytes(&mount) <= MIB as u64);
-        for _ in 0..30 {
-            file.read_exact_at(&mut [0; 4096], random.random_range(0..1 << 28) * 4096).unwrap();
-        }
-        assert!(source_bytes(&mount) <= 33 * MIB as u64, "{} with {flags:?}", source_bytes(&mount));
-    }
-    assert!(allocated_bytes(&sandbox.cache) < 70 * MIB as u64);
-}
-
 #[test]
 fn each_of_several_streams_in_one_file_is_read_ahead_of() {
     const STREAM: u64 = 4 * MIB as u64;
@@ -60,16 +36,6 @@ fn sequential_read_fetches_in_parallel_and_each_block_once() {
         assert_eq!(epoch(&mount, &data, 0), data.bytes(), "{memory}");
         assert!(slow.peak_concurrency() >= 6, "{} calls at once with {memory}", slow.peak_concurrency());
     }
-}
-
-#[test]
-fn sources_client_reads_no_further_than_the_block() {
-    let sandbox = Sandbox::new();
-    huge_file(&sandbox);
-    let slow = sandbox.slow_source(SlowOptions::delay_ms(20));
-    let mount = sandbox.mount_source(slow.path(), &["--immutable", "--read-ahead=off"]);
-    File::open(mount.join("huge")).unwrap().read_exact_at(&mut [0; 4096], 0).unwrap();
-    assert_eq!(slow.bytes_read(), MIB as u64);
 }
 
 #[test]
@@ -167,22 +133,6 @@ fn one_file_of_a_large_directory_costs_few_stats() {
 }
 
 #[test]
-fn random_rows_of_a_file_that_no_tier_can_hold_cost_little_more_than_themselves() {
-    const ROW: u64 = 12_000;
-    let sandbox = Sandbox::new();
-    huge_file(&sandbox);
-    let mut random = StdRng::seed_from_u64(3);
-    for (flag, cache) in [("--disk-size=8MiB", 8 * MIB as u64), ("--max-file-size=8MiB", 0)] {
-        let mount = sandbox.mount(&["--immutable", flag]);
-        let file = File::open(mount.join("huge")).unwrap();
-        for _ in 0..1000 {
-            file.read_exact_at(&mut [0; ROW as usize], random.random_range(0..40_000) * ROW).unwrap();
-        }
-        assert!(source_bytes(&mount) <= 2 * (1000 * ROW + cache), "{} with {flag}", source_bytes(&mount));
-    }
-}
-
-#[test]
 fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[10 * KIB; 700]);
@@ -196,7 +146,7 @@ fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth()
     let (others, mut unread) = (&others[..400], others[400..].iter());
     read_together(&mount, others);
     wait_until("both were tried", || {
-        // Only a first read ends a pause, such as a busy machine causes.
+        // Guesses go on only while the job reads new files.
         unread.next().map(|(name, _)| mount.read(name));
         [failing, edited].iter().all(|name| slow.count_under(Call::Read, name) > 0)
     });
@@ -209,12 +159,33 @@ fn file_that_fails_or_differs_when_read_ahead_still_gives_its_reader_the_truth()
 #[test]
 fn one_file_read_again_and_again_brings_in_no_other() {
     let sandbox = Sandbox::new();
-    let data = files_of(&sandbox, &[400 * KIB; 40]);
-    let mount = sandbox.mount(&["--immutable"]);
+    let data = files_of(&sandbox, &[20 * KIB; 200]);
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(3));
+    // Without a tier that keeps it, each read is a miss.
+    let mount = sandbox.mount_source(slow.path(), &["--immutable", "--memory-size=0"]);
     names_in(&mount.join("d00"));
     let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join(&data.files[0].0)).unwrap();
-    (0..90).for_each(|_| file.read_exact_at(&mut [0; 512], 0).unwrap());
-    assert_eq!(source_bytes(&mount), 400 * KIB as u64);
+    for _ in 0..50 {
+        warmfs().arg("evict").arg(mount.join(&data.files[0].0)).succeed();
+        file.read_exact_at(&mut [0; 20 * KIB], 0).unwrap();
+    }
+    assert!(slow.count_under(Call::Open, &data.files[0].0) > 32);
+    assert_eq!(slow.bytes_read(), slow.bytes_read_under(&data.files[0].0));
+}
+
+#[test]
+fn all_blocks_of_a_file_of_a_few_mib_start_at_once() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[3 * MIB]);
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::Read, "d00", Fault::Hang);
+    let reader = program("cat").arg(mount.join(&data.files[0].0)).start();
+    wait_until("every block is being read", || slow.hung_calls() >= 3);
+    slow.heal();
+    drop(reader);
+    data.read_epoch(&mount.path, 0);
+    assert_eq!(source_bytes(&mount), data.bytes());
 }
 
 #[test]

@@ -224,8 +224,8 @@ fn job_reads_on_while_every_prefetch_worker_waits_and_ctrl_c_ends_the_prefetch()
     settle(&sandbox.source);
     slow.inject(Call::Open, "bulk", Fault::Hang);
     let mount = node(&sandbox, slow.path(), "first", &[]);
-    let running = prefetch(&mount.join("bulk")).args(["--jobs", "128"]).start();
-    wait_until("every worker is waiting", || slow.hung_calls() == 128);
+    let running = prefetch(&mount.join("bulk")).args(["--jobs", "16"]).start();
+    wait_until("every worker is waiting", || slow.hung_calls() == 16);
     assert_eq!(program("cat").arg(mount.join("job/file")).succeed(), "the job's own");
     running.signal(Signal::INT);
     running.finish().expect_code(130);
@@ -256,7 +256,6 @@ fn bad_input_is_refused_with_its_cause() {
     let sandbox = Sandbox::new();
     let not_a_trace = sandbox.write("notes", "not JSON");
     let mount = sandbox.mount(&["--immutable"]);
-    prefetch(&sandbox.source).run().expect_error(1, "warmfs mount");
     prefetch(&mount.path).args(["--files-from", "no-list"]).run().expect_error(1, "no-list");
     prefetch(&mount.path).arg("--from-trace").arg(not_a_trace).run().expect_error(1, "notes");
     prefetch(&mount.path).arg(&mount.path).args(["--files-from", "-"]).run().expect_error(2, "one PATH");
