@@ -42,6 +42,11 @@ impl Context {
         if self.config.allow_other { User::recently_of(caller.uid, caller.gid, caller.tid) } else { User::default() }
     }
 
+    /// Has a version that the source no longer holds under `path` evicted first. Never waits.
+    pub fn demote(&self, path: &Path, attrs: &Attrs) {
+        self.fetcher.demote(self.config.keys.of_file(&self.source, path, attrs));
+    }
+
     /// `is_reachable` says that the mode bits let others search every directory above the file.
     pub fn cached_file(
         &self,

@@ -12,7 +12,7 @@ use std::time::Instant;
 use rustix::fs::{OFlags, RenameFlags, SeekFrom};
 
 use super::{
-    Caller, Config, Context, DirEntry, Entry, HandleId, LockRequest, NodeId, Opened, Result, SourceTree, Stat,
+    Caller, Config, Context, DirEntry, Entry, HandleId, LockRequest, NodeId, Opened, Result, SourceTree, Stat, Touched,
 };
 use crate::fetch::Served;
 use crate::readahead::prefetch::walk::Tree;
@@ -38,6 +38,10 @@ pub trait Kernel: Send + Sync {
     fn drop_pages(&self, node: NodeId);
     /// Waits for every request in the directory, so no handler may call it.
     fn forget_name(&self, parent: NodeId, name: &OsStr);
+    /// The same, but a name that turns out to be right stays what it was to those who use it.
+    fn expire_name(&self, parent: NodeId, name: &OsStr) {
+        self.forget_name(parent, name);
+    }
 }
 
 /// The methods that have a body are those that a read-only filesystem without handles can leave out.
@@ -62,6 +66,18 @@ pub trait Filesystem: Send + Sync {
     fn tree(&self, user: User) -> Box<dyn Tree + '_> {
         Box::new(SourceTree { context: self.context(), user })
     }
+
+    /// Whether listed names come with their attributes.
+    fn lists_attrs(&self) -> bool {
+        true
+    }
+    /// The kernel will not hear the result of a change that has begun. Drop what this gives once that has ended.
+    /// Never waits.
+    fn lose_reply(&self, _: Touched) -> Option<Box<dyn Send>> {
+        None
+    }
+    /// The same for a change that an earlier worker began.
+    fn inherit_change(&self, _: Touched) {}
 
     fn try_lookup(&self, _: Caller, _parent: NodeId, _name: &OsStr) -> Option<Entry> {
         None

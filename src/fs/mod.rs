@@ -1,6 +1,6 @@
 //! What a mount means, in plain `Result`s: one trait, and the two filesystems that implement it.
 //!
-//! A live mount trusts what it has seen for the TTL, and writes through. A dataset trusts its listings
+//! A live mount asks the source, and writes through. A dataset trusts its listings
 //! until a refresh, or until a file that it opens turns out to differ from them.
 
 mod context;
@@ -27,7 +27,7 @@ pub use filesystem::{Filesystem, Kernel, Needs, ReadDone};
 pub use handover::{Handover, Keeper};
 pub use notifier::Notifier;
 pub use source_tree::SourceTree;
-pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Opened, Room, Stat};
+pub use types::{Caller, DirEntry, Entry, HandleId, Lock, LockRequest, NodeId, Opened, Room, Stat, Touched};
 
 use crate::cache::{Key, Namespace};
 pub use crate::source::Result;
@@ -60,6 +60,7 @@ pub struct Config {
     /// Whether that is only so that the command of root's `warmfs run` can go on as another user.
     pub allows_only_own_command: bool,
     pub passthrough: bool,
+    /// Zero for the source's own answer.
     pub ttl: Duration,
     pub listing_max_age: Duration,
     pub trust_listings: bool,

@@ -22,6 +22,11 @@ impl Notifier {
         self.kernel.get_or_init(|| kernel);
     }
 
+    /// For what the kernel may have kept from an earlier worker.
+    pub fn wait_until_attached(&self) {
+        self.kernel.wait();
+    }
+
     /// For what a handler must not wait for.
     pub fn soon(&self, tell: impl FnOnce(&Self) + Send + 'static) {
         let this = self.clone();
@@ -45,5 +50,9 @@ impl Kernel for Notifier {
 
     fn forget_name(&self, parent: NodeId, name: &OsStr) {
         self.kernel.get().inspect(|kernel| kernel.forget_name(parent, name));
+    }
+
+    fn expire_name(&self, parent: NodeId, name: &OsStr) {
+        self.kernel.get().inspect(|kernel| kernel.expire_name(parent, name));
     }
 }

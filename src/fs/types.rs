@@ -50,9 +50,9 @@ pub struct DirEntry {
     pub name: OsString,
     pub kind: Kind,
     pub next_offset: u64,
-    /// For `.` and `..`, which count as no lookup.
-    pub dot: Option<NodeId>,
-    /// Absent for the dots, and for a name that could not be looked at.
+    /// The inode number of a name that counts as no lookup, such as `.` and `..`.
+    pub number: Option<NodeId>,
+    /// Absent for those, and for a name that could not be looked at.
     pub entry: Option<Entry>,
 }
 
@@ -61,28 +61,41 @@ const DOTS: u64 = 2;
 
 impl DirEntry {
     pub fn named(name: &OsStr, kind: Kind, index: usize, entry: Option<Entry>) -> Self {
-        Self { name: name.to_owned(), kind, next_offset: index as u64 + DOTS + 1, dot: None, entry }
+        Self { name: name.to_owned(), kind, next_offset: index as u64 + DOTS + 1, number: None, entry }
     }
 }
 
 /// Counts down the bytes of the kernel's buffer for a directory's entries.
-pub struct Room(usize);
+pub struct Room {
+    left: usize,
+    /// What each entry takes besides its name.
+    header: usize,
+}
 
 impl Room {
+    /// For entries with their attributes.
     pub fn new(bytes: usize) -> Self {
-        Self(bytes)
+        Self { left: bytes, header: 152 }
+    }
+
+    pub fn for_names(bytes: usize) -> Self {
+        Self { left: bytes, header: 24 }
     }
 
     pub fn take(&mut self, name: &OsStr) -> bool {
-        const HEADER: usize = 152;
-        self.0.checked_sub((HEADER + name.len()).next_multiple_of(8)).map(|left| self.0 = left).is_some()
+        let needed = (self.header + name.len()).next_multiple_of(8);
+        let fits = needed <= self.left;
+        if fits {
+            self.left -= needed;
+        }
+        fits
     }
 
     /// Those of `.` and `..` that come at or after `offset`, and the index of the first name after them.
     pub fn dots(&mut self, node: NodeId, parent: NodeId, offset: u64) -> (Vec<DirEntry>, usize) {
         let dot = |(next_offset, name, node): (u64, &str, NodeId)| {
             let entry =
-                DirEntry { name: name.into(), kind: Kind::Directory, next_offset, dot: Some(node), entry: None };
+                DirEntry { name: name.into(), kind: Kind::Directory, next_offset, number: Some(node), entry: None };
             (next_offset > offset && self.take(&entry.name)).then_some(entry)
         };
         (
@@ -90,6 +103,13 @@ impl Room {
             offset.saturating_sub(DOTS) as usize,
         )
     }
+}
+
+/// What a change is about: these names, each in its directory, or with none the node itself.
+#[derive(Clone)]
+pub struct Touched {
+    pub node: NodeId,
+    pub names: Vec<(NodeId, OsString)>,
 }
 
 pub struct Opened {

@@ -7,9 +7,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig,
-    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty,
-    ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
-    TimeOrNow, WriteFlags,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
+    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request,
+    RequestId, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{OFlags, SeekFrom, Timespec, Timestamps};
 
@@ -19,7 +19,7 @@ use super::journal::Effect;
 use super::negotiated::Negotiated;
 use super::owners::ACL;
 use crate::fetch::scheduler::{Lane, Scheduler};
-use crate::fs::{Caller, Fs, HandleId, Lock, LockRequest, NodeId, Opened, Result};
+use crate::fs::{Caller, DirEntry, Fs, HandleId, Lock, LockRequest, NodeId, Opened, Result, Touched};
 use crate::source::{AttrChanges, Errno, LockKind, NewEntry, RangeLock};
 use crate::stats::Op;
 
@@ -82,7 +82,7 @@ impl Adapter {
         work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
     ) {
         self.dispatcher.begin(op, request, Subject::node(node), reply, |call| {
-            call.offload_to(Lane::Metadata, Effect::Change, work)
+            call.offload_change(Lane::Metadata, Touched { node: id(node), names: Vec::new() }, work)
         });
     }
 
@@ -97,7 +97,8 @@ impl Adapter {
     ) {
         let owned = name.to_owned();
         self.dispatcher.begin(op, request, Subject::name(parent, name), reply, |call| {
-            call.offload_to(Lane::Metadata, Effect::Change, move |fs, caller| work(fs, caller, &owned))
+            let touched = Touched { node: id(parent), names: vec![(id(parent), owned.clone())] };
+            call.offload_change(Lane::Metadata, touched, move |fs, caller| work(fs, caller, &owned))
         });
     }
 
@@ -107,15 +108,27 @@ impl Adapter {
         });
     }
 
+    fn list<R: Reply>(&self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, bytes: usize, reply: R)
+    where
+        Vec<DirEntry>: Answer<R>,
+    {
+        self.dispatcher.begin(Op::Readdir, request, Subject::node(node), reply, |call| {
+            let known = self.fs.try_read_directory(call.caller, id(node), offset, bytes);
+            call.answer_or(known, move |fs, caller| {
+                fs.read_directory(caller, id(node), HandleId(handle.0), offset, bytes)
+            });
+        });
+    }
+
     fn lock(&self, request: &Request, node: INodeNo, lock: Result<LockRequest>, may_wait: bool, reply: ReplyEmpty) {
         let subject =
             Subject::node(node).with_effect(if may_wait { Effect::LockWait } else { Effect::Repeatable }, 0, 0);
         self.dispatcher.begin(Op::Lock, request, subject, reply, |call| match lock {
             Ok(lock) if may_wait => {
-                let (fs, ticket) = (self.fs.clone(), call.ticket());
+                let (fs, pending) = (self.fs.clone(), call.defer());
                 Scheduler::global().run(Lane::FileLock, move || {
-                    let result = fs.lock(lock, Some(ticket.interrupted()));
-                    ticket.answer(result.map(|()| lock));
+                    let result = fs.lock(lock, Some(pending.interrupted()));
+                    pending.answer(result.map(|()| lock));
                 });
             }
             _ => call.offload(move |fs, _| fs.lock(lock?, None).and(lock)),
@@ -127,7 +140,11 @@ impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
         self.can_skip_opendir = kernel.capabilities().contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
         // The kernel has these, and the values are within fuser's ranges.
-        let _ = kernel.add_capabilities(self.negotiated.capabilities());
+        let mut capabilities = self.negotiated.capabilities();
+        if !self.fs.lists_attrs() {
+            capabilities -= InitFlags::FUSE_DO_READDIRPLUS;
+        }
+        let _ = kernel.add_capabilities(capabilities);
         let _ = (kernel.set_max_background(1024), kernel.set_max_write(super::buffers::MAX_WRITE));
         if let Some(passthrough) = &self.dispatcher.context.passthrough {
             // 2, so that the cache may be on overlayfs.
@@ -286,9 +303,14 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let (new_name, flags) = (new_name.to_owned(), rustix::fs::RenameFlags::from_bits_retain(flags.bits()));
-        self.change_name(Op::Rename, request, (parent, name), reply, move |fs, caller, name| {
-            fs.rename(caller, (id(parent), name), (id(new_parent), &new_name), flags)
+        let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
+        let from = (id(parent), name.to_owned());
+        let to = (id(new_parent), new_name.to_owned());
+        let touched = Touched { node: id(parent), names: vec![from.clone(), to.clone()] };
+        self.dispatcher.begin(Op::Rename, request, Subject::name(parent, name), reply, |call| {
+            call.offload_change(Lane::Metadata, touched, move |fs, caller| {
+                fs.rename(caller, (from.0, &from.1), (to.0, &to.1), flags)
+            });
         });
     }
 
@@ -351,8 +373,8 @@ impl Filesystem for Adapter {
     ) {
         self.dispatcher.begin(Op::Read, request, Subject::node(node), reply, |mut call| {
             call.describe(|args| args.offset = Some(offset));
-            let (caller, ticket) = (call.caller, call.ticket());
-            let done = Box::new(move |result| ticket.answer(result));
+            let (caller, pending) = (call.caller, call.defer());
+            let done = Box::new(move |result| pending.answer(result));
             self.fs.read(caller, id(node), HandleId(handle.0), (offset, size), done);
         });
     }
@@ -373,11 +395,15 @@ impl Filesystem for Adapter {
         // write them again after an error, so a successor must.
         let is_page = how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let append = open_flags(flags.0).contains(OFlags::APPEND) && !is_page;
-        let effect = if is_page { Effect::Repeatable } else { Effect::Change };
         self.dispatcher.begin(Op::Write, request, Subject::node(node), reply, |mut call| {
             call.describe(|args| args.offset = Some(offset));
             let data = data.to_vec();
-            call.offload_to(Lane::Write, effect, move |fs, _| fs.write(HandleId(handle.0), offset, &data, append));
+            let write = move |fs: &Arc<Fs>, _| fs.write(HandleId(handle.0), offset, &data, append);
+            if is_page {
+                call.offload_to(Lane::Write, write);
+            } else {
+                call.offload_change(Lane::Write, Touched { node: id(node), names: Vec::new() }, write);
+            }
         });
     }
 
@@ -484,13 +510,11 @@ impl Filesystem for Adapter {
         offset: u64,
         reply: ReplyDirectoryPlus,
     ) {
-        let bytes = reply.remaining_capacity();
-        self.dispatcher.begin(Op::Readdir, request, Subject::node(node), reply, |call| {
-            let known = self.fs.try_read_directory(call.caller, id(node), offset, bytes);
-            call.answer_or(known, move |fs, caller| {
-                fs.read_directory(caller, id(node), HandleId(handle.0), offset, bytes)
-            });
-        });
+        self.list(request, node, handle, offset, reply.remaining_capacity(), reply);
+    }
+
+    fn readdir(&self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, reply: ReplyDirectory) {
+        self.list(request, node, handle, offset, reply.remaining_capacity(), reply);
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {

@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{
-    FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyData,
+    FileAttr, FileHandle, FileType, FopenFlags, Generation, INodeNo, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
     ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr,
 };
 use rustix::fs::StatVfs;
@@ -32,7 +32,7 @@ macro_rules! replies {
     )*};
 }
 
-replies!(ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry);
+replies!(ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry);
 replies!(ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr);
 
 /// A result that can be sent as a reply of kind `R`.
@@ -59,6 +59,18 @@ fn time(time: Timestamp) -> SystemTime {
     whole.and_then(|whole| whole.checked_add(Duration::from_nanos(time.nanoseconds.into()))).unwrap_or(UNIX_EPOCH)
 }
 
+fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Fifo => FileType::NamedPipe,
+        Kind::Socket => FileType::Socket,
+        Kind::CharacterDevice => FileType::CharDevice,
+        Kind::BlockDevice => FileType::BlockDevice,
+        Kind::RegularFile | Kind::Unknown => FileType::RegularFile,
+    }
+}
+
 fn file_attr(stat: &Stat, context: &Context) -> FileAttr {
     let attrs = context.shown(stat);
     FileAttr {
@@ -69,15 +81,7 @@ fn file_attr(stat: &Stat, context: &Context) -> FileAttr {
         mtime: time(attrs.mtime),
         ctime: time(attrs.ctime),
         crtime: UNIX_EPOCH,
-        kind: match attrs.kind() {
-            Kind::Directory => FileType::Directory,
-            Kind::Symlink => FileType::Symlink,
-            Kind::Fifo => FileType::NamedPipe,
-            Kind::Socket => FileType::Socket,
-            Kind::CharacterDevice => FileType::CharDevice,
-            Kind::BlockDevice => FileType::BlockDevice,
-            Kind::RegularFile | Kind::Unknown => FileType::RegularFile,
-        },
+        kind: file_type(attrs.kind()),
         perm: (attrs.mode & 0o7777) as u16,
         nlink: attrs.links,
         uid: attrs.uid,
@@ -112,7 +116,9 @@ impl Entry {
     }
 
     fn give_back(&self, context: &Context) {
-        self.stat.iter().for_each(|stat| context.fs.forget(stat.node, 1));
+        if let Some(stat) = self.stat {
+            context.fs.forget(stat.node, 1);
+        }
     }
 }
 
@@ -137,10 +143,10 @@ impl Answer<ReplyEntry> for Entry {
 
 impl Answer<ReplyDirectoryPlus> for Vec<DirEntry> {
     fn send(self, mut reply: ReplyDirectoryPlus, context: &Context) {
-        for DirEntry { name, kind, next_offset, dot, entry } in self {
+        for DirEntry { name, kind, next_offset, number, entry } in self {
             // The kernel lists an entry that names the root, but makes no inode of it.
             let bare = || Stat {
-                node: dot.unwrap_or(NodeId::ROOT),
+                node: number.unwrap_or(NodeId::ROOT),
                 attrs: Attrs { mode: kind.as_raw_mode(), ..Attrs::default() },
                 ttl: Duration::ZERO,
             };
@@ -159,6 +165,16 @@ impl Answer<ReplyDirectoryPlus> for Vec<DirEntry> {
 
     fn abandon(self, context: &Context) {
         self.iter().filter_map(|listed| listed.entry).for_each(|entry| entry.give_back(context));
+    }
+}
+
+impl Answer<ReplyDirectory> for Vec<DirEntry> {
+    fn send(self, mut reply: ReplyDirectory, _: &Context) {
+        for DirEntry { name, kind, next_offset, number, .. } in self {
+            // They were counted to fit.
+            let _ = reply.add(INodeNo(number.unwrap_or(NodeId::ROOT).0), next_offset, file_type(kind), name);
+        }
+        reply.ok();
     }
 }
 

@@ -20,7 +20,7 @@ use super::context::Context;
 use super::gate::{Gate, Position};
 use super::journal::{self, Effect, Journal, Summary};
 use crate::fetch::scheduler::{Lane, Scheduler};
-use crate::fs::{Caller, Fs, NodeId, Result};
+use crate::fs::{Caller, Fs, NodeId, Result, Touched};
 use crate::sharded::Sharded;
 use crate::source::{Errno, is_proc_foreign, process_status};
 use crate::stats::Op;
@@ -72,18 +72,18 @@ pub struct Call<R> {
     id: u64,
     op: Op,
     pub caller: Caller,
-    owed: Owed<R>,
+    unanswered: Unanswered<R>,
 }
 
 /// Dropped, it answers EIO, and only then leaves the journal.
-struct Owed<R> {
+struct Unanswered<R> {
     task: Task,
     reply: R,
     entry: journal::Entry<'static>,
 }
 
 /// A request that has left the FUSE thread.
-pub struct Ticket<R: Reply> {
+pub struct PendingCall<R: Reply> {
     dispatcher: &'static Dispatcher,
     id: u64,
     waiting: Arc<Waiting<R>>,
@@ -91,15 +91,19 @@ pub struct Ticket<R: Reply> {
 
 struct Waiting<R> {
     op: Op,
-    tid: u32,
+    caller: Caller,
+    /// Only for a change.
+    touched: Option<Touched>,
     is_interrupted: AtomicBool,
     first_interrupt: OnceLock<Instant>,
-    owed: Mutex<Option<Owed<R>>>,
+    unanswered: Mutex<Option<Unanswered<R>>>,
+    /// From `Fs::lose_reply`. It is dropped with the rest, once the work has ended.
+    lost_reply: Mutex<Option<Box<dyn Send>>>,
 }
 
 trait Interruptible: Send + Sync {
     /// False if the request goes on.
-    fn interrupt(&self) -> bool;
+    fn interrupt(&self, fs: &Fs) -> bool;
 }
 
 pub fn caller_of(request: &Request) -> Caller {
@@ -145,15 +149,12 @@ impl Dispatcher {
         task.set_caller(caller.tid);
         task.describe(|args| (args.path, args.pid) = (path(), Some(self.process_of(caller.tid))));
         task.run_inline(|task| {
-            let owed = Owed { task, reply, entry };
+            let unanswered = Unanswered { task, reply, entry };
             if self.journal.is_poisonous(&summary) {
                 log::error!("refusing {} of node {}: the daemon died each time that it tried", op.name(), node.0);
-                return owed.fail(Errno::IO);
+                return unanswered.fail(Errno::IO);
             }
-            if owed.entry.earlier == Some(Effect::Change) {
-                return owed.fail(Errno::IO);
-            }
-            handle(Call { dispatcher: self, id, op, caller, owed });
+            handle(Call { dispatcher: self, id, op, caller, unanswered });
         });
         self.gate.wait_while(Position::Closing);
     }
@@ -167,11 +168,11 @@ impl Dispatcher {
     /// False if the request goes on, and should be looked at again.
     pub fn interrupt(&self, id: RequestId) -> bool {
         let waiting = self.waiting.lock(&id.0).get(&id.0).cloned();
-        waiting.is_some_and(|waiting| waiting.interrupt())
+        waiting.is_some_and(|waiting| waiting.interrupt(&*self.context.fs))
     }
 }
 
-impl<R: Reply> Owed<R> {
+impl<R: Reply> Unanswered<R> {
     fn finish<T: Answer<R>>(mut self, context: &Context, result: Result<T>) {
         match result {
             Ok(answer) => {
@@ -195,16 +196,16 @@ impl<R: Reply> Owed<R> {
 
 impl<R: Reply> Call<R> {
     pub fn describe(&mut self, fill: impl FnOnce(&mut Args)) {
-        self.owed.task.describe(fill);
+        self.unanswered.task.describe(fill);
     }
 
     /// Whether an earlier worker died while it had this request.
     pub fn is_repeated(&self) -> bool {
-        self.owed.entry.earlier.is_some()
+        self.unanswered.entry.earlier.is_some()
     }
 
     pub fn answer<T: Answer<R>>(self, result: Result<T>) {
-        self.owed.finish(&self.dispatcher.context, result);
+        self.unanswered.finish(&self.dispatcher.context, result);
     }
 
     /// Answers from `known` if there is something, and otherwise from `work`.
@@ -215,8 +216,8 @@ impl<R: Reply> Call<R> {
     ) {
         match known {
             Some(answer) if answer.waits_to_send(&self.dispatcher.context) => {
-                let ticket = self.ticket();
-                Scheduler::global().run(Lane::Metadata, move || ticket.answer(Ok(answer)));
+                let pending = self.defer();
+                Scheduler::global().run(Lane::Metadata, move || pending.answer(Ok(answer)));
             }
             Some(answer) => self.answer(Ok(answer)),
             None => self.offload(work),
@@ -225,38 +226,71 @@ impl<R: Reply> Call<R> {
 
     /// For work that may be done again.
     pub fn offload<T: Answer<R>>(self, work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static) {
-        self.offload_to(Lane::Metadata, Effect::Repeatable, work);
+        self.offload_to(Lane::Metadata, work);
     }
 
     pub fn offload_to<T: Answer<R>>(
         self,
         lane: Lane,
+        work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
+    ) {
+        self.defer().run(lane, Effect::Repeatable, work);
+    }
+
+    /// For work that must not be done twice.
+    pub fn offload_change<T: Answer<R>>(
+        self,
+        lane: Lane,
+        touched: Touched,
+        work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
+    ) {
+        let fs = &self.dispatcher.context.fs;
+        // Someone else may have made the mount, without `ro`.
+        if fs.config().read_only {
+            return self.unanswered.fail(Errno::ROFS);
+        }
+        if self.unanswered.entry.earlier == Some(Effect::Change) {
+            fs.inherit_change(touched);
+            return self.unanswered.fail(Errno::IO);
+        }
+        self.defer_about(Some(touched)).run(lane, Effect::Change, work);
+    }
+
+    /// For a request that another thread will answer.
+    pub fn defer(self) -> PendingCall<R> {
+        self.defer_about(None)
+    }
+
+    fn defer_about(self, touched: Option<Touched>) -> PendingCall<R> {
+        let waiting = Arc::new(Waiting {
+            op: self.op,
+            caller: self.caller,
+            touched,
+            is_interrupted: AtomicBool::new(false),
+            first_interrupt: OnceLock::new(),
+            unanswered: Mutex::new(Some(self.unanswered)),
+            lost_reply: Mutex::new(None),
+        });
+        self.dispatcher.waiting.lock(&self.id).insert(self.id, waiting.clone());
+        PendingCall { dispatcher: self.dispatcher, id: self.id, waiting }
+    }
+}
+
+impl<R: Reply> PendingCall<R> {
+    fn run<T: Answer<R>>(
+        self,
+        lane: Lane,
         effect: Effect,
         work: impl FnOnce(&Arc<Fs>, Caller) -> Result<T> + Send + 'static,
     ) {
-        // Someone else may have made the mount, without `ro`.
-        if effect == Effect::Change && self.dispatcher.context.fs.config().read_only {
-            return self.owed.fail(Errno::ROFS);
-        }
-        let (caller, ticket) = (self.caller, self.ticket());
         Scheduler::global().run(lane, move || {
-            if ticket.start(effect) {
-                let result = work(&ticket.dispatcher.context.fs, caller);
-                ticket.answer(result);
+            if self.start(effect) {
+                let result = work(&self.dispatcher.context.fs, self.waiting.caller);
+                self.answer(result);
             }
         });
     }
 
-    pub fn ticket(self) -> Ticket<R> {
-        let (is_interrupted, first_interrupt) = Default::default();
-        let (op, tid, owed) = (self.op, self.caller.tid, Mutex::new(Some(self.owed)));
-        let waiting = Arc::new(Waiting { op, tid, is_interrupted, first_interrupt, owed });
-        self.dispatcher.waiting.lock(&self.id).insert(self.id, waiting.clone());
-        Ticket { dispatcher: self.dispatcher, id: self.id, waiting }
-    }
-}
-
-impl<R: Reply> Ticket<R> {
     /// False for a request that was abandoned in the queue.
     fn start(&self, effect: Effect) -> bool {
         loop {
@@ -264,9 +298,9 @@ impl<R: Reply> Ticket<R> {
                 // A worker that exits at the shut gate must leave no change marked as begun.
                 self.dispatcher.gate.wait_while(Position::Shut);
             }
-            let owed = self.waiting.owed.lock();
-            let Some(Owed { entry, .. }) = owed.as_ref().filter(|_| effect == Effect::Change) else {
-                return owed.is_some();
+            let unanswered = self.waiting.unanswered.lock();
+            let Some(Unanswered { entry, .. }) = unanswered.as_ref().filter(|_| effect == Effect::Change) else {
+                return unanswered.is_some();
             };
             // In this order, so that whoever shuts the gate either sees the change or holds it back.
             entry.set_effect(Effect::Change);
@@ -278,9 +312,9 @@ impl<R: Reply> Ticket<R> {
     }
 
     pub fn answer<T: Answer<R>>(self, result: Result<T>) {
-        let taken = self.waiting.owed.lock().take();
+        let taken = self.waiting.unanswered.lock().take();
         match (taken, result) {
-            (Some(owed), result) => owed.finish(&self.dispatcher.context, result),
+            (Some(unanswered), result) => unanswered.finish(&self.dispatcher.context, result),
             (None, Ok(answer)) => answer.abandon(&self.dispatcher.context),
             (None, Err(_)) => {}
         }
@@ -292,27 +326,32 @@ impl<R: Reply> Ticket<R> {
     }
 }
 
-impl<R: Reply> Drop for Ticket<R> {
+impl<R: Reply> Drop for PendingCall<R> {
     fn drop(&mut self) {
         let _last_reference = self.dispatcher.waiting.lock(&self.id).remove(&self.id);
     }
 }
 
 impl<R: Reply> Interruptible for Waiting<R> {
-    fn interrupt(&self) -> bool {
+    fn interrupt(&self, fs: &Fs) -> bool {
         self.is_interrupted.store(true, Relaxed);
         let waited = self.first_interrupt.get_or_init(Instant::now).elapsed();
         // Harmless signals send interrupts too, and programs do not expect EINTR from a file. Whatever
         // signal ends a process shows as a pending SIGKILL in each of its threads.
-        let pending = process_status(self.tid, "SigPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-        let gives_up = match pending {
+        let signals = process_status(self.caller.tid, "SigPnd").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+        let gives_up = match signals {
             Some(mask) => mask & (1 << (libc::SIGKILL - 1)) != 0 && (self.op != Op::Lock || waited >= LOCK_PATIENCE),
             None => waited >= UNSEEN_PATIENCE,
         };
-        if gives_up && let Some(owed) = self.owed.lock().take() {
-            // A caller that lives would take EINTR as its cue to make the change again.
-            let errno = if owed.entry.effect() == Effect::Change { Errno::IO } else { Errno::INTR };
-            owed.fail(errno);
+        if gives_up && let Some(unanswered) = self.unanswered.lock().take() {
+            let has_begun_change = unanswered.entry.effect() == Effect::Change;
+            if has_begun_change && let Some(touched) = &self.touched {
+                *self.lost_reply.lock() = fs.lose_reply(touched.clone());
+            }
+            // On EINTR the kernel forgets the names of a rename or a removal at once. But a caller that lives would
+            // take it as its cue to make the change again.
+            let may_live = signals.is_none();
+            unanswered.fail(if has_begun_change && may_live { Errno::IO } else { Errno::INTR });
         }
         gives_up
     }

@@ -2,7 +2,6 @@
 //!
 //! From it a successor learns which changes had begun, which requests were there at every death, and, where the
 //! kernel cannot resend, what to answer. The first line of words is a header, and each other line one request.
-//! A later release takes this layout over.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -24,11 +23,11 @@ const RESENT: u64 = 1 << 63;
 /// An entry that so many workers have not been sent again was answered just before its worker died.
 const MAX_AGE: u32 = 64;
 /// After this many deaths a request runs alone, so that others are not blamed with it.
-const SUSPECT: u8 = 2;
+const DEATHS_TO_ISOLATE: u8 = 2;
 /// One death fewer than ends the mount.
-const MAX_STRIKES: u8 = 4;
+const DEATHS_TO_REFUSE: u8 = 4;
 /// The verdict may be wrong, or the shortage may pass, and a file must not stay unreadable for good.
-const BAN: Duration = Duration::from_secs(5);
+const REFUSAL_TIME: Duration = Duration::from_secs(5);
 const LONGEST_TURN: Duration = Duration::from_millis(200);
 
 /// What it would mean to do a request again. The numbers are part of the layout.
@@ -129,7 +128,7 @@ impl Journal {
                 state.strikes =
                     if blames && state.effect != Effect::LockWait { state.strikes.saturating_add(1) } else { 0 };
                 entry[1].store(state.pack(), Release);
-                poisonous.extend((state.strikes >= MAX_STRIKES).then_some(summary));
+                poisonous.extend((state.strikes >= DEATHS_TO_REFUSE).then_some(summary));
             }
             lost.insert(id, Lost { effect: state.effect, summary, strikes: state.strikes, line });
         }
@@ -154,7 +153,7 @@ impl Journal {
         let earlier = (id & RESENT != 0).then(|| self.lost.lock().remove(&(id & !RESENT))).flatten();
         let line = earlier.map(|lost| lost.line).or_else(|| self.claim(id & !RESENT))?;
         let strikes = earlier.map_or(0, |lost| lost.strikes);
-        if strikes >= SUSPECT {
+        if strikes >= DEATHS_TO_ISOLATE {
             let mut running = self.suspects_running.lock();
             self.suspect_ended.wait_while_for(&mut running, |running| *running > 0, LONGEST_TURN);
             *running += 1;
@@ -179,7 +178,7 @@ impl Journal {
 
     /// Whether a request like this one was running at each of the last deaths.
     pub fn is_poisonous(&self, summary: &Summary) -> bool {
-        self.poisonous.contains(summary) && self.opened.elapsed() < BAN
+        self.poisonous.contains(summary) && self.opened.elapsed() < REFUSAL_TIME
     }
 
     /// The effects of this worker's requests.
@@ -224,7 +223,7 @@ impl Entry<'_> {
 impl Drop for Entry<'_> {
     fn drop(&mut self) {
         free(self.journal.line(self.line));
-        if self.state.strikes >= SUSPECT {
+        if self.state.strikes >= DEATHS_TO_ISOLATE {
             *self.journal.suspects_running.lock() -= 1;
             self.journal.suspect_ended.notify_one();
         }

@@ -22,8 +22,16 @@ pub struct Descriptors<K: Hash + Eq> {
 
 impl<K: Hash + Eq + Copy> Descriptors<K> {
     pub fn new() -> Self {
-        let allowed = crate::service::descriptor_limit();
-        let capacity = NonZeroUsize::new((allowed / 4).min(MAX_DESCRIPTORS) as usize).unwrap_or(NonZeroUsize::MIN);
+        Self::with_capacity(MAX_DESCRIPTORS.min(crate::service::descriptor_limit() / 4))
+    }
+
+    /// A second pool, which takes a small part of what the process may have open.
+    pub fn of_at_most(most: u64) -> Self {
+        Self::with_capacity(most.min(crate::service::descriptor_limit() / 32))
+    }
+
+    fn with_capacity(capacity: u64) -> Self {
+        let capacity = NonZeroUsize::new(capacity as usize).unwrap_or(NonZeroUsize::MIN);
         Self { pool: Mutex::new(LruCache::new(capacity)), turns: Mutex::default() }
     }
 

@@ -16,6 +16,8 @@ use crate::stats::Op;
 pub struct SourceDir {
     directory: SourceFile,
     child_stats: Freshness,
+    /// Its own descriptor can be read, and is at the first name.
+    is_unread: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -72,11 +74,15 @@ impl Xattrs {
 
 impl From<SourceFile> for SourceDir {
     fn from(directory: SourceFile) -> Self {
-        Self { directory, child_stats: Freshness::Plain }
+        Self { directory, child_stats: Freshness::Plain, is_unread: false }
     }
 }
 
 impl SourceDir {
+    pub(super) fn unread(directory: SourceFile) -> Self {
+        Self { is_unread: true, ..directory.into() }
+    }
+
     /// Has the source's client check what it remembers of the directory, and of each child that is asked for.
     pub fn uncached(self) -> Result<Self> {
         self.directory.stat_uncached()?;
@@ -185,20 +191,26 @@ impl SourceDir {
 
     /// The same, until `each` returns false.
     pub fn list_while(&self, mut each: impl FnMut(&OsStr, Kind) -> bool) -> Result<()> {
-        self.directory.call(Op::SourceList, &self.directory.user, || {
-            // Through the link and not ".", which would need the right to search as well as to read.
-            let directory = open::again(self.directory.descriptor(), OFlags::RDONLY | OFlags::DIRECTORY)?;
-            read_entries(directory.as_fd(), |entry| each(entry.name, entry.kind))
+        self.read_entries(false, |entry| each(entry.name, entry.kind))
+    }
+
+    /// Like `list`, with inode numbers.
+    pub fn list_entries(&mut self, mut each: impl FnMut(Listed)) -> Result<()> {
+        let is_unread = std::mem::take(&mut self.is_unread);
+        self.read_entries(is_unread, |entry| {
+            each(entry);
+            true
         })
     }
 
-    /// Lists a directory that `Source::open_dir_to_list` gave. That works once.
-    pub fn list_opened(&self, mut each: impl FnMut(Listed)) -> Result<()> {
+    fn read_entries(&self, is_unread: bool, each: impl FnMut(Listed) -> bool) -> Result<()> {
         self.directory.call(Op::SourceList, &self.directory.user, || {
-            read_entries(self.directory.descriptor(), |entry| {
-                each(entry);
-                true
-            })
+            if is_unread {
+                return read_entries(self.directory.descriptor(), each);
+            }
+            // Through the link and not ".", which would need the right to search as well as to read.
+            let directory = open::again(self.directory.descriptor(), OFlags::RDONLY | OFlags::DIRECTORY)?;
+            read_entries(directory.as_fd(), each)
         })
     }
 

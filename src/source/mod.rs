@@ -120,6 +120,11 @@ impl Source {
         self.root.filesystems.known().root.is_network
     }
 
+    /// Of the root's filesystem alone.
+    pub fn is_fuse(&self) -> bool {
+        self.root.filesystems.known().root.is_fuse
+    }
+
     pub fn version(&self, attrs: &Attrs) -> Version {
         let known = self.root.filesystems.known();
         // Stored keys have no inode number anywhere below a FUSE root, whatever is mounted there.
@@ -195,26 +200,27 @@ impl Source {
     }
 
     pub fn open_dir(&self, user: &User, path: &Arc<Path>) -> Result<SourceDir> {
-        self.open_dir_with(user, path, OFlags::PATH)
+        let open = || self.open_dir_with(user, path, OFlags::PATH);
+        #[cfg(test)]
+        let open = || self.root.script.run(Op::SourceStat, path, open);
+        Ok(open()?.into())
     }
 
     /// Opens it as a program that lists it would, which makes an NFS client check it.
     pub fn open_dir_to_list(&self, user: &User, path: &Arc<Path>) -> Result<SourceDir> {
-        self.open_dir_with(user, path, OFlags::RDONLY)
+        self.root
+            .timed(Op::SourceStat, path, None, |_| self.open_dir_with(user, path, OFlags::RDONLY))
+            .map(SourceDir::unread)
     }
 
-    fn open_dir_with(&self, user: &User, path: &Arc<Path>, flags: OFlags) -> Result<SourceDir> {
+    fn open_dir_with(&self, user: &User, path: &Arc<Path>, flags: OFlags) -> Result<SourceFile> {
         let flags = flags | OFlags::DIRECTORY;
         self.root.reconnect_if_detached();
-        let open = || {
-            self.root.with(|root| {
-                let _acting = user.act()?;
-                self.root.resolver.open(root, path, flags)
-            })
-        };
-        #[cfg(test)]
-        let open = || self.root.script.run(Op::SourceStat, path, open);
-        Ok(SourceDir::from(SourceFile::new(open()?, flags, path.clone(), user.clone(), self.root.clone())))
+        let descriptor = self.root.with(|root| {
+            let _acting = user.act()?;
+            self.root.resolver.open(root, path, flags)
+        })?;
+        Ok(SourceFile::new(descriptor, flags, path.clone(), user.clone(), self.root.clone()))
     }
 
     /// Takes over a file that another process opened, from its `SourceFile::descriptor`.

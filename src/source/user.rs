@@ -102,6 +102,10 @@ impl User {
         daemon_can_act_as_others() || DAEMON.uid.as_raw() == uid
     }
 
+    pub fn owns(&self, attrs: &Attrs) -> bool {
+        self.0.as_deref().unwrap_or(&DAEMON).uid.as_raw() == attrs.uid
+    }
+
     /// Whether the mode bits let this user read the file, or list and search the directory. An ACL may say otherwise.
     pub fn may_read(&self, attrs: &Attrs) -> bool {
         self.has_bits(attrs, if attrs.is_dir() { 0o5 } else { 0o4 })

@@ -23,6 +23,10 @@ impl Live {
         let AttrChanges { mode, uid, gid, size, times } = changes;
         // The kernel has checked that the caller is in the new group, which we may be unable to see.
         let user = self.writer(caller, &[node])?.with_groups(gid.filter(|_| caller.tid == 0));
+        if size.is_some() && handle.is_none() {
+            self.order_after_lost_replies(caller, node)?;
+        }
+        self.end_hints(node, None);
         let changes_access = mode.is_some() || uid.is_some() || gid.is_some();
         if changes_access {
             self.pin_if_open(&user, node);
@@ -36,14 +40,13 @@ impl Live {
             // Also sent before a write to a set-id file, which must not fail for a writer who does not own it.
             file.chown_to_same(&user).or_else(|errno| if errno == Errno::PERM { Ok(()) } else { Err(errno) })
         };
-        self.nodes.lock().expire(node);
+        self.nodes.read().expire(node);
         let began = monotonic_ns();
         let attrs = self.by_name(caller, node, result.and_then(|()| file.stat()))?;
-        let mut nodes = self.nodes.lock();
-        nodes.observe(node, &attrs, began);
-        nodes.get_mut(node)?.pages.note_size_set();
-        drop(nodes);
-        self.drop_stale_pages_soon(node);
+        self.observe(node, &attrs, began);
+        let state = self.state(node)?;
+        state.lock().pages.note_size_set(attrs.size);
+        self.drop_stale_pages_soon(node, &state);
         Ok(self.stat_after(node, &attrs))
     }
 
@@ -59,27 +62,35 @@ impl Live {
         read: impl FnOnce(&SourceFile, &User) -> Result<Vec<u8>>,
     ) -> Result<Vec<u8>> {
         let user = self.user(caller, &[node]);
-        let file = self.held(node).map_or_else(|| self.metadata_of(caller, &user, node).map(Arc::new), Ok)?;
+        let file = match self.held(node).or_else(|| self.take_just_looked_up(node)) {
+            Some(file) => file,
+            None => Arc::new(self.metadata_of(caller, &user, node)?),
+        };
         self.by_name(caller, node, read(&file, &user))
     }
 
     pub(super) fn get_xattr(&self, caller: Caller, id: NodeId, name: &OsStr) -> Result<Vec<u8>> {
-        let (began, value) = (monotonic_ns(), self.read_xattrs(caller, id, |file, user| read_xattr(file, user, name)));
-        if name == ACCESS_ACL
-            && matches!(value, Ok(_) | Err(Errno::NODATA))
-            && let Ok(node) = self.nodes.lock().get_mut(id)
-        {
-            node.acl = (value.is_ok() || id == NodeId::ROOT).then(|| Box::new(Acl { value: value.clone(), began }));
+        // Only the kernel's own checks need "no ACL" for "no ACLs here", on which `ls` stops asking.
+        if !self.context.config.checks_acls() {
+            return self.read_xattrs(caller, id, |file, user| file.xattr(user, name));
+        }
+        let began = monotonic_ns();
+        let value = self.read_xattrs(caller, id, |file, user| read_xattr(file, user, name));
+        if name == ACCESS_ACL {
+            self.update(id, |state| {
+                if let Some(acl) = Acl::new(&value, self.is_settled(state)) {
+                    state.acl = acl;
+                }
+                if began <= state.changed {
+                    state.acl.expire();
+                }
+            });
         }
         value
     }
 
-    /// The kernel keeps every ACL but the root's, and asks for that on each path walk of a user who is not its owner.
-    pub(super) fn recent_root_acl(&self) -> Option<Result<Vec<u8>>> {
-        let nodes = self.nodes.lock();
-        let root = nodes.get(NodeId::ROOT).ok()?;
-        let acl = root.acl.as_ref().filter(|acl| acl.began > root.changed && !self.ttl_since(acl.began).is_zero())?;
-        Some(acl.value.clone())
+    pub(super) fn known_acl(&self, node: NodeId) -> Option<Result<Vec<u8>>> {
+        self.update(node, |state| state.acl.answer().filter(|_| self.is_fresh(state)))?
     }
 
     pub(super) fn change_xattr(
@@ -90,6 +101,7 @@ impl Live {
         value: Option<(&[u8], u32)>,
     ) -> Result<()> {
         let user = self.writer(caller, &[node])?;
+        self.end_hints(node, None);
         if is_acl(name) {
             self.pin_if_open(&user, node);
         }
@@ -98,7 +110,7 @@ impl Live {
             Some((value, flags)) => file.set_xattr(&user, name, value, flags),
             None => file.remove_xattr(&user, name),
         };
-        self.nodes.lock().expire(node);
+        self.nodes.read().expire(node);
         self.by_name(caller, node, result)
     }
 }

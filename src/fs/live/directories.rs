@@ -1,26 +1,39 @@
-//! Reading directories, always with attributes, so that a walk costs no request per file.
+//! Reading directories. With a TTL each name comes with its attributes, so that a walk costs no request per file. By
+//! default the kernel could not use those, and a listing costs the source only its names.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::Live;
 use super::snapshots::{Name, Snapshot};
 use crate::clock::monotonic_ns;
 use crate::fetch::scheduler::{Lane, Priority};
-use crate::fs::{Caller, DirEntry, Entry, HandleId, NodeId, Result, Room};
-use crate::source::{Errno, User};
+use crate::fs::{Caller, DirEntry, Entry, HandleId, NodeId, Result, Room, ids};
+use crate::source::{Attrs, Errno, Kind, Listed, SourceDir, User};
 
 impl Live {
     /// If another directory has the name by now, this is the last moment at which the kernel would look it up anew.
-    pub(super) fn check_directory(&self, caller: Caller, node: NodeId) -> Result<()> {
+    pub(super) fn open_to_list(&self, caller: Caller, node: NodeId) -> Result<HandleId> {
+        let handle = HandleId(self.saved_state.new_id());
+        if self.writeback.is_own_open(caller) {
+            return Ok(handle);
+        }
         let user = self.user(caller, &[node]);
-        match self.by_path(node, |path| Ok(((), self.context.source.stat_like_open(&user, path)?))) {
+        let began = monotonic_ns();
+        let open = |path: &Arc<Path>| {
+            let dir = self.context.source.open_dir_to_list(&user, path)?;
+            dir.identity().map(|attrs| (dir, attrs))
+        };
+        match self.by_path(node, open) {
+            Ok((dir, _)) => self.snapshots.hold_directory(handle, dir, began),
             Err(Errno::STALE) if !self.is_removed(node) && self.just_found(node).is_none() => {
-                Err(self.stale(caller, node))
+                return Err(self.stale(caller, node));
             }
             // Whatever else is wrong shows when it is read.
-            _ => Ok(()),
+            Err(_) => {}
         }
+        Ok(handle)
     }
 
     pub(super) fn list(
@@ -34,40 +47,102 @@ impl Live {
         let snapshot = match self.snapshots.of_handle(handle).filter(|_| offset > 0) {
             Some(begun) => begun,
             None => {
-                let snapshot = self.snapshot(&user, node)?;
-                self.snapshots.begin_reading(handle, &snapshot).map(|()| snapshot)?
+                let snapshot = self.snapshot(&user, node, handle)?;
+                self.snapshots.begin_reading(handle, &snapshot)?;
+                snapshot
             }
         };
-        let parent = self.nodes.lock().links(node).next().map_or(node, |link| link.parent);
-        let mut room = Room::new(bytes);
+        let parent = self.nodes.read().links(node).next().map_or(node, |link| link.parent);
+        let with_attrs = !self.timeouts.is_default();
+        let new_room = || if with_attrs { Room::new(bytes) } else { Room::for_names(bytes) };
+        let mut room = new_room();
         let (mut entries, mut next) = room.dots(node, parent, offset);
         // An empty answer ends the listing, so names that have vanished must not make one.
         loop {
             let rest = snapshot.names.get(next..).unwrap_or_default();
-            let count = rest.iter().take_while(|(name, _)| room.take(name)).count();
-            entries.extend(self.look_up_batch(&user, node, &snapshot, next..next + count)?);
-            next += count;
-            if count == 0 || !entries.is_empty() {
+            let count = rest.iter().take_while(|entry| room.take(&entry.name)).count();
+            if count == 0 {
                 return Ok(entries);
             }
-            room = Room::new(bytes);
+            let batch = next..next + count;
+            if with_attrs {
+                entries.extend(self.look_up_batch(&user, node, &snapshot, batch)?);
+            } else {
+                entries.extend(self.number_batch(node, &snapshot, batch)?);
+            }
+            if !entries.is_empty() {
+                return Ok(entries);
+            }
+            next += count;
+            room = new_room();
         }
     }
 
     pub(super) fn recent_snapshot(&self, node: NodeId) -> Option<Arc<Snapshot>> {
-        let changed = self.nodes.lock().get(node).ok()?.changed;
-        self.snapshots.recent(node).filter(|recent| recent.began > changed && !self.ttl_since(recent.began).is_zero())
+        if self.timeouts.is_default() {
+            return None;
+        }
+        let changed = self.update(node, |state| state.changed)?;
+        let recent = self.snapshots.recent(node)?;
+        (recent.began > changed && !self.timeouts.of_listing(recent.began).is_zero()).then_some(recent)
     }
 
-    fn snapshot(&self, user: &User, node: NodeId) -> Result<Arc<Snapshot>> {
+    fn snapshot(&self, user: &User, node: NodeId, handle: HandleId) -> Result<Arc<Snapshot>> {
         if let Some(recent) = self.recent_snapshot(node) {
             return Ok(recent);
         }
-        let (began, mut names) = (monotonic_ns(), Vec::new());
-        self.open_dir(user, node)?.list(|name, kind| names.push((name.into(), kind)))?;
+        let (mut dir, began) =
+            match self.snapshots.take_directory(handle).filter(|(_, opened)| self.is_as_opened(node, *opened)) {
+                Some(held) => held,
+                None => {
+                    let began = monotonic_ns();
+                    (self.open_dir(user, node)?, began)
+                }
+            };
+        let mut names = Vec::new();
+        dir.list_entries(|Listed { name, kind, inode }| names.push(Name { name: name.into(), kind, inode }))?;
+        if self.timeouts.is_default() {
+            self.learn_kinds(&dir, &mut names);
+        }
         let snapshot = Snapshot::new(began, names);
-        self.snapshots.remember(node, snapshot.clone());
+        if self.timeouts.is_default() {
+            self.stat_ahead.note_listing(node, snapshot.clone());
+        } else {
+            self.snapshots.remember(node, snapshot.clone());
+        }
         Ok(snapshot)
+    }
+
+    /// Whether we have not changed a directory since it was `opened`, and nothing may have been mounted over it.
+    fn is_as_opened(&self, node: NodeId, opened: u64) -> bool {
+        let Ok(path) = self.nodes.read().path(node) else { return false };
+        let is_unchanged = self.update(node, |state| state.changed < opened) == Some(true);
+        is_unchanged && (node == NodeId::ROOT || !self.context.source.is_mount_point(&path))
+    }
+
+    /// Some filesystems list no kinds, and we cannot pass that on.
+    fn learn_kinds(&self, dir: &SourceDir, names: &mut [Name]) {
+        let unknown: Vec<_> = names.iter_mut().filter(|entry| entry.kind == Kind::Unknown).collect();
+        let scheduler = &self.context.fetcher.scheduler;
+        let found = scheduler.map(Lane::Source, Priority::Reader, &unknown, |entry| dir.stat_child(&entry.name));
+        for (entry, attrs) in unknown.into_iter().zip(found) {
+            entry.kind = attrs.map_or(Kind::Unknown, |attrs| attrs.kind());
+        }
+    }
+
+    /// Entries that have only an inode number.
+    fn number_batch(&self, parent: NodeId, snapshot: &Snapshot, batch: Range<usize>) -> Result<Vec<DirEntry>> {
+        let nodes = self.nodes.read();
+        let device = nodes.attrs(parent)?.device;
+        let parent_hash = ids::hash_path(&nodes.path(parent).unwrap_or_default());
+        let mut entries = Vec::with_capacity(batch.len());
+        for index in batch {
+            let Name { name, kind, inode } = &snapshot.names[index];
+            let attrs = Attrs { mode: kind.as_raw_mode(), inode: *inode, device, ..Attrs::default() };
+            let number = nodes.likely_id(parent, name, &attrs, || ids::path_hash(parent_hash, name));
+            entries.push(DirEntry { number: Some(number), ..DirEntry::named(name, *kind, index, None) });
+        }
+        Ok(entries)
     }
 
     fn look_up_batch(
@@ -77,41 +152,52 @@ impl Live {
         snapshot: &Snapshot,
         batch: Range<usize>,
     ) -> Result<Vec<DirEntry>> {
-        let Some(names) = snapshot.names.get(batch.clone()).filter(|names| !names.is_empty()) else {
-            return Ok(Vec::new());
-        };
+        let names = &snapshot.names[batch.clone()];
         let known = snapshot.is_checked_up_to(batch.end).then(|| self.known_entries(parent, names, snapshot.began));
         let results = match known.flatten() {
             Some(entries) => entries.into_iter().map(Ok).collect(),
             None => match self.look_up_all(user, parent, names) {
                 // The directory has gone since it was read. Its names stand for this listing, but for no later one.
                 Err(Errno::STALE) => {
-                    self.nodes.lock().expire(parent);
+                    self.nodes.read().expire(parent);
                     vec![Err(Errno::STALE); names.len()]
                 }
                 results => results?,
             },
         };
         snapshot.note_checked(&batch);
-        let entries =
-            names.iter().zip(results).zip(batch).filter(|((_, result), _)| !matches!(result, Err(Errno::NOENT)));
-        Ok(entries.map(|(((name, kind), result), index)| DirEntry::named(name, *kind, index, result.ok())).collect())
+        let mut entries = Vec::with_capacity(names.len());
+        for ((Name { name, kind, .. }, result), index) in names.iter().zip(results).zip(batch) {
+            if !matches!(result, Err(Errno::NOENT)) {
+                entries.push(DirEntry::named(name, *kind, index, result.ok()));
+            }
+        }
+        Ok(entries)
     }
 
     /// The entries for all of `names`, if none needs the source.
     fn known_entries(&self, parent: NodeId, names: &[Name], began: u64) -> Option<Vec<Entry>> {
-        let ttl = Some(self.ttl_since(began)).filter(|ttl| !ttl.is_zero())?;
-        let mut nodes = self.nodes.lock();
-        let stats: Vec<_> =
-            names.iter().map(|(name, _)| self.fresh(&nodes, nodes.child(parent, name)?)).collect::<Option<_>>()?;
-        stats.iter().for_each(|stat| nodes.count_lookup(stat.node));
+        if self.timeouts.of_listing(began).is_zero() {
+            return None;
+        }
+        let nodes = self.nodes.read();
+        let mut stats = Vec::with_capacity(names.len());
+        for Name { name, .. } in names {
+            let child = nodes.child(parent, name)?;
+            stats.push(self.stat_to_give(child, &*nodes.get(child).ok()?)?);
+        }
+        for stat in &stats {
+            nodes.count_lookup(stat.node);
+        }
         drop(nodes);
-        Some(stats.into_iter().map(|stat| self.entry(stat, ttl)).collect())
+        Some(stats.into_iter().map(|stat| self.entry(stat, began)).collect())
     }
 
     fn look_up_all(&self, user: &User, parent: NodeId, names: &[Name]) -> Result<Vec<Result<Entry>>> {
-        let (began, dir, scheduler) = (monotonic_ns(), self.open_dir(user, parent)?, &self.context.fetcher.scheduler);
-        let found = scheduler.map(Lane::Source, Priority::Reader, names, |(name, _)| dir.stat_child(name));
-        Ok(names.iter().zip(found).map(|((name, _), attrs)| Ok(self.enter(parent, name, &attrs?, began))).collect())
+        let began = monotonic_ns();
+        let dir = self.open_dir(user, parent)?;
+        let scheduler = &self.context.fetcher.scheduler;
+        let found = scheduler.map(Lane::Source, Priority::Reader, names, |entry| dir.stat_child(&entry.name));
+        Ok(names.iter().zip(found).map(|(entry, attrs)| Ok(self.enter(parent, &entry.name, &attrs?, began))).collect())
     }
 }

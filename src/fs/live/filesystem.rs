@@ -10,12 +10,14 @@ use rustix::fs::{OFlags, RenameFlags, SeekFrom};
 
 use super::Live;
 use super::reach::Intent;
+use super::tree::LiveTree;
 use crate::fs::{
     ACCESS_ACL, Caller, Context, DirEntry, Entry, Filesystem, HandleId, LockRequest, Needs, NodeId, Opened, ReadDone,
-    Result, Stat,
+    Result, Stat, Touched,
 };
+use crate::readahead::prefetch::walk::Tree;
 use crate::source::access::{Reason, or_as_daemon};
-use crate::source::{AttrChanges, NewEntry, RangeLock};
+use crate::source::{AttrChanges, NewEntry, RangeLock, User};
 
 impl Filesystem for Live {
     fn context(&self) -> &Context {
@@ -27,17 +29,37 @@ impl Filesystem for Live {
     }
 
     fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>> {
-        let mut path = self.nodes.lock().path(node).ok()?;
+        let mut path = self.nodes.read().path(node).ok()?;
         path.extend(name);
         Some(path.into())
     }
 
     fn node_at(&self, path: &Path) -> Option<NodeId> {
-        self.nodes.lock().find(path)
+        self.nodes.read().find(path)
     }
 
     fn refresh(&self, path: &Path) -> anyhow::Result<()> {
         self.reconcile_tree(path)
+    }
+
+    fn tree(&self, user: User) -> Box<dyn Tree + '_> {
+        Box::new(LiveTree::new(self, user))
+    }
+
+    fn lists_attrs(&self) -> bool {
+        !self.timeouts.is_default()
+    }
+
+    fn lose_reply(&self, touched: Touched) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.note_lost_reply(touched)))
+    }
+
+    fn inherit_change(&self, touched: Touched) {
+        self.note_inherited_change(touched);
+    }
+
+    fn try_lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Option<Entry> {
+        self.look_up_hinted(caller, parent, name)
     }
 
     fn lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Result<Entry> {
@@ -45,11 +67,14 @@ impl Filesystem for Live {
     }
 
     fn forget(&self, node: NodeId, lookups: u64) {
-        self.nodes.lock().forget(node, lookups);
+        let mut nodes = self.nodes.write();
+        if nodes.forget(node, lookups) {
+            self.timeouts.forget(node);
+        }
     }
 
     fn try_stat(&self, _: Caller, node: NodeId) -> Option<Stat> {
-        self.fresh_stat(node)
+        self.stat_without_source(node)
     }
 
     fn stat(&self, caller: Caller, node: NodeId) -> Result<Stat> {
@@ -57,12 +82,15 @@ impl Filesystem for Live {
     }
 
     fn read_link(&self, caller: Caller, node: NodeId) -> Result<Vec<u8>> {
-        let (link, _) = self.open_node(caller, &self.user(caller, &[node]), node, OFlags::PATH, Intent::Look)?;
+        let link = match self.take_just_looked_up(node) {
+            Some(link) => link,
+            None => Arc::new(self.open_node(caller, &self.user(caller, &[node]), node, OFlags::PATH, Intent::Look)?.0),
+        };
         Ok(self.by_name(caller, node, link.read_link())?.into_vec())
     }
 
     fn try_xattr(&self, node: NodeId, name: &OsStr) -> Option<Result<Vec<u8>>> {
-        (node == NodeId::ROOT && name == ACCESS_ACL).then(|| self.recent_root_acl())?
+        if name == ACCESS_ACL { self.known_acl(node) } else { None }
     }
 
     fn xattr(&self, caller: Caller, node: NodeId, name: &OsStr) -> Result<Vec<u8>> {
@@ -82,8 +110,8 @@ impl Filesystem for Live {
         self.open_in_source(caller, node, flags)
     }
 
-    fn read(&self, _: Caller, _: NodeId, handle: HandleId, range: (u64, u32), done: ReadDone) {
-        self.start_read(handle, range, done);
+    fn read(&self, caller: Caller, _: NodeId, handle: HandleId, range: (u64, u32), done: ReadDone) {
+        self.start_read(caller, handle, range, done);
     }
 
     fn seek(&self, caller: Caller, node: NodeId, to: SeekFrom) -> Result<u64> {
@@ -96,11 +124,11 @@ impl Filesystem for Live {
     }
 
     fn try_open_directory(&self, node: NodeId) -> Option<HandleId> {
-        self.recent_snapshot(node).map(|_| HandleId(self.custody.new_id()))
+        self.recent_snapshot(node).map(|_| HandleId(self.saved_state.new_id()))
     }
 
     fn open_directory(&self, caller: Caller, node: NodeId) -> Result<HandleId> {
-        self.check_directory(caller, node).map(|()| HandleId(self.custody.new_id()))
+        self.open_to_list(caller, node)
     }
 
     fn read_directory(
@@ -157,7 +185,7 @@ impl Filesystem for Live {
     }
 
     fn allocate(&self, handle: HandleId, mode: u32, offset: u64, length: u64) -> Result<()> {
-        self.change_data(handle, |file| file.allocate(mode, offset, length))
+        self.allocate_range(handle, mode, offset, length)
     }
 
     fn copy(&self, from: (HandleId, u64), to: (HandleId, u64), length: u64) -> Result<usize> {
@@ -167,7 +195,7 @@ impl Filesystem for Live {
     fn flush(&self, handle: HandleId, owner: u64) -> Result<()> {
         let handle = self.handles.get(handle)?;
         let flushed = handle.writer.as_ref().map_or(Ok(()), |file| file.flush());
-        self.holders.release_records(handle.node, owner);
+        self.lock_owners.release_records(handle.node, owner);
         flushed
     }
 
@@ -180,9 +208,8 @@ impl Filesystem for Live {
     }
 
     fn paths_open_for_writing(&self) -> Vec<PathBuf> {
-        let nodes = self.nodes.lock();
-        let written = nodes.open_states().filter(|(_, open)| open.writer().is_some());
-        written.filter_map(|(node, _)| nodes.path(node).ok()).collect()
+        let written = self.handles.nodes().into_iter().filter(|(_, state)| state.lock().writer().is_some());
+        written.filter_map(|(node, _)| self.nodes.read().path(node).ok()).collect()
     }
 
     fn lock(&self, request: LockRequest, interrupted: Option<&AtomicBool>) -> Result<()> {

@@ -3,6 +3,7 @@
 //! A lock that must wait is tried again and again rather than slept on, since only a signal could wake a thread
 //! from that.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::OFlags;
 
 use super::Live;
+use super::timeouts::Given;
 use crate::fs::{HandleId, Kernel, Lock, LockRequest, NodeId, Result};
 use crate::source::{Errno, LockKind, RangeLock, SourceFile};
 
@@ -19,23 +21,57 @@ const RELEASE_GRACE: Duration = Duration::from_millis(20);
 
 impl Live {
     pub(super) fn set_lock(&self, request: LockRequest, interrupted: Option<&AtomicBool>) -> Result<()> {
-        let node = self.handles.get(request.handle)?.node;
+        let handle = self.handles.get(request.handle)?;
+        let node = handle.node;
         self.while_open(node, request.handle, || self.ask_for_lock(node, &request, interrupted))?;
         if request.lock.kind() != LockKind::Unlock {
             // Now, since a drop that came during the next request for attributes would void its reply.
-            self.drop_stale_pages(node);
-            // Whoever takes a lock expects to see what its last holder wrote, wherever that ran.
-            self.nodes.lock().doubt(node);
+            self.drop_stale_pages(node, &handle.state);
+            self.end_timeouts();
+            handle.state.lock().doubt();
             self.context.kernel.expire_attrs(node);
         }
         Ok(())
+    }
+
+    /// Whoever takes a lock expects to see what its last holder wrote, wherever that ran and to whichever files.
+    fn end_timeouts(&self) {
+        let kernel = &self.context.kernel;
+        self.timeouts.end(|given, last_end| {
+            for (node, state) in self.handles.nodes() {
+                let checked = state.lock().checked;
+                if checked >= last_end {
+                    kernel.expire_attrs(node);
+                }
+            }
+            for Given { nodes, absences } in given {
+                for node in nodes {
+                    kernel.expire_attrs(node);
+                    for (parent, name) in self.names_that_a_stat_cannot_check(node) {
+                        kernel.expire_name(parent, &name);
+                    }
+                }
+                for (parent, name) in absences.into_keys() {
+                    kernel.expire_name(parent, &name);
+                }
+            }
+        });
+    }
+
+    /// The stat of a node that has lost its name makes the kernel look that up anew, unless we reach it another way.
+    fn names_that_a_stat_cannot_check(&self, node: NodeId) -> Vec<(NodeId, Box<OsStr>)> {
+        let nodes = self.nodes.read();
+        if !nodes.get(node).is_ok_and(|state| state.is_open() || state.attrs.is_hard_linked()) {
+            return Vec::new();
+        }
+        nodes.links(node).map(|link| (link.parent, link.name.clone())).collect()
     }
 
     /// A killed caller closes its files while its request goes on, and nothing would close them again.
     fn while_open<T>(&self, node: NodeId, handle: HandleId, work: impl FnOnce() -> T) -> T {
         let result = work();
         if self.handles.get(handle).is_err() {
-            self.holders.take_those_of(node, handle);
+            self.lock_owners.take_those_of(node, handle);
         }
         result
     }
@@ -44,10 +80,10 @@ impl Live {
         let (began, mut pause) = (Instant::now(), Duration::from_micros(200));
         loop {
             // Anew for each try, since another thread's `close` takes the owner's descriptor away.
-            let file = match self.holders.file_of(node, request) {
+            let file = match self.lock_owners.file_of(node, request) {
                 Some(file) => file?,
                 None if request.lock.kind() == LockKind::Unlock => return Ok(()),
-                None => self.add_holder(node, request)?,
+                None => self.add_lock_owner(node, request)?,
             };
             let result = match request.lock {
                 Lock::Whole(kind) => file.try_flock(kind),
@@ -57,10 +93,10 @@ impl Live {
                 (Err(Errno::AGAIN), Some(interrupted)) if interrupted.load(Relaxed) => return Err(Errno::INTR),
                 (Err(Errno::AGAIN), Some(_)) => {}
                 (Err(Errno::AGAIN), None)
-                    if began.elapsed() < RELEASE_GRACE && self.holders.rival(node, request).is_some() => {}
-                (result, _) => return result.map(|()| self.holders.note_done(node, request)),
+                    if began.elapsed() < RELEASE_GRACE && self.lock_owners.rival(node, request).is_some() => {}
+                (result, _) => return result.map(|()| self.lock_owners.note_done(node, request)),
             }
-            self.holders.wait_for_release(pause);
+            self.lock_owners.wait_for_release(pause);
             pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
@@ -68,20 +104,20 @@ impl Live {
     pub(super) fn undo_lock(&self, request: LockRequest) {
         if let Some(handle) = self.handles.get(request.handle).ok().filter(|_| request.lock.kind() != LockKind::Unlock)
         {
-            self.holders.release_if_first(handle.node, &request);
+            self.lock_owners.release_if_first(handle.node, &request);
         }
     }
 
     pub(super) fn conflicting_lock(&self, handle: HandleId, owner: u64, range: RangeLock) -> Result<RangeLock> {
         let (request, node) = (LockRequest { handle, owner, lock: Lock::Range(range) }, self.handles.get(handle)?.node);
-        let file = || self.holders.file_of(node, &request).unwrap_or_else(|| self.add_holder(node, &request));
+        let file = || self.lock_owners.file_of(node, &request).unwrap_or_else(|| self.add_lock_owner(node, &request));
         let conflict = self.while_open(node, handle, file)?.conflicting_lock(range)?;
         // The source does not know the processes behind our descriptors.
-        let pid = Some(conflict.pid).filter(|pid| *pid != 0).or_else(|| self.holders.rival(node, &request));
+        let pid = Some(conflict.pid).filter(|pid| *pid != 0).or_else(|| self.lock_owners.rival(node, &request));
         Ok(RangeLock { pid: pid.unwrap_or(0), ..conflict })
     }
 
-    fn add_holder(&self, node: NodeId, request: &LockRequest) -> Result<Arc<SourceFile>> {
+    fn add_lock_owner(&self, node: NodeId, request: &LockRequest) -> Result<Arc<SourceFile>> {
         let handle = self.handles.get(request.handle)?;
         let reopen = |flags| self.descriptor_of(&handle)?.reopen(&handle.user, flags).map(Arc::new);
         let own = || handle.writer.clone().map_or_else(|| reopen(OFlags::RDONLY), Ok);
@@ -90,6 +126,6 @@ impl Live {
             Lock::Range(_) if !self.context.config.read_only => reopen(OFlags::RDWR).or_else(|_| own()),
             _ => own(),
         };
-        self.holders.add(node, request, file?)
+        self.lock_owners.add(node, request, file?)
     }
 }

@@ -1,16 +1,17 @@
-//! The filesystem of a live mount: it trusts what it has seen for the TTL, and writes through.
+//! The filesystem of a live mount: it gives the source's own answer, or with a TTL a recent one, and writes through.
 //!
 //! Each field of [`Live`] owns one kind of state. The other files here are its operations, by subject.
 
 mod acl;
 mod attributes;
-mod custody;
 mod directories;
 mod filesystem;
 mod handles;
-mod holders;
+mod hints;
+mod lock_owners;
 mod locks;
 mod lookup;
+mod lost_replies;
 mod moves;
 mod names;
 mod node;
@@ -22,79 +23,117 @@ mod reach;
 mod read;
 mod refresh;
 mod retries;
+mod saved;
 mod snapshots;
+mod stat_ahead;
 #[cfg(test)]
 mod tests;
+mod timeouts;
+mod tree;
+mod truncation;
 mod write;
+mod writeback;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::RwLock;
 
-use custody::Custody;
 use handles::Handles;
-use holders::Holders;
+use hints::Hints;
+use lock_owners::LockOwners;
+use lost_replies::LostReplies;
 use moves::Moves;
-use node::FileId;
+use node::{FileId, NodeState, SharedState};
 use nodes::Nodes;
 use retries::Retries;
+use saved::SavedState;
 use snapshots::Snapshots;
+use stat_ahead::StatAhead;
+use timeouts::Timeouts;
+use writeback::Writeback;
 
 use super::{Caller, Context, Handover, NodeId, Result};
 use crate::clock::monotonic_ns;
 use crate::fetch::scheduler::Lane;
-use crate::source::{Attrs, Descriptors, Errno, User};
+use crate::source::access::Grants;
+use crate::source::{Attrs, Descriptors, Errno, User, process_directory};
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
+/// Whatever the TTL, access that the source withdraws ends within this time.
+const LONGEST_GRANT: Duration = Duration::from_secs(60);
+/// Each is of use only to the call that made the lookup.
+const MAX_JUST_LOOKED_UP: u64 = 128;
 
 pub struct Live {
     this: Weak<Self>,
     context: Context,
-    /// Never held across I/O. Only the locks of `handles`, `descriptors` and the table may be taken under it.
-    nodes: Mutex<Nodes>,
-    /// Goes with `nodes`.
-    move_ended: Condvar,
+    /// Never held across I/O, and written only when a name comes or goes. A read of an open file does without it.
+    nodes: RwLock<Nodes>,
+    timeouts: Timeouts,
     handles: Handles,
+    /// Those that readers share.
     descriptors: Descriptors<FileId>,
+    /// Of the files that were last looked up, on a source where walking a path again would cost calls.
+    just_looked_up: Descriptors<FileId>,
+    /// Each for a node as it has been since the time that goes with it.
+    grants: Grants<(FileId, u64)>,
     snapshots: Snapshots,
-    holders: Holders,
+    stat_ahead: StatAhead,
+    hints: Hints,
+    lock_owners: LockOwners,
     moves: Moves,
+    lost_replies: LostReplies,
     retries: Retries,
-    custody: Arc<Custody>,
+    writeback: Writeback,
+    saved_state: Arc<SavedState>,
 }
 
 impl Live {
     /// Goes on from whatever an earlier process has left.
     pub fn new(context: Context, handover: Handover) -> anyhow::Result<Arc<Self>> {
-        let (custody, mut estate) = Custody::take_over(handover, &context.source);
-        let (source, keys, fetcher) = (context.source.clone(), context.config.keys.clone(), context.fetcher.clone());
-        let demote = move |path: &Path, attrs: &Attrs| fetcher.demote(keys.of_file(&source, path, attrs));
-        let mut nodes = Nodes::restore(context.source.clone(), context.table.clone(), Box::new(demote));
-        if nodes.get(NodeId::ROOT).is_err() {
+        let (saved_state, mut inherited) = SavedState::take_over(handover, &context.source);
+        let demoting = context.clone();
+        let demote = Box::new(move |path: &Path, attrs: &Attrs| demoting.demote(path, attrs));
+        let mut nodes = Nodes::restore(context.source.clone(), context.table.clone(), demote);
+        if nodes.state(NodeId::ROOT).is_err() {
             let began = monotonic_ns();
             nodes.add_root(&context.source.stat(&User::default(), Path::new(""))?, began);
         }
-        let handles = Handles::restore(&custody, &mut estate, &mut nodes);
-        let holders = Holders::restore(&custody, &mut estate, &handles);
+        let handles = Handles::restore(&saved_state, &mut inherited, &nodes);
+        let lock_owners = LockOwners::restore(&saved_state, &mut inherited, &handles);
         nodes.release_unreferenced();
-        context.fetcher.scheduler.run(Lane::Metadata, move || estate.release_rest());
+        context.fetcher.scheduler.run(Lane::Metadata, move || inherited.release_rest());
+
+        let timeouts = Timeouts::new(context.config.ttl);
+        // The kernel still keeps what an earlier process gave it.
+        for node in nodes.ids() {
+            timeouts.note_giving(node);
+        }
         let live = Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            nodes: Mutex::new(nodes),
-            move_ended: Condvar::new(),
-            descriptors: Descriptors::new(),
-            snapshots: Snapshots::restore(&custody),
-            moves: Moves::restore(&custody),
-            retries: Retries::default(),
-            context,
+            nodes: RwLock::new(nodes),
+            timeouts,
             handles,
-            holders,
-            custody,
+            descriptors: Descriptors::new(),
+            just_looked_up: Descriptors::of_at_most(MAX_JUST_LOOKED_UP),
+            grants: Grants::new(context.config.ttl.min(LONGEST_GRANT)),
+            snapshots: Snapshots::restore(&saved_state),
+            stat_ahead: StatAhead::new(),
+            hints: Hints::default(),
+            lock_owners,
+            moves: Moves::restore(&saved_state),
+            lost_replies: LostReplies::default(),
+            retries: Retries::default(),
+            writeback: Writeback::default(),
+            saved_state,
+            context,
         });
-        let follower = live.clone();
-        live.context.fetcher.scheduler.run(Lane::Metadata, move || follower.follow_interrupted_moves(|_| true));
+        for touched in live.moves.touched_by_interrupted() {
+            live.note_inherited_change(touched);
+        }
+
         let weak = Arc::downgrade(&live);
         std::thread::Builder::new().name("housekeeping".into()).spawn(move || {
             loop {
@@ -110,16 +149,25 @@ impl Live {
         self.this.upgrade().expect("whoever calls a method holds one")
     }
 
+    fn state(&self, node: NodeId) -> Result<SharedState> {
+        self.nodes.read().state(node).cloned()
+    }
+
+    /// Runs `change` under the node's lock. `None` if the kernel has forgotten the node.
+    fn update<T>(&self, node: NodeId, change: impl FnOnce(&mut NodeState) -> T) -> Option<T> {
+        Some(change(&mut *self.nodes.read().get(node).ok()?))
+    }
+
     /// Whom to act as for a request about these nodes.
     fn user(&self, caller: Caller, about: &[NodeId]) -> User {
         let user = self.context.user(caller);
-        if caller.tid != 0 || user == User::default() {
+        if caller.tid != 0 || user.is_daemon() {
             return user;
         }
         // We cannot see the groups of a caller in another PID namespace. The kernel can, and has let it come this far.
-        let nodes = self.nodes.lock();
+        let nodes = self.nodes.read();
         let on_the_way = about.iter().flat_map(|node| nodes.ancestry(*node));
-        user.with_groups(on_the_way.flat_map(|(_, node)| node.favoured_groups()))
+        user.with_groups(on_the_way.flat_map(|(_, node)| node.state.lock().favoured_groups()))
     }
 
     /// The user to change the source as.
@@ -133,15 +181,26 @@ impl Live {
         }
     }
 
-    /// What is left of the TTL of something that the source said after `began`.
-    fn ttl_since(&self, began: u64) -> Duration {
-        self.context.config.ttl.saturating_sub(crate::clock::since(began))
+    /// The paths that may lead us to our own mount. That of a run is only in the namespace of these, its users.
+    fn ways_to_mount(&self, users: &[u32]) -> Vec<PathBuf> {
+        let mountpoint = &self.context.config.mountpoint;
+        let as_seen_by = |id: &u32| Some(process_directory(*id)?.join("root").join(mountpoint.strip_prefix("/").ok()?));
+        users.iter().filter_map(as_seen_by).chain([mountpoint.clone()]).collect()
     }
 
     fn keep_house(&self) {
-        self.descriptors.idle_for(HOUSEKEEPING_INTERVAL).into_iter().for_each(|file| self.close_unless_open(file));
+        self.write_mappings_back_soon();
+        for file in self.descriptors.idle_for(HOUSEKEEPING_INTERVAL) {
+            self.close_unless_open(file);
+        }
+        for file in self.just_looked_up.idle_for(HOUSEKEEPING_INTERVAL) {
+            self.just_looked_up.take(file);
+        }
         self.retries.end_older_than(2 * retries::RETRY_WINDOW);
-        self.snapshots.expire(self.context.config.ttl);
+        self.snapshots.expire(self.context.config.ttl, HOUSEKEEPING_INTERVAL);
+        self.stat_ahead.drop_idle(HOUSEKEEPING_INTERVAL);
+        self.hints.drop_expired();
+        self.timeouts.drop_expired_absences();
         self.back_up_readers();
     }
 }

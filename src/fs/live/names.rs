@@ -43,8 +43,12 @@ impl Live {
         (parent, name): (NodeId, &OsStr),
         change: impl FnOnce(&SourceDir) -> Result<T>,
     ) -> Result<T> {
+        self.order_after_lost_replies(caller, parent)?;
+        if !name.is_empty() {
+            self.end_hints(parent, Some(name));
+        }
         let result = self.by_name(caller, parent, self.open_dir(user, parent).and_then(|dir| change(&dir)));
-        self.nodes.lock().expire(parent);
+        self.nodes.read().expire(parent);
         if matches!(result, Err(Errno::EXIST | Errno::NOENT)) {
             // The kernel would not have asked if it knew.
             self.context.kernel.forget_name_soon(parent, name);
@@ -78,13 +82,14 @@ impl Live {
         if attrs.kind() != Kind::RegularFile {
             return Err(self.stale(caller, parent));
         }
-        let mut nodes = self.nodes.lock();
+        let mut nodes = self.nodes.write();
         let node = match name {
             Some(name) => nodes.made(parent, name, &attrs, began),
             None => nodes.made_nameless(&attrs, began),
         };
         drop(nodes);
-        let opened = self.open_with(node, user, file, flags).inspect_err(|_| self.nodes.lock().forget(node, 1))?;
+        let opened =
+            self.open_with(caller, node, user, file, flags).inspect_err(|_| _ = self.nodes.write().forget(node, 1))?;
         Ok((self.entry_after(node, &attrs, began), opened))
     }
 
@@ -98,7 +103,7 @@ impl Live {
         let is_retried = !matches!(entry, NewEntry::Special { .. });
         let attrs =
             made.map_err(|errno| if is_retried { self.taken_meanwhile(caller, parent, errno) } else { errno })?;
-        let mut nodes = self.nodes.lock();
+        let mut nodes = self.nodes.write();
         // Whatever had this name, and perhaps this inode number, is not the new file.
         nodes.detach(parent, name);
         let Some(attrs) = attrs else {
@@ -117,13 +122,11 @@ impl Live {
         let file = self.metadata_of(caller, &user, node)?;
         self.change_name((caller, &user), (parent, name), |dir| dir.link(name, &file))
             .map_err(|errno| self.taken_meanwhile(caller, parent, errno))?;
-        self.nodes.lock().expire(node);
+        self.nodes.read().expire(node);
         let (began, attrs) = (monotonic_ns(), file.stat_uncached()?);
-        let mut nodes = self.nodes.lock();
-        nodes.linked(node, parent, name);
-        nodes.observe(node, &attrs, began);
-        drop(nodes);
-        self.drop_stale_pages_soon(node);
+        self.nodes.write().linked(node, parent, name);
+        self.observe(node, &attrs, began);
+        self.drop_stale_pages_soon(node, &self.state(node)?);
         Ok(self.entry_after(node, &attrs, began))
     }
 
@@ -133,9 +136,11 @@ impl Live {
         self.change_name((caller, &user), (parent, name), |dir| {
             self.take_name(dir, name, doomed.as_slice(), || {
                 dir.remove(name, is_dir)?;
-                let mut nodes = self.nodes.lock();
+                let mut nodes = self.nodes.write();
                 nodes.detach(parent, name);
-                doomed.into_iter().for_each(|node| nodes.lost_a_name(node));
+                if let Some(node) = doomed {
+                    nodes.lost_a_name(node);
+                }
                 Ok(())
             })
         })
@@ -149,10 +154,12 @@ impl Live {
         flags: RenameFlags,
     ) -> Result<()> {
         let user = self.writer(caller, &[from.0, to.0])?;
+        self.order_after_lost_replies(caller, to.0)?;
+        self.end_hints(to.0, Some(to.1));
         let exchange = flags.contains(RenameFlags::EXCHANGE);
         // Taken beforehand, since a lookup during the rename may find the old name gone.
         let (moved, other) = {
-            let nodes = self.nodes.lock();
+            let nodes = self.nodes.read();
             (nodes.child(from.0, from.1), nodes.child(to.0, to.1))
         };
         let doomed = (!exchange).then(|| self.prepare_to_lose(caller, &user, to.0, to.1)).flatten();
@@ -161,7 +168,7 @@ impl Live {
         self.change_name((caller, &user), from, |dir| {
             self.take_name(&destination, to.1, &Vec::from_iter(moved.into_iter().chain(other)), || {
                 dir.rename(from.1, &destination, to.1, flags).inspect_err(|_| self.forget_if_missing(to))?;
-                let mut nodes = self.nodes.lock();
+                let mut nodes = self.nodes.write();
                 nodes.detach(from.0, from.1);
                 nodes.detach(to.0, to.1);
                 for (node, (parent, name)) in [(moved, to), (other.filter(|_| exchange), from)] {
@@ -170,7 +177,9 @@ impl Live {
                     }
                 }
                 nodes.expire(to.0);
-                doomed.into_iter().for_each(|node| nodes.lost_a_name(node));
+                if let Some(node) = doomed {
+                    nodes.lost_a_name(node);
+                }
                 Ok(())
             })
         })
@@ -178,17 +187,18 @@ impl Live {
 
     /// A rename that failed may have met something under a name that the kernel has as missing.
     fn forget_if_missing(&self, (parent, name): (NodeId, &OsStr)) {
-        if self.nodes.lock().child(parent, name).is_none() {
+        if self.nodes.read().child(parent, name).is_none() {
             self.context.kernel.forget_name_soon(parent, name);
         }
     }
 
     fn prepare_to_lose(&self, caller: Caller, user: &User, parent: NodeId, name: &OsStr) -> Option<NodeId> {
-        let node = self.nodes.lock().child(parent, name)?;
+        let node = self.nodes.read().child(parent, name)?;
         self.pin_if_open(user, node);
         // On NFS, a descriptor that we merely pooled would leave a hidden file in the directory.
         let id = self.file_id(node).ok()?;
         self.close_unless_open(id);
+        self.just_looked_up.take(id);
         self.retries.let_go(caller, id);
         Some(node)
     }

@@ -1,8 +1,7 @@
 //! Opening and closing files.
 //!
-//! A reader gets one whole version. So an open skips the source only if this machine holds every
-//! byte of the version that it knows, and the TTL has long to run. With a part of it the rest might
-//! come from a newer one, and so might whatever is read after the TTL.
+//! A reader gets one whole version. So an open skips the source only if this machine holds every byte of the version
+//! that it knows, and that knowledge is recent. With a part of it the rest might come from a newer one.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,136 +10,243 @@ use std::time::Duration;
 use rustix::fs::OFlags;
 
 use super::Live;
-use super::custody::Kept;
 use super::handles::FileHandle;
-use super::node::Node;
-use super::nodes::Nodes;
+use super::node::{FileId, NodeState};
+use super::open_files::Cacheable;
 use super::reach::Intent;
+use super::saved::SavedRecord;
 use crate::clock::{self, monotonic_ns};
-use crate::fs::{Caller, HandleId, Kernel, NodeId, Opened, Result, Stat, is_writing};
+use crate::fs::{Caller, HandleId, Kernel, NodeId, Opened, Result, is_writing};
 use crate::source::access::{Reason, or_as_daemon};
-use crate::source::{Attrs, SourceFile, User};
+use crate::source::{Attrs, SourceFile, User, process_status};
 
-/// With less of the TTL left than this, or than a quarter, an open checks the version.
+/// With less of a TTL left than this, or than a quarter, an open checks the version: the file may take that to read.
 const TIME_TO_READ: Duration = Duration::from_secs(3);
 /// The flags that mean something to the source.
 pub(super) const SOURCE_FLAGS: OFlags = OFlags::ACCMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::APPEND);
 
 impl Live {
     /// Whether the node's version stands for its bytes.
-    pub(super) fn is_settled(&self, nodes: &Nodes, id: NodeId, node: &Node) -> bool {
-        !node.is_expired
-            && self.context.config.keys.has_version(&node.attrs)
-            && self.context.source.is_settled(&node.attrs, clock::since(node.changed))
-            && !nodes.is_dirty(id)
+    pub(super) fn is_settled(&self, state: &NodeState) -> bool {
+        !state.is_expired
+            && self.context.config.keys.has_version(&state.attrs)
+            && self.context.source.is_settled(&state.attrs, clock::since(state.changed))
+            && !state.is_dirty()
     }
 
-    fn path_if_whole(&self, id: NodeId) -> Option<Arc<Path>> {
-        let nodes = self.nodes.lock();
-        let attrs = nodes.get(id).ok().filter(|node| self.is_settled(&nodes, id, node))?.attrs;
-        let path = nodes.path(id).ok()?;
+    /// The node's settled version, with its key.
+    pub(super) fn cacheable(&self, id: NodeId) -> Option<Arc<Cacheable>> {
+        let nodes = self.nodes.read();
+        let (attrs, checked) =
+            nodes.get(id).ok().filter(|state| self.is_settled(state)).map(|state| (state.attrs, state.checked))?;
+        let path: Arc<Path> = nodes.path(id).ok()?.into();
+        let is_reachable = nodes.is_reachable(id);
         drop(nodes);
         let key = self.context.config.keys.of_file(&self.context.source, &path, &attrs);
-        self.context.fetcher.has_whole(key, attrs.size).then(|| path.into())
+        Some(Arc::new(Cacheable { key, path, attrs, is_reachable, checked }))
     }
 
+    /// Whether the last stat of a file is as good as one made for this open.
+    fn needs_no_check(&self, file: &Cacheable) -> bool {
+        let left = self.timeouts.of_attrs(file.checked);
+        if self.timeouts.is_default() {
+            // That was the stat of this call's own lookup.
+            !left.is_zero() && !self.context.source.filesystem(&file.attrs).checks_at_open()
+        } else {
+            left >= TIME_TO_READ.max(self.context.config.ttl / 4)
+        }
+    }
+
+    /// What a grant is for: the node, as it has been since its last change.
+    fn granted_file(&self, node: NodeId) -> Option<(FileId, u64)> {
+        self.update(node, |state| (FileId { node, serial: state.serial }, state.changed))
+    }
+
+    fn may_have_hits(&self, user: &User, node: NodeId) -> bool {
+        !self.context.config.checks_hits() || self.granted_file(node).is_some_and(|file| self.grants.has(user, file))
+    }
+
+    /// Never waits.
     pub(super) fn open_if_fresh(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
-        let Stat { attrs, ttl, .. } = self.fresh_stat(node).filter(|_| !is_writing(flags))?;
-        let path = (ttl >= TIME_TO_READ.max(self.context.config.ttl / 4)).then(|| self.path_if_whole(node))??;
-        self.open_from_cache(self.user(caller, &[node]), node, &attrs, path)
+        if is_writing(flags) {
+            return None;
+        }
+        let file = self.cacheable(node)?;
+        if !self.context.fetcher.is_known_whole(file.key, file.attrs.size) {
+            return None;
+        }
+        let user = self.user(caller, &[node]);
+        if self.take_hint(&user, node) || (self.needs_no_check(&file) && self.may_have_hits(&user, node)) {
+            return self.open_from_cache(user, node, flags, file);
+        }
+        None
     }
 
     /// A stat costs the source less than an open, and is enough for a file that we hold whole.
-    fn open_if_unchanged(&self, user: &User, node: NodeId) -> Option<Opened> {
-        let (source, known) = (&self.context.source, self.fresh_stat(node)?.attrs);
-        let (path, began) = (self.path_if_whole(node)?, monotonic_ns());
-        let found =
-            source.stat_like_open(user, &path).ok().filter(|found| source.version(found) == source.version(&known))?;
-        self.nodes.lock().observe(node, &found, began);
-        self.open_from_cache(user.clone(), node, &found, path)
+    fn open_if_unchanged(&self, user: &User, node: NodeId, flags: OFlags) -> Option<Opened> {
+        let source = &self.context.source;
+        let is_hinted = self.take_hint(user, node);
+        if !is_hinted && !self.may_have_hits(user, node) {
+            return None;
+        }
+        let file = self.cacheable(node)?;
+        if self.timeouts.of_attrs(file.checked).is_zero() && !is_hinted {
+            return None;
+        }
+        if !self.context.fetcher.has_whole(file.key, file.attrs.size) {
+            return None;
+        }
+        if !is_hinted && !self.needs_no_check(&file) {
+            let began = monotonic_ns();
+            let found = source.stat_like_open(user, &file.path).ok()?;
+            if source.version(&found) != source.version(&file.attrs) {
+                return None;
+            }
+            self.observe(node, &found, began);
+        }
+        self.open_from_cache(user.clone(), node, flags, file)
     }
 
-    fn open_from_cache(&self, user: User, node: NodeId, known: &Attrs, path: Arc<Path>) -> Option<Opened> {
-        let (source, handle) = (&self.context.source, FileHandle::new(node, user, None, true));
-        let (kept, has_locks) = (self.handles.keep(&handle, Some(&path)).ok()?, self.holders.exist_on(node));
-        let mut nodes = self.nodes.lock();
-        self.fresh(&nodes, node).filter(|stat| source.version(&stat.attrs) == source.version(known))?;
-        Some(Opened { needs_flush: has_locks, ..self.register(&mut nodes, (handle, kept), Some(path)) })
+    fn open_from_cache(&self, user: User, node: NodeId, flags: OFlags, file: Arc<Cacheable>) -> Option<Opened> {
+        let source = &self.context.source;
+        let shared = self.state(node).ok()?;
+        let handle = FileHandle::new(node, shared.clone(), user, None, flags);
+        let saved = self.handles.save(&handle, Some(&file.path)).ok()?;
+        let needs_flush = self.lock_owners.exist_on(node);
+
+        let mut state = shared.lock();
+        let is_unchanged = !state.is_expired && source.version(&state.attrs) == source.version(&file.attrs);
+        if !is_unchanged || !state.pages.allow_attrs() {
+            return None;
+        }
+        let opened = self.register(&mut state, handle, saved);
+        let open = state.open.get_or_insert_default();
+        open.cached_as = Some((file.path.clone(), file.attrs));
+        open.cacheable = Some(file);
+        Some(Opened { needs_flush, ..opened })
     }
 
     pub(super) fn open_in_source(&self, caller: Caller, node: NodeId, flags: OFlags) -> Result<Opened> {
-        let (user, intent) = match is_writing(flags) {
-            true => (self.writer(caller, &[node])?, Intent::Change),
-            false => (self.user(caller, &[node]), Intent::Look),
-        };
-        if let Some(opened) = (intent == Intent::Look).then(|| self.open_if_unchanged(&user, node)).flatten() {
+        if is_writing(flags) {
+            let user = self.writer(caller, &[node])?;
+            self.order_after_lost_replies(caller, node)?;
+            self.end_hints(node, None);
+            // The second try is not over: the truncation of `O_TRUNC` is still to come, and names no handle.
+            let file = self.open_and_observe(caller, &user, node, flags, Intent::Change)?;
+            return self.open_with(caller, node, user, file, flags);
+        }
+
+        let user = self.user(caller, &[node]);
+        if let Some(opened) = self.open_if_unchanged(&user, node, flags) {
             return Ok(opened);
         }
-        let (began, source) = (monotonic_ns(), &self.context.source);
-        let (file, attrs) = or_as_daemon(&user, Reason::Open(flags), |user| {
-            self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent)
-        })?;
-        // The truncation of `O_TRUNC` is still to come, as a request that names no handle.
-        if intent == Intent::Look {
-            self.retries.end(caller);
+        let open = || self.open_and_observe(caller, &user, node, flags, Intent::Look);
+        let file = match self.granted_file(node).filter(|_| self.context.config.checks_hits()) {
+            Some(granted) => self.grants.ask(&user, granted, open)?,
+            None => open()?,
+        };
+        self.retries.end(caller);
+        self.open_with(caller, node, user, file, flags)
+    }
+
+    fn open_and_observe(
+        &self,
+        caller: Caller,
+        user: &User,
+        node: NodeId,
+        flags: OFlags,
+        intent: Intent,
+    ) -> Result<SourceFile> {
+        let source = &self.context.source;
+        if intent == Intent::Look
+            && let Some(looked_up) = self.take_just_looked_up(node)
+            && let Ok(file) = looked_up.reopen(user, flags & SOURCE_FLAGS)
+        {
+            return Ok(file);
         }
-        let mut nodes = self.nodes.lock();
-        let is_changed = source.version(&nodes.get(node)?.attrs) != source.version(&attrs);
-        nodes.observe(node, &attrs, began);
-        drop(nodes);
-        if is_changed {
+        let began = monotonic_ns();
+        let open = |user: &User| self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent);
+        let (file, attrs) = or_as_daemon(user, Reason::Open(flags), open)?;
+        let known: Attrs = self.nodes.read().attrs(node)?;
+        self.observe(node, &attrs, began);
+        if source.version(&known) != source.version(&attrs) {
             // The reply to an open carries no size.
             self.context.kernel.expire_attrs(node);
         }
-        self.open_with(node, user, file, flags)
+        Ok(file)
     }
 
     /// Makes a handle of a file that is open in the source.
-    pub(super) fn open_with(&self, node: NodeId, user: User, file: SourceFile, flags: OFlags) -> Result<Opened> {
-        let (file, is_readable) = (Arc::new(file), !flags.contains(OFlags::WRONLY));
-        let handle = FileHandle::new(node, user, is_writing(flags).then(|| file.clone()), is_readable);
-        let kept = self.handles.keep(&handle, None)?;
-        let mut nodes = self.nodes.lock();
-        let (id, is_nameless) = (nodes.file_id(node)?, nodes.path(node).is_err());
-        let opened = self.register(&mut nodes, (handle, kept), None);
-        drop(nodes);
+    pub(super) fn open_with(
+        &self,
+        caller: Caller,
+        node: NodeId,
+        user: User,
+        file: SourceFile,
+        flags: OFlags,
+    ) -> Result<Opened> {
+        let file = Arc::new(file);
+        let shared = self.state(node)?;
+        let writer = is_writing(flags).then(|| file.clone());
+        let mut handle = FileHandle::new(node, shared.clone(), user, writer, flags);
+        if flags.contains(OFlags::RDWR) {
+            handle.process = process_status(caller.tid, "Tgid").and_then(|id| id.parse().ok()).unwrap_or(0);
+        }
+        let saved = self.handles.save(&handle, None)?;
+
+        let mut state = shared.lock();
+        let id = FileId { node, serial: state.serial };
+        let opened = self.register(&mut state, handle, saved);
+        drop(state);
         if !is_writing(flags) {
-            if is_nameless {
+            if self.nodes.read().path(node).is_err() {
                 self.back_up(node, &file);
             }
             self.descriptors.put(id, file);
         }
-        Ok(Opened { needs_flush: is_writing(flags) || self.holders.exist_on(node), ..opened })
+        Ok(Opened { needs_flush: is_writing(flags) || self.lock_owners.exist_on(node), ..opened })
     }
 
-    /// The node must exist.
-    fn register(
-        &self,
-        nodes: &mut Nodes,
-        (mut handle, kept): (FileHandle, Kept),
-        cached_as: Option<Arc<Path>>,
-    ) -> Opened {
-        let (id, node) = (handle.node, nodes.get(handle.node).ok());
-        let settled = node.filter(|node| self.is_settled(nodes, id, node));
-        let (size, keep_pages) =
-            (node.map_or(0, |node| node.attrs.size), settled.is_some_and(|node| node.pages.are_current()));
-        handle.settled_version = settled.map(|node| node.changed);
-        nodes.note_opened(&handle, cached_as);
-        let is_write_only = !handle.is_readable;
-        let handle = self.handles.insert(handle, kept);
-        Opened { node: id, handle, size, keep_pages, needs_flush: false, is_write_only, backing: None }
+    fn register(&self, state: &mut NodeState, mut handle: FileHandle, saved: SavedRecord) -> Opened {
+        let is_settled = self.is_settled(state);
+        handle.settled_version = is_settled.then_some(state.changed);
+        state.open.get_or_insert_default().add(&handle);
+        Opened {
+            node: handle.node,
+            size: state.attrs.size,
+            keep_pages: is_settled && state.pages.are_current(),
+            needs_flush: false,
+            is_write_only: !handle.is_readable,
+            backing: None,
+            handle: self.handles.insert(handle, saved),
+        }
     }
 
     pub(super) fn close(&self, id: HandleId) -> Option<Box<dyn Send>> {
-        let (handle, kept) = self.handles.remove(id)?;
-        let holders = self.holders.take_those_of(handle.node, id);
-        let mut nodes = self.nodes.lock();
-        let (file, closed) = (nodes.file_id(handle.node), nodes.note_closed(&handle));
+        let (handle, saved) = self.handles.remove(id)?;
+        let lock_owners = self.lock_owners.take_those_of(handle.node, id);
+
+        let mut state = handle.state.lock();
+        state.note_use(handle.settled_version);
+        if handle.has_written() {
+            state.expire();
+        }
+        let was_last = state.open.as_mut().is_some_and(|open| open.remove(&handle));
+        let closed = if was_last { state.open.take() } else { None };
         // Under the lock, or this could take the descriptor of the next reader.
-        let pooled = file.ok().filter(|_| closed.is_some()).and_then(|file| self.descriptors.take(file));
-        drop(nodes);
+        let pooled =
+            if was_last { self.descriptors.take(FileId { node: handle.node, serial: state.serial }) } else { None };
+        let is_forgotten = state.lookups == 0;
+        drop(state);
+
+        if let Some((path, attrs)) = closed.as_ref().and_then(|open| open.outdated.as_ref()) {
+            self.context.demote(path, attrs);
+        }
+        if is_forgotten {
+            self.nodes.write().remove_if_unreferenced(handle.node);
+        }
         let is_held = closed.as_ref().is_some_and(|open| open.has_descriptors());
-        let may_wait = !holders.is_empty() || handle.writer.is_some() || pooled.is_some() || is_held;
-        may_wait.then(|| Box::new((holders, kept, handle, pooled, closed)) as _)
+        let may_wait = !lock_owners.is_empty() || handle.writer.is_some() || pooled.is_some() || is_held;
+        may_wait.then(|| Box::new((lock_owners, saved, handle, pooled, closed)) as _)
     }
 }

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::custody::Kept;
 use super::handles::FileHandle;
+use super::saved::SavedRecord;
+use crate::cache::Key;
 use crate::source::{Attrs, SourceFile};
 
 #[derive(Default)]
@@ -16,11 +17,25 @@ pub struct OpenState {
     /// Opened for reading before the file lost its name or its permissions.
     pinned: Option<Arc<SourceFile>>,
     /// The keeper's duplicate of a reader's descriptor, which a successor pins.
-    pub backup: Option<Kept>,
+    pub backup: Option<SavedRecord>,
     /// Opened from the cache alone, as this, which still finds its blocks once the name is gone.
     pub cached_as: Option<(Arc<Path>, Attrs)>,
     /// Its latest version that is no longer in the source, to be evicted first once nobody reads it.
-    pub outdated: Option<Box<(Arc<Path>, Attrs)>>,
+    pub outdated: Option<(Arc<Path>, Attrs)>,
+    pub cacheable: Option<Arc<Cacheable>>,
+    /// Those that wait for the kernel to learn that the file has shrunk.
+    pub reads_awaiting_size: u32,
+}
+
+/// A settled version of a file, as the caches know it.
+pub struct Cacheable {
+    pub key: Key,
+    pub path: Arc<Path>,
+    pub attrs: Attrs,
+    /// Whether the mode bits let others search every directory above it.
+    pub is_reachable: bool,
+    /// The node's `checked` time when this was worked out.
+    pub checked: u64,
 }
 
 impl OpenState {

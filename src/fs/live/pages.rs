@@ -1,9 +1,8 @@
 //! How the pages that the kernel holds of a file relate to its version. Nothing else assigns these states.
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     /// The next open drops them.
-    #[default]
     Unknown,
     Current,
     /// Read from a file that could change without its version showing it; stale at the next check.
@@ -12,14 +11,35 @@ enum State {
     Stale,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(2))]
 pub struct Pages {
+    /// The kernel does not take the file for longer than this.
+    largest_size: u64,
     state: State,
     /// The file is open, and the kernel has not been told its new size.
     is_resized: bool,
 }
 
 impl Pages {
+    pub fn new(size: u64) -> Self {
+        Self { largest_size: size, state: State::Unknown, is_resized: false }
+    }
+
+    pub fn largest_size(self) -> u64 {
+        self.largest_size
+    }
+
+    /// The kernel may come to take the file for this long.
+    pub fn note_grown(&mut self, size: u64) {
+        self.largest_size = size.max(self.largest_size);
+    }
+
+    /// The kernel takes the file for no longer than this.
+    pub fn note_shrunk(&mut self, size: u64) {
+        self.largest_size = size.min(self.largest_size);
+    }
+
     pub fn are_current(self) -> bool {
         self.state == State::Current
     }
@@ -34,8 +54,9 @@ impl Pages {
     }
 
     /// A stat of the source has come in.
-    pub fn note_stat(&mut self, is_open: bool, is_changed: bool, is_resized: bool) {
-        self.is_resized |= is_open && is_resized;
+    pub fn note_stat(&mut self, is_open: bool, is_changed: bool, old_size: u64, size: u64) {
+        self.note_grown(size);
+        self.is_resized |= is_open && size != old_size;
         if is_changed || self.state == State::Young {
             self.state = if is_open { State::Stale } else { State::Unknown };
         }
@@ -79,7 +100,8 @@ impl Pages {
     }
 
     /// The kernel is about to get a size that it takes whatever else we tell it.
-    pub fn note_size_set(&mut self) {
+    pub fn note_size_set(&mut self, size: u64) {
+        self.largest_size = size;
         self.is_resized = false;
     }
 }

@@ -5,22 +5,19 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::fs::OFlags;
 
 use super::Live;
 use super::handles::FileHandle;
 use super::node::FileId;
-use super::nodes::Nodes;
+use super::nodes::is_same_node;
 use crate::clock::monotonic_ns;
 use crate::fs::table::Kind;
 use crate::fs::{Caller, NodeId, Result};
 use crate::source::access::{Reason, or_as_daemon};
 use crate::source::{Attrs, Errno, SourceDir, SourceFile, User};
 
-/// How long an operation whose path fails waits for a move of ours that may be the reason.
-const MOVE_PATIENCE: Duration = Duration::from_secs(2);
 /// The most readers' descriptors that the keeper holds just in case.
 const MAX_BACKUPS: u64 = 1024;
 
@@ -31,15 +28,6 @@ pub enum Intent {
 }
 
 impl Live {
-    /// Runs a rename or removal of these nodes: the call to the source, and what the table makes of it.
-    pub(super) fn while_moving<T>(&self, moved: &[NodeId], change: impl FnOnce() -> T) -> T {
-        self.nodes.lock().begin_move(moved);
-        let result = change();
-        self.nodes.lock().end_move(moved);
-        self.move_ended.notify_all();
-        result
-    }
-
     /// Calls `attempt` with each path of the node until one leads to it.
     pub(super) fn by_path<T>(
         &self,
@@ -49,13 +37,15 @@ impl Live {
         loop {
             let began = monotonic_ns();
             let (known, paths) = {
-                let nodes = self.nodes.lock();
-                (nodes.get(node)?.attrs, nodes.paths(node))
+                let nodes = self.nodes.read();
+                (nodes.attrs(node)?, nodes.paths(node))
             };
             let mut is_refused = false;
             for path in &paths {
                 match attempt(path) {
-                    Ok((value, found)) if node == NodeId::ROOT || self.context.source.is_same_file(&known, &found) => {
+                    Ok((value, found))
+                        if node == NodeId::ROOT || is_same_node(&self.context.source, &known, &found) =>
+                    {
                         return Ok((value, found));
                     }
                     Ok(_) | Err(Errno::NOENT | Errno::NOTDIR | Errno::ISDIR | Errno::STALE) => {}
@@ -67,18 +57,14 @@ impl Live {
             if is_refused {
                 return Err(Errno::ACCESS);
             }
-            self.follow_interrupted_moves(|moved| self.nodes.lock().ancestry(node).any(|(above, _)| above == moved));
-            let mut nodes = self.nodes.lock();
-            let is_undecided = |nodes: &mut Nodes| nodes.is_path_moving(node) && !nodes.has_path_moved(node, began);
-            self.move_ended.wait_while_for(&mut nodes, is_undecided, MOVE_PATIENCE);
-            if !nodes.has_path_moved(node, began) {
+            if !self.has_moved(node, began) {
                 return Err(Errno::STALE);
             }
         }
     }
 
     pub(super) fn directories_above(&self, node: NodeId) -> Vec<Attrs> {
-        self.nodes.lock().ancestry(node).skip(1).map(|(_, above)| above.attrs).collect()
+        self.nodes.read().ancestry(node).skip(1).map(|(_, above)| above.state.lock().attrs).collect()
     }
 
     /// Tells the caller ESTALE, and prepares for its second try.
@@ -98,11 +84,14 @@ impl Live {
     }
 
     pub(super) fn just_found(&self, node: NodeId) -> Option<Arc<SourceFile>> {
+        if self.retries.holds_nothing() {
+            return None;
+        }
         self.retries.held(self.file_id(node).ok()?)
     }
 
     pub(super) fn file_id(&self, node: NodeId) -> Result<FileId> {
-        self.nodes.lock().file_id(node)
+        self.nodes.read().file_id(node)
     }
 
     pub(super) fn open_dir(&self, user: &User, node: NodeId) -> Result<SourceDir> {
@@ -122,7 +111,8 @@ impl Live {
 
     /// Whether we have taken the file's last name away.
     pub(super) fn is_removed(&self, id: NodeId) -> bool {
-        self.nodes.lock().get(id).is_ok_and(|node| node.attrs.links == 0 && node.link.is_none())
+        let nodes = self.nodes.read();
+        nodes.attrs(id).is_ok_and(|attrs| attrs.links == 0) && nodes.links(id).next().is_none()
     }
 
     fn open_by_path(&self, user: &User, node: NodeId, flags: OFlags) -> Result<(SourceFile, Attrs)> {
@@ -147,20 +137,18 @@ impl Live {
             return opened;
         }
         // The kernel knows as much as we do of a lost name, so such a call began before it was lost.
-        let is_nameless = self.nodes.lock().path(node).is_err();
+        let is_nameless = self.nodes.read().path(node).is_err();
         // With the thread id 0 it may be another caller's first try, whose write would go to a file that has no name.
-        let insists = (caller.tid != 0 || intent == Intent::Look) && self.retries.insists_on(caller, node);
-        let meant = self.just_found(node).or_else(|| self.held(node).filter(|_| is_nameless || insists));
+        let is_by_descriptor = (caller.tid != 0 || intent == Intent::Look) && self.retries.is_retrying_on(caller, node);
+        let meant = self.just_found(node).or_else(|| self.held(node).filter(|_| is_nameless || is_by_descriptor));
         let opened = meant.map_or(opened, |held| with_attrs(held.reopen(user, flags)?));
         self.by_name(caller, node, opened)
     }
 
     /// Any descriptor that we have of the file.
     pub(super) fn held(&self, node: NodeId) -> Option<Arc<SourceFile>> {
-        let nodes = self.nodes.lock();
-        let (id, open) = (nodes.file_id(node).ok()?, nodes.open_state(node));
-        let own = open.and_then(|open| open.writer().or_else(|| open.pinned()));
-        drop(nodes);
+        let id = self.file_id(node).ok()?;
+        let own = self.update(node, |state| state.writer().or_else(|| state.pinned()))?;
         own.or_else(|| self.descriptors.get(id)).or_else(|| self.retries.held(id))
     }
 
@@ -170,7 +158,8 @@ impl Live {
 
     /// A descriptor to read the file through, for someone who has it open already.
     pub(super) fn reader(&self, user: &User, node: NodeId) -> Result<Arc<SourceFile>> {
-        let (id, pinned) = (self.file_id(node)?, || self.nodes.lock().open_state(node)?.pinned());
+        let id = self.file_id(node)?;
+        let pinned = || self.update(node, |state| state.pinned())?;
         if let Some(file) = pinned().or_else(|| self.descriptors.get(id)) {
             return Ok(file);
         }
@@ -187,35 +176,38 @@ impl Live {
 
     /// Takes the file's descriptor out of the pool, unless a reader may need it.
     pub(super) fn close_unless_open(&self, id: FileId) {
-        let nodes = self.nodes.lock();
-        let is_needed = nodes.is_open(id.node) && nodes.file_id(id.node) == Ok(id);
-        let unused = (!is_needed).then(|| self.descriptors.take(id));
+        let state = self.state(id.node).ok();
+        let state = state.as_ref().map(|state| state.lock());
+        let is_needed = state.as_ref().is_some_and(|state| state.is_open() && state.serial == id.serial);
+        let unused = if is_needed { None } else { self.descriptors.take(id) };
         // Closing may wait for the source.
-        drop(nodes);
+        drop(state);
         drop(unused);
     }
 
     /// Keeps an open file readable through a change that may take its name or its permissions.
     pub(super) fn pin_if_open(&self, user: &User, node: NodeId) {
-        let has_readers = {
-            let mut nodes = self.nodes.lock();
+        let needs_pin = self.update(node, |state| {
             // From here on a new open goes to the source, and so gets a descriptor of its own.
-            nodes.expire(node);
-            nodes.open_state(node).is_some_and(|open| open.pinned().is_none() && open.has_readers())
-        };
-        if has_readers && let Ok(file) = or_as_daemon(user, Reason::AlreadyOpen, |user| self.reader(user, node)) {
+            state.expire();
+            state.open.as_ref().is_some_and(|open| open.pinned().is_none() && open.has_readers())
+        });
+        if needs_pin == Some(true)
+            && let Ok(file) = or_as_daemon(user, Reason::AlreadyOpen, |user| self.reader(user, node))
+        {
             self.back_up(node, &file);
-            let replaced = self.nodes.lock().open_state_mut(node).map(|open| open.pin(file.clone()));
+            let replaced = self.update(node, |state| state.open.as_mut()?.pin(file.clone()));
             drop(replaced);
         }
     }
 
     /// Lets a successor read an open file that it could not open by path.
     pub(super) fn back_up(&self, node: NodeId, file: &SourceFile) {
-        if self.nodes.lock().open_state(node).is_some_and(|open| open.backup.is_none()) {
+        let Ok(state) = self.state(node) else { return };
+        if state.lock().open.as_ref().is_some_and(|open| open.backup.is_none()) {
             // If the keeper has no room, the file is served as before, and only a crash would show it.
-            let mut backup = self.custody.keep(Kind::READER_BACKUP, &node, Some(file)).ok();
-            if let Some(open) = self.nodes.lock().open_state_mut(node) {
+            let mut backup = self.saved_state.save(Kind::READER_BACKUP, &node, Some(file)).ok();
+            if let Some(open) = state.lock().open.as_mut() {
                 std::mem::swap(&mut open.backup, &mut backup);
             }
         }
@@ -224,14 +216,20 @@ impl Live {
     /// Another machine may remove a file that is open here, and we would not hear of it. Doing this at each open would
     /// slow the many that are closed at once.
     pub(super) fn back_up_readers(&self) {
-        let nodes = self.nodes.lock();
-        let (kept, wanting): (Vec<_>, Vec<_>) = nodes.open_states().partition(|(_, open)| open.backup.is_some());
-        let room = (MAX_BACKUPS.min(crate::service::descriptor_limit() / 8) as usize).saturating_sub(kept.len());
-        let wanting = wanting.into_iter().filter(|(_, open)| open.has_readers());
-        let wanting: Vec<_> = wanting.filter_map(|(node, _)| nodes.file_id(node).ok()).collect();
-        drop(nodes);
+        let mut room = MAX_BACKUPS.min(crate::service::descriptor_limit() / 8) as usize;
+        let mut wanting = Vec::new();
+        for (node, state) in self.handles.nodes() {
+            let state = state.lock();
+            match &state.open {
+                Some(open) if open.backup.is_some() => room = room.saturating_sub(1),
+                Some(open) if open.has_readers() => wanting.push(FileId { node, serial: state.serial }),
+                _ => {}
+            }
+        }
         let pooled = wanting.into_iter().filter_map(|id| Some((id.node, self.descriptors.get(id)?)));
-        pooled.take(room).for_each(|(node, file)| self.back_up(node, &file));
+        for (node, file) in pooled.take(room) {
+            self.back_up(node, &file);
+        }
     }
 }
 

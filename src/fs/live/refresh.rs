@@ -16,23 +16,24 @@ impl Live {
     /// Returns once the kernel has forgotten too. It goes on past a failure, and then returns the first.
     pub(super) fn reconcile_tree(&self, path: &Path) -> anyhow::Result<()> {
         let source = &self.context.source;
+        self.end_hints(NodeId::ROOT, Some(path.as_os_str()));
         let found = match source.stat_uncached(&User::default(), path) {
             Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) => None,
             found => Some(
                 found.with_context(|| format!("cannot look at {} in the source", source.full_path(path).display()))?,
             ),
         };
-        let parent = path.parent().and_then(|parent| self.nodes.lock().find(parent));
+        let parent = path.parent().and_then(|parent| self.nodes.read().find(parent));
         if let Some((parent, name)) = parent.zip(path.file_name()) {
             self.reconcile(parent, name, found.as_ref());
             self.forget_attrs_and_pages(parent);
         }
-        let is_dir = |node: &NodeId| self.nodes.lock().get(*node).is_ok_and(|node| node.attrs.is_dir());
-        let top = self.nodes.lock().find(path);
+        let is_dir = |node: &NodeId| self.nodes.read().get(*node).is_ok_and(|node| node.attrs.is_dir());
+        let top = self.nodes.read().find(path);
         let (mut pending, mut failure) = (Vec::from_iter(top.filter(is_dir)), None);
         while let Some(directory) = pending.pop() {
             failure = failure.or(self.reconcile_directory(directory).err());
-            let children = self.nodes.lock().children(directory);
+            let children = self.nodes.read().children(directory);
             pending.extend(children.into_iter().map(|(_, child)| child).filter(is_dir));
         }
         let is_unknown = found.is_none() && parent.is_none();
@@ -41,7 +42,7 @@ impl Live {
 
     fn reconcile_directory(&self, directory: NodeId) -> anyhow::Result<()> {
         let (path, known) = {
-            let nodes = self.nodes.lock();
+            let nodes = self.nodes.read();
             (nodes.path(directory), nodes.children(directory))
         };
         let Ok(path) = path else { return Ok(()) };
@@ -64,8 +65,10 @@ impl Live {
             // Its users may get in where the daemon, a squashed root, may not. They will ask for themselves.
             Err(Errno::ACCESS) => {
                 for name in &vanished {
-                    let child = self.nodes.lock().child(directory, name);
-                    child.into_iter().for_each(|child| self.forget_attrs_and_pages(child));
+                    let child = self.nodes.read().child(directory, name);
+                    if let Some(child) = child {
+                        self.forget_attrs_and_pages(child);
+                    }
                     self.context.kernel.forget_name(directory, name);
                 }
                 Ok(())
@@ -90,7 +93,7 @@ impl Live {
 
     /// Brings one name in line with the source. A name that we do not know may be a cached absence.
     fn reconcile(&self, parent: NodeId, name: &OsStr, found: Option<&Attrs>) {
-        let mut nodes = self.nodes.lock();
+        let mut nodes = self.nodes.write();
         // Only now, since a reader may have looked the name up during the refresh.
         let known = nodes.child(parent, name);
         if let Some((node, _)) = known.zip(found).filter(|(node, found)| nodes.stands_for(*node, found)) {
@@ -98,13 +101,15 @@ impl Live {
             return self.forget_attrs_and_pages(node);
         }
         nodes.detach(parent, name);
-        known.into_iter().for_each(|node| nodes.expire(node));
+        if let Some(node) = known {
+            nodes.expire(node);
+        }
         drop(nodes);
         self.context.kernel.forget_name(parent, name);
     }
 
     fn forget_attrs_and_pages(&self, node: NodeId) {
-        self.nodes.lock().expire(node);
+        self.nodes.read().expire(node);
         self.context.kernel.drop_pages(node);
     }
 }

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -32,31 +33,44 @@ struct Note<T> {
 }
 
 /// The oldest first. Closing a file may wait for the source, so none is dropped under the lock.
-struct Notes<T>(Mutex<VecDeque<Note<T>>>);
+struct Notes<T> {
+    list: Mutex<VecDeque<Note<T>>>,
+    /// Nearly always there are none, and then no request takes the lock.
+    any: AtomicBool,
+}
 
 impl<T> Default for Notes<T> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self { list: Mutex::default(), any: AtomicBool::new(false) }
     }
 }
 
 impl<T> Notes<T> {
+    fn is_empty(&self) -> bool {
+        !self.any.load(SeqCst)
+    }
+
     fn push(&self, caller: Caller, about: T) {
-        let mut notes = self.0.lock();
+        let mut notes = self.list.lock();
         notes.push_back(Note { tid: caller.tid, made: Instant::now(), about });
+        self.any.store(true, SeqCst);
         let displaced = (notes.len() > MAX_NOTES).then(|| notes.pop_front());
         drop(notes);
         drop(displaced);
     }
 
     fn latest<R>(&self, look: impl Fn(&Note<T>) -> Option<R>) -> Option<R> {
-        self.0.lock().iter().rev().find_map(look)
+        if self.is_empty() { None } else { self.list.lock().iter().rev().find_map(look) }
     }
 
     fn remove(&self, which: impl Fn(&Note<T>) -> bool) {
-        let mut notes = self.0.lock();
-        let (removed, kept): (VecDeque<_>, _) = std::mem::take(&mut *notes).into_iter().partition(which);
-        *notes = kept;
+        if self.is_empty() {
+            return;
+        }
+        let mut notes = self.list.lock();
+        let (removed, left): (VecDeque<_>, _) = std::mem::take(&mut *notes).into_iter().partition(which);
+        *notes = left;
+        self.any.store(!notes.is_empty(), SeqCst);
         drop(notes);
         drop(removed);
     }
@@ -79,7 +93,7 @@ impl Retries {
     }
 
     /// Whether the caller is back for the very node that was stale, as one who names it by a descriptor is.
-    pub fn insists_on(&self, caller: Caller, node: NodeId) -> bool {
+    pub fn is_retrying_on(&self, caller: Caller, node: NodeId) -> bool {
         self.was_told(caller, |stale| stale == node)
     }
 
@@ -94,8 +108,8 @@ impl Retries {
         self.found.latest(|note| (note.about.0 == id).then(|| note.about.1.clone()))
     }
 
-    pub fn holds(&self, id: FileId) -> bool {
-        self.found.latest(|note| (note.about.0 == id).then_some(())).is_some()
+    pub fn holds_nothing(&self) -> bool {
+        self.found.is_empty()
     }
 
     /// For a caller whose second try is surely over.

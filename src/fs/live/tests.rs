@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::thread;
 
+use parking_lot::Mutex;
 use rustix::fs::{OFlags, RenameFlags};
 
 use super::*;
@@ -44,7 +45,9 @@ impl Rig {
         let source = TestSource::new();
         names.iter().for_each(|name| source.write(name, name));
         let disk = TestDisk::new();
-        let context = context(source.source(), &disk, false);
+        let mut context = context(source.source(), &disk, false);
+        // So that the kernel would check ACLs.
+        context.config.allow_other = true;
         let (kernel, keeper) = (FakeKernel::default(), Arc::default());
         context.kernel.attach(Box::new(kernel.clone()));
         Self { live: start(context, &keeper), source, kernel, keeper, _disk: disk }
@@ -52,7 +55,7 @@ impl Rig {
 
     /// As after a kill, the predecessor cleans up nothing. Its own threads stop at the lock that it keeps.
     fn hand_over(&mut self) {
-        std::mem::forget(self.live.nodes.lock());
+        std::mem::forget(self.live.nodes.write());
         let successor = start(self.live.context.clone(), &self.keeper);
         std::mem::forget(std::mem::replace(&mut self.live, successor));
     }

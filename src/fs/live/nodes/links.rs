@@ -63,7 +63,7 @@ impl Nodes {
 
     /// Whether the mode bits let others search every directory above the node.
     pub fn is_reachable(&self, id: NodeId) -> bool {
-        self.ancestry(id).skip(1).all(|(_, above)| above.attrs.others_may_search())
+        self.ancestry(id).skip(1).all(|(_, above)| above.state.lock().attrs.others_may_search())
     }
 
     /// The node, then the directories above each of its names.
@@ -72,18 +72,8 @@ impl Nodes {
         std::iter::once(id).chain(above)
     }
 
-    pub fn begin_move(&mut self, moved: &[NodeId]) {
-        self.moving.extend(moved);
-    }
-
-    pub fn end_move(&mut self, moved: &[NodeId]) {
-        for node in moved {
-            self.moving.iter().position(|each| each == node).map(|index| self.moving.swap_remove(index));
-        }
-    }
-
-    pub fn is_path_moving(&self, id: NodeId) -> bool {
-        self.lineage(id).any(|each| self.moving.contains(&each))
+    pub fn is_at_or_below(&self, id: NodeId, any_of: &[NodeId]) -> bool {
+        self.lineage(id).any(|each| any_of.contains(&each))
     }
 
     /// Whether we have changed a path of the node, even if we have changed it back.
@@ -93,7 +83,9 @@ impl Nodes {
 
     pub(super) fn note_given(&mut self, id: NodeId, parent: NodeId, name: &OsStr) {
         let newest = self.nodes.get_mut(&id).and_then(|node| node.link.as_mut());
-        newest.into_iter().filter(|link| link.is(parent, name)).for_each(|link| link.given = monotonic_ns());
+        if let Some(link) = newest.filter(|link| link.is(parent, name)) {
+            link.given = monotonic_ns();
+        }
     }
 
     pub(super) fn was_given(&self, parent: NodeId, name: &OsStr, since: u64) -> bool {
@@ -103,8 +95,8 @@ impl Nodes {
 
     /// Whether we may have renamed or unlinked the node.
     pub(super) fn was_moved(&self, id: NodeId, since: u64) -> bool {
-        self.get(id).is_ok_and(|node| node.is_expired && node.checked > since)
-            || self.links(id).any(|link| link.given > since)
+        let has_expired = self.get(id).is_ok_and(|state| state.is_expired && state.checked > since);
+        has_expired || self.links(id).any(|link| link.given > since)
     }
 
     /// Follows a rename of ours.
@@ -120,12 +112,14 @@ impl Nodes {
 
     /// Gives the node a name, taking it from whichever had it. Only the `most` newest names are kept.
     pub(super) fn attach(&mut self, id: NodeId, parent: NodeId, name: &OsStr, most: usize) {
-        self.add_dependent(parent);
+        // So that the parent outlives the loss of its last name.
+        self.add_child(parent);
         self.detach(parent, name);
         if self.nodes.contains_key(&parent) {
             self.push_link(id, parent, name);
         }
-        self.remove_dependent(parent);
+        self.remove_child(parent);
+        self.remove_if_unreferenced(parent);
         while let Some(oldest) = self.more_links.get(&id).filter(|more| more.len() >= most).map(|more| more[0].clone())
         {
             self.unlink(id, oldest.parent, &oldest.name);
@@ -139,14 +133,16 @@ impl Nodes {
             self.more_links.entry(id).or_default().push(older);
         }
         self.children.entry(parent).or_default().insert(self.hasher.hash_one(name), id);
-        self.add_dependent(parent);
+        self.add_child(parent);
     }
 
     /// Forgets what a name led to.
     pub fn detach(&mut self, parent: NodeId, name: &OsStr) {
         if let Some(id) = self.child(parent, name) {
-            if self.get(id).is_ok_and(|node| !node.attrs.is_hard_linked()) {
-                self.outdate(id);
+            if let Ok(mut state) = self.get(id)
+                && !state.attrs.is_hard_linked()
+            {
+                self.outdate(id, &mut state);
             }
             self.unlink(id, parent, name);
             self.save(id);
@@ -163,7 +159,8 @@ impl Nodes {
             self.more_links.insert(id, more);
         }
         self.unindex_name(id, parent, name);
-        self.remove_dependent(parent);
+        self.remove_child(parent);
+        self.remove_if_unreferenced(parent);
     }
 
     pub(super) fn unindex_name(&mut self, id: NodeId, parent: NodeId, name: &OsStr) {

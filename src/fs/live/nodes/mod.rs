@@ -1,6 +1,7 @@
-//! The table of nodes: which files of the source the kernel knows, by which names, and what we last saw of them.
+//! The tree of nodes: which files of the source the kernel knows, and by which names.
 //!
-//! A node lives while the kernel refers to it or to something below it, or has it open. Nothing here does I/O.
+//! A node lives while the kernel refers to it or to something below it, or has it open. Nothing here does I/O. Only a
+//! name that comes or goes needs the tree to itself: all else takes `&self`, and locks one node at a time.
 
 mod links;
 mod stored;
@@ -13,19 +14,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
-use super::handles::FileHandle;
-use super::node::{FileId, Link, Node};
-use super::open_files::OpenState;
-use super::pages::Pages;
+use super::node::{FileId, Link, Node, NodeState, SharedState};
 use crate::clock::monotonic_ns;
 use crate::fs::table::Table;
 use crate::fs::{NodeId, Result, ids};
 use crate::source::{Attrs, Errno, Kind, Source};
 
 /// Hears of a version that the source no longer has under a path. It must not wait.
-pub type Demote = Box<dyn Fn(&Path, &Attrs) + Send>;
+pub type Demote = Box<dyn Fn(&Path, &Attrs) + Send + Sync>;
 
 pub struct Nodes {
     source: Arc<Source>,
@@ -39,19 +38,26 @@ pub struct Nodes {
     hasher: RandomState,
     /// The names of hard-linked nodes besides `Node::link`, oldest first.
     more_links: FxHashMap<NodeId, Vec<Link>>,
-    open: FxHashMap<NodeId, OpenState>,
-    /// What we are renaming or removing, while the table and the source may disagree about it.
-    moving: Vec<NodeId>,
     last_serial: u32,
 }
 
 impl Nodes {
-    pub fn get(&self, id: NodeId) -> Result<&Node> {
-        self.nodes.get(&id).map(AsRef::as_ref).ok_or(Errno::STALE)
+    pub fn state(&self, id: NodeId) -> Result<&SharedState> {
+        Ok(&self.nodes.get(&id).ok_or(Errno::STALE)?.state)
     }
 
-    pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {
-        self.nodes.get_mut(&id).map(AsMut::as_mut).ok_or(Errno::STALE)
+    pub fn get(&self, id: NodeId) -> Result<MutexGuard<'_, NodeState>> {
+        Ok(self.state(id)?.lock())
+    }
+
+    pub fn attrs(&self, id: NodeId) -> Result<Attrs> {
+        Ok(self.get(id)?.attrs)
+    }
+
+    pub fn expire(&self, id: NodeId) {
+        if let Ok(mut state) = self.get(id) {
+            state.expire();
+        }
     }
 
     pub fn file_id(&self, node: NodeId) -> Result<FileId> {
@@ -59,7 +65,7 @@ impl Nodes {
     }
 
     pub fn stands_for(&self, id: NodeId, found: &Attrs) -> bool {
-        self.get(id).is_ok_and(|node| self.source.is_same_file(&node.attrs, found))
+        self.attrs(id).is_ok_and(|known| is_same_node(&self.source, &known, found))
     }
 
     pub fn add_root(&mut self, attrs: &Attrs, began: u64) {
@@ -92,8 +98,22 @@ impl Nodes {
             id
         };
         self.count_lookup(id);
-        self.observe(id, attrs, began);
+        if let Some(renumbered) = self.observe(id, attrs, began) {
+            self.reindex_inode(id, &renumbered);
+        }
         id
+    }
+
+    /// The same, if the name still leads to the node that we have under it.
+    pub fn found_again(&self, parent: NodeId, name: &OsStr, attrs: &Attrs, began: u64) -> Option<NodeId> {
+        let id = self.child(parent, name)?;
+        let known = self.attrs(id).ok()?;
+        if !has_same_number(&known, attrs) || !is_same_node(&self.source, &known, attrs) {
+            return None;
+        }
+        self.count_lookup(id);
+        let _same_number = self.observe(id, attrs, began);
+        Some(id)
     }
 
     /// Records that a stat, begun at `began`, found nothing under a name.
@@ -130,224 +150,190 @@ impl Nodes {
         candidates.find(|id| !self.nodes.contains_key(id)).expect("there is no end to them")
     }
 
+    /// The id that a lookup would give a listed name, as far as the listing tells. `attrs` need only kind and number.
+    pub fn likely_id(&self, parent: NodeId, name: &OsStr, attrs: &Attrs, path_hash: impl FnOnce() -> u64) -> NodeId {
+        let is_current = |id: &NodeId| {
+            let has_its_number = self.attrs(*id).is_ok_and(|known| known.inode == attrs.inode);
+            has_its_number || !self.source.filesystem(attrs).has_stable_inodes
+        };
+        match self.child(parent, name).filter(is_current) {
+            Some(known) => known,
+            None => ids::candidates(&self.source, path_hash, attrs).next().expect("there is no end to them"),
+        }
+    }
+
     /// A node without a name or a reference yet.
     fn insert(&mut self, id: NodeId, attrs: &Attrs, checked: u64) {
         self.last_serial = self.last_serial.wrapping_add(1);
-        let node = Node {
-            attrs: *attrs,
-            link: None,
-            dependents: 0,
-            lookups: 0,
-            checked,
-            changed: monotonic_ns(),
-            serial: self.last_serial,
-            is_expired: false,
-            may_be_cached: false,
-            owns_inode: false,
-            pages: Pages::default(),
-            acl: None,
-        };
+        let state = NodeState::new(attrs, checked, self.last_serial, self.image_of(attrs));
+        let node = Node { link: None, children: 0, owns_inode: false, state: Arc::new(Mutex::new(state)) };
         self.nodes.insert(id, Box::new(node));
         self.index_inode(id, attrs);
+    }
+
+    fn image_of(&self, attrs: &Attrs) -> u32 {
+        let identity = self.source.image_identity(attrs);
+        (identity ^ (identity >> 32)) as u32
     }
 
     fn inode_key(&self, attrs: &Attrs) -> u64 {
         self.hasher.hash_one((attrs.device, attrs.inode))
     }
 
-    fn with_inode_of(&self, attrs: &Attrs) -> Option<NodeId> {
-        let owner =
-            Some(NodeId(attrs.inode)).filter(|id| attrs.device == 0 && self.get(*id).is_ok_and(|node| node.owns_inode));
-        owner.or_else(|| self.by_inode.get(&self.inode_key(attrs)).copied())
+    pub fn with_inode_of(&self, attrs: &Attrs) -> Option<NodeId> {
+        let id = NodeId(attrs.inode);
+        if attrs.device == 0 && self.nodes.get(&id).is_some_and(|node| node.owns_inode) {
+            return Some(id);
+        }
+        self.by_inode.get(&self.inode_key(attrs)).copied()
     }
 
     fn index_inode(&mut self, id: NodeId, attrs: &Attrs) {
         if id == NodeId::ROOT {
             return;
         }
-        self.with_inode_of(attrs).into_iter().for_each(|earlier| self.unindex_inode(earlier, attrs));
-        match self.nodes.get_mut(&id).filter(|_| (attrs.device, attrs.inode) == (0, id.0)) {
-            Some(node) => node.owns_inode = true,
-            None => _ = self.by_inode.insert(self.inode_key(attrs), id),
+        if let Some(earlier) = self.with_inode_of(attrs) {
+            self.unindex_inode(earlier, attrs);
+        }
+        let is_own_number = attrs.device == 0 && attrs.inode == id.0;
+        if is_own_number && let Some(node) = self.nodes.get_mut(&id) {
+            node.owns_inode = true;
+        } else {
+            self.by_inode.insert(self.inode_key(attrs), id);
         }
     }
 
     /// Makes sure that no later file is taken for this node because it has its inode number.
     fn unindex_inode(&mut self, id: NodeId, attrs: &Attrs) {
-        if self.with_inode_of(attrs) == Some(id) && self.by_inode.remove(&self.inode_key(attrs)).is_none() {
-            self.get_mut(id).into_iter().for_each(|node| node.owns_inode = false);
+        if self.with_inode_of(attrs) != Some(id) {
+            return;
+        }
+        let was_in_map = self.by_inode.remove(&self.inode_key(attrs)).is_some();
+        if !was_in_map && let Some(node) = self.nodes.get_mut(&id) {
+            node.owns_inode = false;
+        }
+    }
+
+    /// For a node whose inode number has changed from that in `before`.
+    pub fn reindex_inode(&mut self, id: NodeId, before: &Attrs) {
+        self.unindex_inode(id, before);
+        if let Ok(attrs) = self.attrs(id) {
+            self.index_inode(id, &attrs);
         }
     }
 
     /// Whether a file under a name that is new to us is this node. Inode numbers are reused, and
     /// taking a stranger for it would give the old name the stranger's bytes.
     fn takes_new_name(&self, id: NodeId, parent: NodeId, attrs: &Attrs, began: u64) -> bool {
-        let Ok(node) = self.get(id) else { return false };
         let we_moved_it = self.was_moved(id, began);
-        let is_held = self.open_state(id).is_some_and(|open| open.writer().or_else(|| open.pinned()).is_some());
-        let is_proven = attrs.birth != 0 || attrs.mtime == node.attrs.mtime;
         if attrs.is_dir() {
-            (we_moved_it || attrs.birth != 0) && self.ancestry(parent).all(|(ancestor, _)| ancestor != id)
-        } else {
-            we_moved_it || is_held || (is_proven && (attrs.is_hard_linked() || node.attrs.is_hard_linked()))
+            return (we_moved_it || attrs.birth != 0) && self.ancestry(parent).all(|(ancestor, _)| ancestor != id);
         }
+        let Ok(state) = self.get(id) else { return false };
+        let is_held = state.writer().is_some() || state.pinned().is_some();
+        let is_proven = attrs.birth != 0 || attrs.mtime == state.attrs.mtime;
+        we_moved_it || is_held || (is_proven && (attrs.is_hard_linked() || state.attrs.is_hard_linked()))
     }
 
-    /// Takes the result of a stat begun at `began`, unless we know something newer.
-    pub fn observe(&mut self, id: NodeId, attrs: &Attrs, began: u64) {
-        let Some(known) = self.nodes.get(&id).filter(|node| node.checked <= began).map(|node| node.attrs) else {
-            return;
-        };
-        let (is_changed, is_open) = (self.source.version(&known) != self.source.version(attrs), self.is_open(id));
+    /// Takes the result of a stat begun at `began`, unless we know something newer. If the inode number has changed,
+    /// gives the earlier attributes, for [`Self::reindex_inode`].
+    #[must_use]
+    pub fn observe(&self, id: NodeId, attrs: &Attrs, began: u64) -> Option<Attrs> {
+        let image = self.image_of(attrs);
+        let mut state = self.get(id).ok().filter(|state| state.checked <= began)?;
+        let known = state.attrs;
+        let is_changed = self.source.version(&known) != self.source.version(attrs) || state.image != image;
         if is_changed {
-            self.outdate(id);
+            self.outdate(id, &mut state);
+            state.changed = monotonic_ns();
         }
-        if known.inode != attrs.inode {
-            self.unindex_inode(id, &known);
-            self.index_inode(id, attrs);
-        }
-        let Some(node) = self.nodes.get_mut(&id) else { return };
-        (node.attrs, node.checked, node.is_expired) = (*attrs, began, false);
-        node.pages.note_stat(is_open, is_changed, known.size != attrs.size);
-        if is_changed {
-            node.changed = monotonic_ns();
-        }
+        state.attrs = *attrs;
+        state.image = image;
+        state.checked = began;
+        state.is_expired = false;
+        let is_open = state.is_open();
+        state.pages.note_stat(is_open, is_changed, known.size, attrs.size);
+        state.acl.note_stat(is_changed);
         if *attrs != (Attrs { atime: attrs.atime, ..known }) {
-            self.save(id);
+            self.save_state(id, &state);
         }
+        (!has_same_number(&known, attrs)).then_some(known)
     }
 
     /// The node's version is about to be replaced, or to lose its name, and so its blocks are the first to evict.
-    fn outdate(&mut self, id: NodeId) {
-        let Some(node) = self.nodes.get_mut(&id).filter(|node| node.attrs.kind() == Kind::RegularFile) else { return };
-        let (attrs, was_read) = (node.attrs, std::mem::take(&mut node.may_be_cached));
+    fn outdate(&self, id: NodeId, state: &mut NodeState) {
+        let attrs = state.attrs;
+        let was_read = std::mem::take(&mut state.may_be_cached);
         // An earlier mount may have cached one that is old enough.
-        if (was_read || self.source.is_settled(&attrs, Duration::ZERO))
-            && let Ok(path) = self.path(id)
-        {
-            match self.open.get_mut(&id).filter(|open| open.has_readers()) {
-                Some(open) => _ = open.outdated.get_or_insert_with(|| Box::new((path.into(), attrs))),
-                None => (self.demote)(&path, &attrs),
-            }
+        let may_be_cached = was_read || self.source.is_settled(&attrs, Duration::ZERO);
+        if attrs.kind() != Kind::RegularFile || !may_be_cached {
+            return;
         }
-    }
-
-    /// Records that the file has changed, or is about to, so that no earlier stat of it counts.
-    pub fn expire(&mut self, id: NodeId) {
-        if let Some(node) = self.nodes.get_mut(&id) {
-            let now = monotonic_ns();
-            (node.checked, node.changed, node.is_expired) = (now, now, true);
-            node.pages.note_change();
-        }
-    }
-
-    /// The same, for a change that the kernel knows nothing of.
-    pub fn note_foreign_change(&mut self, id: NodeId) {
-        self.expire(id);
-        self.get_mut(id).into_iter().for_each(|node| node.pages.spoil());
-    }
-
-    /// Makes the next use ask the source, without supposing that the file has changed.
-    pub fn doubt(&mut self, id: NodeId) {
-        if let Some(node) = self.nodes.get_mut(&id) {
-            (node.checked, node.is_expired) = (monotonic_ns(), true);
+        let Ok(path) = self.path(id) else { return };
+        match state.open.as_mut().filter(|open| open.has_readers()) {
+            Some(open) => _ = open.outdated.get_or_insert_with(|| (path.into(), attrs)),
+            None => (self.demote)(&path, &attrs),
         }
     }
 
     /// Follows the removal or replacement, by us, of one of the node's names.
     pub fn lost_a_name(&mut self, id: NodeId) {
-        let Ok(node) = self.get_mut(id) else { return };
-        node.attrs.links = if node.attrs.is_dir() { 0 } else { node.attrs.links.saturating_sub(1) };
-        let attrs = node.attrs;
-        if attrs.links == 0 && !self.is_open(id) {
+        let Ok(mut state) = self.get(id) else { return };
+        state.attrs.links = if state.attrs.is_dir() { 0 } else { state.attrs.links.saturating_sub(1) };
+        state.expire();
+        self.save_state(id, &state);
+        let attrs = state.attrs;
+        let is_gone = attrs.links == 0 && !state.is_open();
+        drop(state);
+        if is_gone {
             self.unindex_inode(id, &attrs);
         }
-        self.expire(id);
-        self.save(id);
     }
 
-    pub fn is_open(&self, id: NodeId) -> bool {
-        self.open.contains_key(&id)
-    }
-
-    pub fn is_dirty(&self, id: NodeId) -> bool {
-        self.open_state(id).is_some_and(OpenState::is_dirty)
-    }
-
-    pub fn open_state(&self, id: NodeId) -> Option<&OpenState> {
-        self.open.get(&id)
-    }
-
-    pub fn open_state_mut(&mut self, id: NodeId) -> Option<&mut OpenState> {
-        self.open.get_mut(&id)
-    }
-
-    pub fn open_states(&self) -> impl Iterator<Item = (NodeId, &OpenState)> {
-        self.open.iter().map(|(id, open)| (*id, open))
-    }
-
-    pub fn note_opened(&mut self, handle: &FileHandle, cached_as: Option<Arc<Path>>) {
-        // The kernel may forget a node before we have handled its last release.
-        self.add_dependent(handle.node);
-        let cached_as = cached_as.zip(self.get(handle.node).ok().map(|node| node.attrs));
-        let open = self.open.entry(handle.node).or_default();
-        open.add(handle);
-        open.cached_as = cached_as.or(open.cached_as.take());
-    }
-
-    /// Notes that the kernel has finished opening a handle, given the `settled_version` of that.
-    pub fn note_use(&mut self, id: NodeId, settled_version: Option<u64>) {
-        let unchanged = self.get_mut(id).into_iter().filter(|node| settled_version == Some(node.changed));
-        unchanged.for_each(|node| node.pages.note_reopened());
-    }
-
-    /// Gives what the node had while it was open, if that was its last handle.
-    pub fn note_closed(&mut self, handle: &FileHandle) -> Option<OpenState> {
-        self.note_use(handle.node, handle.settled_version);
-        if handle.has_written() {
-            self.expire(handle.node);
-        }
-        let closed = self.open.get_mut(&handle.node)?.remove(handle).then(|| self.open.remove(&handle.node)).flatten();
-        if let Some((path, attrs)) = closed.as_ref().and_then(|open| open.outdated.as_deref()) {
-            (self.demote)(path, attrs);
-        }
-        self.remove_dependent(handle.node);
-        closed
-    }
-
-    pub fn count_lookup(&mut self, id: NodeId) {
+    pub fn count_lookup(&self, id: NodeId) {
         self.change_lookups(id, |lookups| lookups.saturating_add(1));
     }
 
-    pub fn forget(&mut self, id: NodeId, forgotten: u64) {
-        self.change_lookups(id, |lookups| lookups.saturating_sub(forgotten));
+    /// True if the kernel no longer knows the node.
+    pub fn forget(&mut self, id: NodeId, forgotten: u64) -> bool {
+        let left = self.change_lookups(id, |lookups| lookups.saturating_sub(forgotten));
         self.remove_if_unreferenced(id);
+        left == 0
     }
 
-    fn add_dependent(&mut self, id: NodeId) {
-        self.get_mut(id).into_iter().for_each(|node| node.dependents += 1);
+    fn add_child(&mut self, id: NodeId) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.children += 1;
+        }
     }
 
-    fn remove_dependent(&mut self, id: NodeId) {
-        self.get_mut(id).into_iter().for_each(|node| node.dependents = node.dependents.saturating_sub(1));
-        self.remove_if_unreferenced(id);
+    fn remove_child(&mut self, id: NodeId) {
+        if let Some(node) = self.nodes.get_mut(&id) {
+            node.children = node.children.saturating_sub(1);
+        }
+    }
+
+    fn is_referenced(node: &Node) -> bool {
+        let state = node.state.lock();
+        // The kernel may forget a node before we have handled its last release.
+        node.children > 0 || state.lookups > 0 || state.is_open()
     }
 
     /// And then the directories that only it kept.
-    fn remove_if_unreferenced(&mut self, id: NodeId) {
-        let (mut next, mut later) = (Some(id), Vec::new());
-        while let Some(id) = next.take().or_else(|| later.pop()) {
-            let is_referenced = self.get(id).is_ok_and(|node| node.lookups > 0 || node.dependents > 0);
-            let Some(node) = (id != NodeId::ROOT && !is_referenced).then(|| self.nodes.remove(&id)).flatten() else {
+    pub fn remove_if_unreferenced(&mut self, id: NodeId) {
+        let mut candidates = vec![id];
+        while let Some(id) = candidates.pop() {
+            if id == NodeId::ROOT || self.nodes.get(&id).is_none_or(|node| Self::is_referenced(node)) {
                 continue;
-            };
+            }
+            let Some(node) = self.nodes.remove(&id) else { continue };
             self.unsave(id);
-            self.unindex_inode(id, &node.attrs);
+            let attrs = node.state.lock().attrs;
+            self.unindex_inode(id, &attrs);
             for link in node.link.into_iter().chain(self.more_links.remove(&id).unwrap_or_default()) {
                 self.unindex_name(id, link.parent, &link.name);
-                let parent = self.get_mut(link.parent).into_iter();
-                parent.for_each(|parent| parent.dependents = parent.dependents.saturating_sub(1));
-                later.push(link.parent);
+                self.remove_child(link.parent);
+                candidates.push(link.parent);
             }
         }
         if self.nodes.capacity() > 8 * self.nodes.len().max(1024) {
@@ -356,4 +342,15 @@ impl Nodes {
             self.by_inode.shrink_to_fit();
         }
     }
+}
+
+fn has_same_number(known: &Attrs, found: &Attrs) -> bool {
+    (known.device, known.inode) == (found.device, found.inode)
+}
+
+/// Whether what was found under a node's path is that node. A directory stays one node when a filesystem is mounted on
+/// it, as an automounter does under whoever has just opened it.
+pub fn is_same_node(source: &Source, known: &Attrs, found: &Attrs) -> bool {
+    let is_mounted_over = known.is_dir() && found.is_dir() && known.device != found.device;
+    is_mounted_over || source.is_same_file(known, found)
 }

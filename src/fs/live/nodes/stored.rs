@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Demote, Nodes};
+use super::{Demote, NodeState, Nodes};
 use crate::cache::listing::StoredAttrs;
 use crate::fs::NodeId;
 use crate::fs::table::{Kind, MAX_VALUE, Table};
@@ -14,8 +14,10 @@ use crate::source::{Attrs, Source};
 
 /// A file with more hard links than fit in this is handed over by its latest names.
 const MAX_NAME_BYTES: usize = MAX_VALUE - 200;
+/// For the parent and the name's length.
+const BYTES_PER_LINK: usize = 12;
 
-/// A node as the table holds it. Its count is the kernel's lookups. A later release must be able to read this.
+/// A node as the table holds it. Its count is the kernel's lookups.
 #[derive(Deserialize, Serialize)]
 struct Record<'a> {
     attrs: StoredAttrs,
@@ -27,20 +29,29 @@ struct Record<'a> {
 impl Nodes {
     /// Every node is out of date until the source has been asked again.
     pub fn restore(source: Arc<Source>, table: Arc<Table>, demote: Demote) -> Self {
-        let (nodes, children, by_inode, hasher, more_links, open, moving, last_serial) = Default::default();
         let stored = table.clone();
-        let mut this =
-            Self { source, table, demote, nodes, children, by_inode, hasher, more_links, open, moving, last_serial };
-        let count = stored.len();
-        this.nodes.reserve(count);
+        let mut this = Self {
+            source,
+            table,
+            demote,
+            nodes: Default::default(),
+            children: Default::default(),
+            by_inode: Default::default(),
+            hasher: Default::default(),
+            more_links: Default::default(),
+            last_serial: 0,
+        };
+        this.nodes.reserve(stored.len());
         stored.for_each(Kind::NODE, |id, lookups, bytes| {
             let Ok(Record { attrs, names }) = postcard::from_bytes(bytes) else { return };
             let (id, attrs) = (NodeId(id), Attrs::from(attrs));
             this.insert(id, &attrs, 0);
-            let Ok(node) = this.get_mut(id) else { return };
-            (node.lookups, node.is_expired) = (lookups, true);
-            // It was not us who changed the file.
-            node.checked = node.changed + 1;
+            if let Ok(mut state) = this.get(id) {
+                state.lookups = lookups;
+                state.is_expired = true;
+                // It was not us who changed the file.
+                state.checked = state.changed + 1;
+            }
             if attrs.links == 0 {
                 this.unindex_inode(id, &attrs);
             }
@@ -49,28 +60,50 @@ impl Nodes {
             }
         });
         // A parent may have come after its children.
-        this.nodes.values_mut().for_each(|node| node.dependents = 0);
+        for node in this.nodes.values_mut() {
+            node.children = 0;
+        }
         let newest = this.nodes.values().filter_map(|node| node.link.as_ref());
         let parents: Vec<_> = newest.chain(this.more_links.values().flatten()).map(|link| link.parent).collect();
-        parents.into_iter().for_each(|parent| this.add_dependent(parent));
+        for parent in parents {
+            this.add_child(parent);
+        }
         this
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = NodeId> {
+        self.nodes.keys().copied()
     }
 
     /// For after the handles are restored: a kill may have come between a node's last reference and its removal.
     pub fn release_unreferenced(&mut self) {
-        let unreferenced = self.nodes.iter().filter(|(_, node)| node.lookups == 0 && node.dependents == 0);
+        let unreferenced = self.nodes.iter().filter(|(_, node)| !Self::is_referenced(node));
         let unreferenced: Vec<_> = unreferenced.map(|(id, _)| *id).collect();
-        unreferenced.into_iter().for_each(|id| self.remove_if_unreferenced(id));
+        for id in unreferenced {
+            self.remove_if_unreferenced(id);
+        }
     }
 
     pub(super) fn save(&self, id: NodeId) {
-        let (Ok(node), mut room) = (self.get(id), MAX_NAME_BYTES) else { return };
-        let names = self.links(id).map(|link| (link.parent.0, link.name.as_bytes()));
-        let names = names.take_while(|(_, name)| room.checked_sub(name.len() + 12).map(|left| room = left).is_some());
-        let (stored, mut record) =
-            (Record { attrs: node.attrs.into(), names: names.collect() }, self.table.lock(Kind::NODE, id.0));
-        match record.set(&stored) {
-            Ok(()) => record.set_count(node.lookups),
+        if let Ok(state) = self.get(id) {
+            self.save_state(id, &state);
+        }
+    }
+
+    /// Under the node's lock, so that the last record written is the latest.
+    pub(super) fn save_state(&self, id: NodeId, state: &NodeState) {
+        let mut names = Vec::new();
+        let mut bytes = 0;
+        for link in self.links(id) {
+            bytes += link.name.len() + BYTES_PER_LINK;
+            if bytes > MAX_NAME_BYTES {
+                break;
+            }
+            names.push((link.parent.0, link.name.as_bytes()));
+        }
+        let mut record = self.table.lock(Kind::NODE, id.0);
+        match record.set(&Record { attrs: state.attrs.into(), names }) {
+            Ok(()) => record.set_count(state.lookups),
             Err(error) => log::warn!("the node table is full, so some files would not survive a crash: {error}"),
         }
     }
@@ -79,10 +112,11 @@ impl Nodes {
         self.table.lock(Kind::NODE, id.0).remove();
     }
 
-    pub(super) fn change_lookups(&mut self, id: NodeId, change: impl FnOnce(u64) -> u64) {
-        if let Some(node) = self.nodes.get_mut(&id) {
-            node.lookups = change(node.lookups);
-            self.table.lock(Kind::NODE, id.0).set_count(node.lookups);
-        }
+    /// Gives the new count.
+    pub(super) fn change_lookups(&self, id: NodeId, change: impl FnOnce(u64) -> u64) -> u64 {
+        let Ok(mut state) = self.get(id) else { return 0 };
+        state.lookups = change(state.lookups);
+        self.table.lock(Kind::NODE, id.0).set_count(state.lookups);
+        state.lookups
     }
 }

@@ -25,7 +25,7 @@ fn nothing_is_left_once_the_kernel_has_forgotten_everything() {
     nodes.forget(file, 2);
     let with_one_number = ["old", "new"].map(|name| find(&mut nodes, NodeId::ROOT, name, FILE, 4, 1));
     assert_eq!(nodes.by_inode.len(), 1);
-    with_one_number.into_iter().for_each(|id| nodes.forget(id, 1));
+    with_one_number.into_iter().for_each(|id| assert!(nodes.forget(id, 1)));
     assert_eq!((nodes.nodes.len(), nodes.children.len(), nodes.by_inode.len(), nodes.more_links.len()), (1, 0, 0, 0));
 }
 
@@ -72,7 +72,7 @@ fn stat_begun_before_we_gave_a_name_does_not_take_it_away() {
                 _ => file = nodes.made(root, new, &attrs(5), monotonic_ns()),
             }
             let known = nodes.get(file).unwrap().attrs;
-            nodes.observe(file, &known, monotonic_ns());
+            assert_eq!(nodes.observe(file, &known, monotonic_ns()), None);
             match late_answer {
                 (name, Some(inode)) => _ = nodes.found(root, name, &attrs(inode), began),
                 (name, None) => nodes.missed(root, name, began),

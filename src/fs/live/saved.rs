@@ -17,32 +17,35 @@ use crate::fs::table::{Kind, Table};
 use crate::fs::{Handover, Keeper, Result};
 use crate::source::{Errno, Source, SourceFile, User};
 
-pub struct Custody {
+pub struct SavedState {
     table: Arc<Table>,
     keeper: Arc<dyn Keeper>,
     next_id: AtomicU64,
 }
 
 /// One record, and perhaps a descriptor. Both go when it is dropped, which waits if there is a descriptor.
-pub struct Kept {
-    custody: Arc<Custody>,
+pub struct SavedRecord {
+    saved_state: Arc<SavedState>,
     kind: Kind,
     pub id: u64,
     has_descriptor: bool,
 }
 
 /// The descriptors that earlier processes left, until each is claimed.
-pub struct Estate {
+pub struct InheritedDescriptors {
     source: Arc<Source>,
-    custody: Arc<Custody>,
+    saved_state: Arc<SavedState>,
     descriptors: HashMap<u64, OwnedFd>,
 }
 
-impl Custody {
-    pub fn take_over(Handover { table, descriptors, keeper }: Handover, source: &Arc<Source>) -> (Arc<Self>, Estate) {
+impl SavedState {
+    pub fn take_over(
+        Handover { table, descriptors, keeper }: Handover,
+        source: &Arc<Source>,
+    ) -> (Arc<Self>, InheritedDescriptors) {
         // From the clock, so that no id is used again: the kernel may send a close that was done already.
-        let custody = Arc::new(Self { table, keeper, next_id: AtomicU64::new(monotonic_ns()) });
-        (custody.clone(), Estate { source: source.clone(), custody, descriptors })
+        let saved_state = Arc::new(Self { table, keeper, next_id: AtomicU64::new(monotonic_ns()) });
+        (saved_state.clone(), InheritedDescriptors { source: source.clone(), saved_state, descriptors })
     }
 
     pub fn new_id(&self) -> u64 {
@@ -50,59 +53,64 @@ impl Custody {
     }
 
     /// Waits for the keeper only if there is a `file`.
-    pub fn keep(self: &Arc<Self>, kind: Kind, record: &impl Serialize, file: Option<&SourceFile>) -> Result<Kept> {
+    pub fn save(
+        self: &Arc<Self>,
+        kind: Kind,
+        record: &impl Serialize,
+        file: Option<&SourceFile>,
+    ) -> Result<SavedRecord> {
         let id = self.new_id();
         file.map_or(Ok(()), |file| self.keeper.hold(id, file.descriptor())).map_err(|_| Errno::MFILE)?;
-        let kept = Kept { custody: self.clone(), kind, id, has_descriptor: file.is_some() };
-        kept.update(record).map(|()| kept)
+        let saved = SavedRecord { saved_state: self.clone(), kind, id, has_descriptor: file.is_some() };
+        saved.update(record).map(|()| saved)
     }
 
     /// The records of a kind that an earlier process left, oldest first, each with whether it is marked.
-    pub fn inherit<T: DeserializeOwned>(self: &Arc<Self>, kind: Kind) -> Vec<(Kept, T, bool)> {
+    pub fn inherit<T: DeserializeOwned>(self: &Arc<Self>, kind: Kind) -> Vec<(SavedRecord, T, bool)> {
         let mut found = Vec::new();
         self.table.for_each(kind, |id, count, bytes| {
             found.extend(postcard::from_bytes(bytes).ok().map(|record| (id, record, count > 0)));
         });
         found.sort_unstable_by_key(|(id, ..)| *id);
-        let kept = |id| Kept { custody: self.clone(), kind, id, has_descriptor: false };
-        found.into_iter().map(|(id, record, is_marked)| (kept(id), record, is_marked)).collect()
+        let saved = |id| SavedRecord { saved_state: self.clone(), kind, id, has_descriptor: false };
+        found.into_iter().map(|(id, record, is_marked)| (saved(id), record, is_marked)).collect()
     }
 }
 
-impl Kept {
+impl SavedRecord {
     pub fn update(&self, record: &impl Serialize) -> Result<()> {
-        self.custody.table.lock(self.kind, self.id).set(record).map_err(|_| Errno::NOMEM)
+        self.saved_state.table.lock(self.kind, self.id).set(record).map_err(|_| Errno::NOMEM)
     }
 
     pub fn mark(&self) {
-        self.custody.table.lock(self.kind, self.id).set_count(1);
+        self.saved_state.table.lock(self.kind, self.id).set_count(1);
     }
 
     /// Removes the record at once, for a caller who cannot wait for the rest.
-    pub fn disown(&self) {
-        self.custody.table.lock(self.kind, self.id).remove();
+    pub fn remove_record(&self) {
+        self.saved_state.table.lock(self.kind, self.id).remove();
     }
 }
 
-impl Drop for Kept {
+impl Drop for SavedRecord {
     fn drop(&mut self) {
-        self.disown();
+        self.remove_record();
         if self.has_descriptor {
-            self.custody.keeper.release(self.id);
+            self.saved_state.keeper.release(self.id);
         }
     }
 }
 
-impl Estate {
+impl InheritedDescriptors {
     /// The descriptor that was kept with a record.
-    pub fn claim(&mut self, kept: &mut Kept, path: Arc<Path>, user: User) -> Option<Arc<SourceFile>> {
-        let descriptor = self.descriptors.remove(&kept.id)?;
-        kept.has_descriptor = true;
+    pub fn claim(&mut self, saved: &mut SavedRecord, path: Arc<Path>, user: User) -> Option<Arc<SourceFile>> {
+        let descriptor = self.descriptors.remove(&saved.id)?;
+        saved.has_descriptor = true;
         Some(Arc::new(self.source.adopt(descriptor, path, user)))
     }
 
     /// Closes what nobody has claimed, and so drops its locks. May wait for the source.
     pub fn release_rest(self) {
-        self.descriptors.keys().for_each(|id| self.custody.keeper.release(*id));
+        self.descriptors.keys().for_each(|id| self.saved_state.keeper.release(*id));
     }
 }

@@ -8,21 +8,22 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use super::custody::{Custody, Estate, Kept};
 use super::handles::Handles;
+use super::saved::{InheritedDescriptors, SavedRecord, SavedState};
 use crate::fs::table::Kind;
 use crate::fs::{HandleId, Lock, LockRequest, NodeId, Result};
+use crate::sharded::Sharded;
 use crate::source::{Errno, LockKind, RangeLock, SourceFile};
 
-pub struct Holders {
-    custody: Arc<Custody>,
-    by_node: Mutex<HashMap<NodeId, Vec<Holder>>>,
+pub struct LockOwners {
+    saved_state: Arc<SavedState>,
+    by_node: Sharded<HashMap<NodeId, Vec<LockOwner>>>,
     /// Wakes waiters when a lock of this mount goes.
     released: Arc<Condvar>,
     waiting: Mutex<()>,
 }
 
-/// A holder as the table holds it. A later release must be able to read this.
+/// A holder as the table holds it.
 #[derive(Deserialize, Serialize)]
 struct Record {
     owner: u64,
@@ -33,16 +34,16 @@ struct Record {
 }
 
 /// Its locks go when it is dropped, which waits for the source.
-pub struct Holder {
+pub struct LockOwner {
     record: Record,
     file: Arc<SourceFile>,
     /// How many requests have given it a lock, since it last surely had none.
     grants: u32,
     released: Arc<Condvar>,
-    kept: Kept,
+    saved: SavedRecord,
 }
 
-impl Drop for Holder {
+impl Drop for LockOwner {
     fn drop(&mut self) {
         // The descriptor may be shared with a handle that stays open. If this fails, closing it unlocks.
         let _ = if self.record.is_whole {
@@ -54,28 +55,29 @@ impl Drop for Holder {
     }
 }
 
-impl Holder {
+impl LockOwner {
     fn makes(&self, request: &LockRequest) -> bool {
         self.record.owner == request.owner && self.record.is_whole == matches!(request.lock, Lock::Whole(_))
     }
 }
 
-impl Holders {
-    pub fn restore(custody: &Arc<Custody>, estate: &mut Estate, handles: &Handles) -> Self {
-        let (mut by_node, released) = (HashMap::<_, Vec<_>>::new(), Arc::<Condvar>::default());
-        for (mut kept, record, _) in custody.inherit::<Record>(Kind::LOCK_HOLDER) {
+impl LockOwners {
+    pub fn restore(saved_state: &Arc<SavedState>, inherited: &mut InheritedDescriptors, handles: &Handles) -> Self {
+        let by_node = Sharded::<HashMap<_, Vec<_>>>::default();
+        let released = Arc::<Condvar>::default();
+        for (mut saved, record, _) in saved_state.inherit::<Record>(Kind::LOCK_HOLDER) {
             if let Ok(handle) = handles.get(HandleId(record.handle))
-                && let Some(file) = estate.claim(&mut kept, Path::new("").into(), handle.user.clone())
+                && let Some(file) = inherited.claim(&mut saved, Path::new("").into(), handle.user.clone())
             {
-                let holder = Holder { record, file, grants: 1, released: released.clone(), kept };
-                by_node.entry(handle.node).or_default().push(holder);
+                let holder = LockOwner { record, file, grants: 1, released: released.clone(), saved };
+                by_node.lock(&handle.node).entry(handle.node).or_default().push(holder);
             }
         }
-        Self { custody: custody.clone(), by_node: Mutex::new(by_node), released, waiting: Mutex::default() }
+        Self { saved_state: saved_state.clone(), by_node, released, waiting: Mutex::default() }
     }
 
     pub fn exist_on(&self, node: NodeId) -> bool {
-        self.by_node.lock().contains_key(&node)
+        self.by_node.lock(&node).contains_key(&node)
     }
 
     /// Gives the descriptor to lock through: `file`, unless another thread of the owner came first.
@@ -83,25 +85,25 @@ impl Holders {
         let (is_whole, pid) = if let Lock::Range(range) = request.lock { (false, range.pid) } else { (true, 0) };
         let record = Record { owner: request.owner, is_whole, handle: request.handle.0, pid };
         // Before it has a lock, so that no kill can take one away.
-        let kept = self.custody.keep(Kind::LOCK_HOLDER, &record, Some(&file)).map_err(|_| Errno::NOLCK)?;
-        let mut by_node = self.by_node.lock();
+        let saved = self.saved_state.save(Kind::LOCK_HOLDER, &record, Some(&file)).map_err(|_| Errno::NOLCK)?;
+        let mut by_node = self.by_node.lock(&node);
         let of_node = by_node.entry(node).or_default();
         if let Some(raced) = of_node.iter().find(|holder| holder.makes(request)) {
             return Ok(raced.file.clone());
         }
-        of_node.push(Holder { record, file: file.clone(), grants: 0, released: self.released.clone(), kept });
+        of_node.push(LockOwner { record, file: file.clone(), grants: 0, released: self.released.clone(), saved });
         Ok(file)
     }
 
-    fn with<T>(&self, node: NodeId, request: &LockRequest, change: impl FnOnce(&mut Holder) -> T) -> Option<T> {
-        self.by_node.lock().get_mut(&node)?.iter_mut().find(|holder| holder.makes(request)).map(change)
+    fn with<T>(&self, node: NodeId, request: &LockRequest, change: impl FnOnce(&mut LockOwner) -> T) -> Option<T> {
+        self.by_node.lock(&node).get_mut(&node)?.iter_mut().find(|holder| holder.makes(request)).map(change)
     }
 
     pub fn file_of(&self, node: NodeId, request: &LockRequest) -> Option<Result<Arc<SourceFile>>> {
         self.with(node, request, |holder| {
             if holder.record.handle != request.handle.0 {
                 holder.record.handle = request.handle.0;
-                holder.kept.update(&holder.record).map_err(|_| Errno::NOLCK)?;
+                holder.saved.update(&holder.record).map_err(|_| Errno::NOLCK)?;
             }
             Ok(holder.file.clone())
         })
@@ -120,14 +122,19 @@ impl Holders {
 
     /// The pid of another holder on the file, if there is one.
     pub fn rival(&self, node: NodeId, request: &LockRequest) -> Option<u32> {
-        self.by_node.lock().get(&node)?.iter().find(|holder| !holder.makes(request)).map(|holder| holder.record.pid)
+        self.by_node
+            .lock(&node)
+            .get(&node)?
+            .iter()
+            .find(|holder| !holder.makes(request))
+            .map(|holder| holder.record.pid)
     }
 
     pub fn wait_for_release(&self, at_most: Duration) {
         self.released.wait_for(&mut self.waiting.lock(), at_most);
     }
 
-    pub fn take_those_of(&self, node: NodeId, handle: HandleId) -> Vec<Holder> {
+    pub fn take_those_of(&self, node: NodeId, handle: HandleId) -> Vec<LockOwner> {
         self.take(node, |holder| holder.record.handle == handle.0)
     }
 
@@ -140,8 +147,8 @@ impl Holders {
         self.take(node, |holder| holder.makes(request) && holder.grants <= 1);
     }
 
-    fn take(&self, node: NodeId, which: impl Fn(&Holder) -> bool) -> Vec<Holder> {
-        let mut by_node = self.by_node.lock();
+    fn take(&self, node: NodeId, which: impl Fn(&LockOwner) -> bool) -> Vec<LockOwner> {
+        let mut by_node = self.by_node.lock(&node);
         let Some(of_node) = by_node.get_mut(&node) else { return Vec::new() };
         let taken = of_node.extract_if(.., |holder| which(holder)).collect();
         if of_node.is_empty() {
