@@ -25,16 +25,18 @@ fn user(ids: impl IntoIterator<Item = u32>) -> User {
 #[test]
 fn each_kind_of_mount_is_described_for_what_it_is() {
     let renumbering = Description { has_stable_inodes: false, ..Description::NETWORK };
+    let coherent = Description { is_coherent: true, ..Description::NETWORK };
     for (mount, expected) in [
         ("ext4 /dev/sda1 rw", Description::LOCAL),
         ("ext4 rclone rw", Description::LOCAL),
-        ("autofs auto.data rw", Description::LOCAL),
+        ("autofs auto.data rw", Description { is_autofs: true, ..Description::LOCAL }),
         ("nfs4 server:/data rw,vers=4.2", Description::NETWORK),
         ("wekafs default rw", Description::NETWORK),
         ("panfs panfs://realm rw", Description::NETWORK),
         ("afs AFS rw", Description::NETWORK),
-        ("gfs2 /dev/dm-0 rw", Description::NETWORK),
-        ("ocfs2 /dev/dm-0 rw", Description::NETWORK),
+        ("ceph 10.0.0.1:/ rw", coherent),
+        ("gfs2 /dev/dm-0 rw", coherent),
+        ("ocfs2 /dev/dm-0 rw", coherent),
         ("cifs //server/share rw,serverino,mapposix", Description::NETWORK),
         ("cifs //server/share rw,mapposix", renumbering),
         ("smb3 //server/share rw,noserverino", renumbering),

@@ -268,6 +268,7 @@ fn roots_acl_that_a_change_overtakes_is_not_kept() {
     let ask = || rig.live.xattr(CALLER, ROOT, name);
     let refresh = || rig.live.refresh(Path::new("")).unwrap();
     assert_eq!(race(rig.source.pause_after(Op::SourceXattr, ""), ask, refresh), Err(Errno::NODATA));
+    rig.live.stat(CALLER, ROOT).unwrap();
     assert_eq!(rig.live.try_xattr(ROOT, name), None);
     assert_eq!(Some(ask()), rig.live.try_xattr(ROOT, name));
 }
