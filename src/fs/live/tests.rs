@@ -12,8 +12,10 @@ use super::*;
 use crate::fetch::testing::{TestDisk, wait_until};
 use crate::fs::testing::*;
 use crate::fs::{Filesystem, HandleId, Keeper, Lock, LockRequest};
+use crate::readahead::prefetch::walk::Located;
 use crate::source::testing::{Gate, Op, TestSource};
-use crate::source::{Description, LockKind};
+use crate::source::{Description, LockKind, NewEntry};
+use crate::stats::Tier;
 
 const ROOT: NodeId = NodeId::ROOT;
 
@@ -42,12 +44,17 @@ struct Rig {
 impl Rig {
     /// Each file holds its own name.
     fn new(names: &[&str]) -> Self {
+        Self::with_ttl(names, Duration::from_secs(3600))
+    }
+
+    fn with_ttl(names: &[&str], ttl: Duration) -> Self {
         let source = TestSource::new();
         names.iter().for_each(|name| source.write(name, name));
         let disk = TestDisk::new();
         let mut context = context(source.source(), &disk, false);
         // So that the kernel would check ACLs.
         context.config.allow_other = true;
+        context.config.ttl = ttl;
         let (kernel, keeper) = (FakeKernel::default(), Arc::default());
         context.kernel.attach(Box::new(kernel.clone()));
         Self { live: start(context, &keeper), source, kernel, keeper, _disk: disk }
@@ -84,6 +91,23 @@ impl Rig {
 
     fn path(&self, node: NodeId) -> Option<String> {
         Some(self.live.path_of(node, None)?.display().to_string())
+    }
+
+    /// As the daemon does for a hint: looks at the file, and fetches it.
+    fn hint(&self, path: &str) {
+        let node = self.node(path);
+        let handle = self.open(node, OFlags::RDONLY);
+        self.read(node, handle);
+        drop(self.live.release(handle));
+        let file = self.live.cacheable(node).unwrap();
+        wait_until("it is stored", || self.live.context.fetcher.has_whole(file.key, file.attrs.size));
+        self.live.forget(node, 1);
+        let tree = self.live.tree(User::default());
+        tree.expect_open(&Located { path: file.path.clone(), attrs: file.attrs, is_reachable: true });
+    }
+
+    fn source_calls(&self) -> usize {
+        [Op::SourceStat, Op::SourceOpen, Op::SourceRead, Op::SourceXattr].map(|op| self.source.count(op)).iter().sum()
     }
 
     fn is_locked(&self, name: &str) -> bool {
@@ -325,4 +349,52 @@ fn successor_holds_a_lock_until_its_file_is_closed() {
     assert_eq!(rig.live.lock(rival, None), Err(Errno::AGAIN));
     drop(rig.live.release(holder));
     assert_eq!(rig.live.lock(rival, None), Ok(()));
+}
+
+#[test]
+fn only_the_first_open_of_a_hinted_file_does_without_the_source() {
+    let rig = Rig::with_ttl(&["class/file"], Duration::ZERO);
+    rig.source.describe(Description::NETWORK);
+    rig.hint("class/file");
+    let before = rig.source_calls();
+    let node = rig.node("class/file");
+    assert_eq!(rig.read(node, rig.open(node, OFlags::RDONLY)), "class/file");
+    assert_eq!(rig.source_calls(), before);
+    rig.source.write("class/file", "edited");
+    assert_eq!(look_up(&*rig.live, "class/file").unwrap().attrs.size, 6);
+}
+
+#[test]
+fn change_through_the_mount_ends_a_hint() {
+    let rig = Rig::with_ttl(&["written", "removed", "moved/file", "untouched"], Duration::ZERO);
+    for path in ["written", "removed", "moved/file", "untouched"] {
+        rig.hint(path);
+    }
+    let written = rig.node("written");
+    let writer = rig.open(written, OFlags::WRONLY);
+    rig.live.write(writer, 7, b" again", false).unwrap();
+    drop(rig.live.release(writer));
+    rig.live.forget(written, 1);
+    rig.live.remove(CALLER, ROOT, "removed".as_ref(), false).unwrap();
+    rig.rename("moved", "elsewhere");
+    rig.live.make(CALLER, ROOT, "moved".as_ref(), &NewEntry::Directory { mode: 0o755, umask: 0 }).unwrap();
+
+    let size = |path| look_up(&*rig.live, path).map(|stat| stat.attrs.size);
+    assert_eq!(["written", "removed", "moved/file"].map(size), [Ok(13), Err(Errno::NOENT), Err(Errno::NOENT)]);
+    assert!(rig.live.try_lookup(CALLER, ROOT, "untouched".as_ref()).is_some());
+}
+
+#[test]
+fn warm_read_takes_no_lock_of_the_tree() {
+    let rig = Rig::new(&["file"]);
+    let node = rig.node("file");
+    let reader = rig.open(node, OFlags::RDONLY);
+    rig.read(node, reader);
+    let _tree = rig.live.nodes.write();
+    let file = rig.live.handles.get(reader).unwrap().state.lock().open.as_ref().unwrap().cacheable.clone().unwrap();
+    wait_until("it is stored", || rig.live.context.fetcher.has_whole(file.key, file.attrs.size));
+    let live = rig.live.clone();
+    let read = thread::spawn(move || start_read(&*live, node, reader, (0, 64)).wait());
+    wait_until("the read ends", || read.is_finished());
+    assert_eq!(read.join().unwrap().unwrap(), b"file");
 }

@@ -51,7 +51,8 @@ impl Live {
 
 /// `None` if the path does not lead to the node.
 fn size_in_kernel(path: &Path, node: NodeId) -> Option<u64> {
-    let stat = |sync| rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW | sync, StatxFlags::SIZE | StatxFlags::INO).ok();
+    let stat =
+        |sync| rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW | sync, StatxFlags::SIZE | StatxFlags::INO).ok();
     // The first gives our reply, even one that the kernel has ignored. The second gives what it has kept.
     stat(AtFlags::STATX_FORCE_SYNC)?;
     stat(AtFlags::STATX_DONT_SYNC).filter(|kept| kept.stx_ino == node.0).map(|kept| kept.stx_size)

@@ -1,10 +1,15 @@
-//! The mount as programs and administrators meet it. docs/semantics.md names these tests.
+//! The mount as programs and administrators meet it.
 
 mod administration;
 mod bad_input;
 mod coherence;
+mod default_cost;
+mod exactness;
+mod images;
 mod lifecycle;
 mod locks;
+mod lost_replies;
+mod mappings;
 mod model;
 mod permissions;
 mod programs;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
-use rustix::fs::{CWD, RenameFlags};
+use rustix::fs::{AtFlags, CWD, RenameFlags, StatxFlags};
 
 use crate::support::*;
 
@@ -68,6 +68,24 @@ impl Operation {
         matches!(self, Self::Hold(..) | Self::WriteHeld(..) | Self::ReadHeld(..))
     }
 
+    fn paths(&self) -> Vec<&PathBuf> {
+        match self {
+            Self::Create(path, ..)
+            | Self::Overwrite(path, ..)
+            | Self::Append(path, ..)
+            | Self::Truncate(path, ..)
+            | Self::Chmod(path, ..)
+            | Self::MakeDirectory(path)
+            | Self::RemoveDirectory(path)
+            | Self::Unlink(path)
+            | Self::Symlink(path, ..)
+            | Self::Look(path)
+            | Self::Hold(path, ..) => vec![path],
+            Self::Link(from, to) | Self::Rename(from, to, _) => vec![from, to],
+            Self::WriteHeld(..) | Self::ReadHeld(..) => Vec::new(),
+        }
+    }
+
     /// What the operation observed, or its errno.
     fn apply(&self, root: &Path, held: &mut HashMap<usize, File>, seed: u64) -> Result<String, i32> {
         let bytes = |size: &usize| seeded_bytes(seed, *size);
@@ -107,7 +125,7 @@ impl Operation {
 
 /// Everything at and below `path`. Inodes are numbered as they are met, which shows the hard links.
 fn describe(path: &Path, inodes: &mut Vec<u64>) -> io::Result<String> {
-    let metadata = fs::symlink_metadata(path)?;
+    let metadata = metadata_by_name(path)?;
     inodes.push(metadata.ino());
     let content = if metadata.is_dir() {
         let entry = |name| Ok(format!("{name:?}: {}", describe(&path.join(name), inodes)?));
@@ -121,8 +139,28 @@ fn describe(path: &Path, inodes: &mut Vec<u64>) -> io::Result<String> {
     Ok(format!("{:o} {} {inode:?} [{content}]", metadata.mode(), metadata.nlink()))
 }
 
-/// With `outside_ttl`, some operations go straight to the source, and then that long passes.
-fn compare(ttl: &str, outside_ttl: Option<Duration>, steps: u64) {
+/// A directory's own name and attributes may lag on a default mount, so for those alone this forces the kernel to ask.
+fn metadata_by_name(path: &Path) -> io::Result<fs::Metadata> {
+    if fs::symlink_metadata(path)?.is_dir() {
+        ask_anew(path);
+    }
+    fs::symlink_metadata(path)
+}
+
+fn ask_anew(path: &Path) {
+    let _ =
+        rustix::fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC, StatxFlags::BASIC_STATS);
+}
+
+/// Who makes the changes.
+enum Writers {
+    OneMount,
+    /// Some operations go straight to the source, and then this long passes.
+    MountAndOutside(Duration),
+    TwoMountsAndOutside,
+}
+
+fn compare(flags: &[&str], writers: Writers, steps: u64) {
     let sandbox = Sandbox::new();
     let seeds = std::env::var("WARMFS_TEST_SEEDS").map_or(6, |count| count.parse().unwrap());
     let root = |parent: &Path, seed: u64| parent.join(seed.to_string());
@@ -137,45 +175,75 @@ fn compare(ttl: &str, outside_ttl: Option<Duration>, steps: u64) {
     }
     // Each sequence starts from files that every tier holds.
     settle(&sandbox.source);
-    let mount = sandbox.mount(&["--ttl", ttl]);
+    let mut mounts = vec![sandbox.mount(flags)];
+    if matches!(writers, Writers::TwoMountsAndOutside) {
+        mounts.push(sandbox.mount_with(
+            &sandbox.source,
+            &sandbox.directory("second"),
+            &sandbox.directory("its-cache"),
+            flags,
+        ));
+    }
     for seed in 0..seeds {
-        let [plain, source, mounted] = [&plain, &sandbox.source, &mount.path].map(|parent| root(parent, seed));
+        let plain = root(&plain, seed);
+        let source = root(&sandbox.source, seed);
+        let mut views: Vec<_> = mounts.iter().map(|mount| root(&mount.path, seed)).collect();
+        views.push(source.clone());
         let (mut random, mut history) = (StdRng::seed_from_u64(seed), String::new());
         let (mut plain_held, mut held) = (HashMap::new(), HashMap::new());
         for step in 0..=steps {
             if step % 20 == 0 {
-                let [expected, in_source, in_mount] = [&plain, &source, &mounted]
-                    .map(|root| describe(root, &mut Vec::new()).map_err(|error| error.to_string()));
-                assert_eq!(in_source, expected, "the source, with seed {seed}, after:\n{history}");
-                assert_eq!(in_mount, expected, "the mount, with seed {seed}, after:\n{history}");
+                let describe = |root: &Path| describe(root, &mut Vec::new()).map_err(|error| error.to_string());
+                for view in views.iter().rev() {
+                    assert_eq!(describe(view), describe(&plain), "{view:?}, with seed {seed}, after:\n{history}");
+                }
             }
             let operation = Operation::random(&mut random);
-            let pause = outside_ttl.filter(|_| random.random_ratio(1, 3) && !operation.needs_descriptor());
+            let view = match writers {
+                Writers::MountAndOutside(_) if random.random_ratio(1, 3) && !operation.needs_descriptor() => &source,
+                Writers::TwoMountsAndOutside => views.choose(&mut random).unwrap(),
+                _ => &views[0],
+            };
+            if matches!(writers, Writers::TwoMountsAndOutside) {
+                // What an open descriptor shows may lag.
+                if operation.needs_descriptor() {
+                    continue;
+                }
+                // So may the name of a directory that a call is about, but not of one that it only passes through.
+                for path in operation.paths() {
+                    let _ = metadata_by_name(&view.join(path));
+                }
+            }
             let expected = operation.apply(&plain, &mut plain_held, step);
             if expected.is_ok() {
-                history += &format!("{operation:?}{}\n", if pause.is_some() { " outside" } else { "" });
+                history += &format!("{operation:?} in {view:?}\n");
             }
-            let result = operation.apply(if pause.is_some() { &source } else { &mounted }, &mut held, step);
-            assert_eq!(result, expected, "{operation:?}, with seed {seed}, after:\n{history}");
-            if let (Some(pause), Ok(_)) = (pause, result) {
+            let result = operation.apply(view, &mut held, step);
+            assert_eq!(result, expected, "{operation:?} in {view:?}, with seed {seed}, after:\n{history}");
+            if let Writers::MountAndOutside(pause) = writers
+                && *view == source
+                && result.is_ok()
+            {
                 std::thread::sleep(pause);
             }
         }
     }
-    mount.unmount();
+    for mount in mounts {
+        mount.unmount();
+    }
 }
 
 #[test]
 fn random_operations_agree_with_a_plain_directory() {
-    compare("1h", None, 400);
+    compare(&["--ttl", "1h"], Writers::OneMount, 400);
 }
 
 #[test]
-fn random_operations_and_outside_changes_agree_without_a_ttl() {
-    compare("0", Some(Duration::ZERO), 300);
+fn two_default_mounts_and_an_outside_writer_agree_with_a_plain_directory_at_once() {
+    compare(&[], Writers::TwoMountsAndOutside, 300);
 }
 
 #[test]
 fn random_operations_and_outside_changes_agree_after_the_ttl() {
-    compare("30ms", Some(Duration::from_millis(60)), 200);
+    compare(&["--ttl", "30ms"], Writers::MountAndOutside(Duration::from_millis(60)), 200);
 }

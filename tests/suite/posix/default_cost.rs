@@ -1,0 +1,105 @@
+//! What the source's own answer costs: calls to the source, beside those of the same program without warmfs.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::support::*;
+
+const FILES: u64 = 60;
+
+/// Each program, and the stats that it costs besides: one that checks each file after it is read, and where the client
+/// caches nothing, one for each call by name that would need no attributes, such as `getxattr`.
+const PROGRAMS: [(&str, u64); 5] = [
+    ("ls -lR package", FILES),
+    ("ls -f package/inner", 0),
+    ("git -c core.preloadIndex=false --no-optional-locks status --short", 0),
+    ("/usr/bin/python3 -BSc 'import package.inner'", FILES + 2),
+    ("cat package/inner/m*.py", FILES),
+];
+
+fn write_package(sandbox: &Sandbox) {
+    let mut imports = String::new();
+    for index in 0..FILES {
+        sandbox.write(format!("package/inner/m{index}.py"), format!("value = {index}\n"));
+        imports += &format!("from . import m{index}\n");
+    }
+    sandbox.write("package/inner/__init__.py", imports);
+    sandbox.write("package/__init__.py", "\n");
+}
+
+fn run_in(directory: &Path, script: &str) -> String {
+    shell(&format!("cd \"$1\"; {script}")).arg(directory).env("GIT_CONFIG_GLOBAL", "/dev/null").succeed()
+}
+
+fn calls(slow: &SlowSource) -> u64 {
+    Call::ALL.iter().map(|call| slow.count(*call)).sum()
+}
+
+#[test]
+fn cold_programs_make_the_calls_of_the_bare_source_and_at_most_one_stat_more_for_each_file() {
+    let sandbox = Sandbox::new();
+    write_package(&sandbox);
+    settle(&sandbox.source);
+    // So that git goes by sizes and times, though inode numbers differ.
+    run_in(&sandbox.source, "git init -q; git config core.checkStat minimal; git add .");
+    settle(&sandbox.source);
+    let mut too_costly = Vec::new();
+    for attr_timeout in [Duration::ZERO, Duration::from_secs(3600)] {
+        for (index, (script, extra_stats)) in PROGRAMS.into_iter().enumerate() {
+            let cold_source = || sandbox.slow_source(SlowOptions { attr_timeout, delay: Duration::from_micros(500) });
+            let slow = cold_source();
+            let expected = run_in(slow.path(), script);
+            let bare = calls(&slow);
+            drop(slow);
+
+            let slow = cold_source();
+            let cache = sandbox.directory(format!("cache-{index}-{attr_timeout:?}"));
+            let mount = sandbox.mount_with(slow.path(), &sandbox.mountpoint, &cache, &[]);
+            slow.reset_counts();
+            assert_eq!(run_in(&mount.path, script), expected);
+            let ours = calls(&slow);
+            println!("{script}, attributes kept for {attr_timeout:?}: {ours} calls, bare {bare}");
+            // A directory is looked at again each second, and a busy machine takes several.
+            if ours > bare + bare / 10 + extra_stats + 12 {
+                too_costly.push((script, attr_timeout, ours, bare));
+            }
+            mount.unmount();
+        }
+    }
+    assert_eq!(too_costly, []);
+}
+
+#[test]
+fn program_that_stats_a_listing_in_order_has_its_stats_made_in_parallel_and_once() {
+    let sandbox = Sandbox::new();
+    for index in 0..200 {
+        sandbox.write(format!("many/{index}"), "");
+    }
+    let options = SlowOptions { delay: Duration::from_millis(10), attr_timeout: Duration::from_secs(3600) };
+    let slow = sandbox.slow_source(options);
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.reset_counts();
+    for entry in fs::read_dir(mount.join("many")).unwrap() {
+        entry.unwrap().metadata().unwrap();
+    }
+    assert!(slow.peak_concurrency() >= 4, "{}", slow.peak_concurrency());
+    assert!(slow.count(Call::Stat) <= 205, "{}", slow.count(Call::Stat));
+}
+
+#[test]
+fn warm_open_makes_no_call_besides_the_stat_of_its_lookup() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "content");
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&[]);
+    mount.read("file");
+    let counts = || ["source:stat", "source:open", "source:read"].map(|name| mount.stats().count(name));
+    wait_until("the file is stored", || !files_under(&sandbox.cache).is_empty());
+    let before = counts();
+    for _ in 0..100 {
+        assert_eq!(mount.read("file"), b"content");
+    }
+    let [stats, opens, reads] = std::array::from_fn(|index| counts()[index] - before[index]);
+    assert!((100..=110).contains(&stats) && opens == 0 && reads == 0, "{stats} stats, {opens} opens, {reads} reads");
+}
