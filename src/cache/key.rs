@@ -117,6 +117,14 @@ impl Namespace {
         self.key_of_hash(b'k', hasher.finalize().as_bytes())
     }
 
+    pub fn profile_index(&self) -> Key {
+        self.key_of_hash(b'x', &[0; 32])
+    }
+
+    pub fn profile(&self, slot: u8) -> Key {
+        self.key_of_hash(b'p', &[slot; 32])
+    }
+
     /// For the blocks of the long listing with this hash.
     pub fn content(&self, listing: &[u8; 32]) -> Key {
         if self.is_sealed { self.key_of_hash(b'c', listing) } else { self.mask.toggle(Key::from_hash(listing)) }
@@ -182,6 +190,12 @@ mod tests {
         assert_eq!(namespace.file(path, &version).to_string(), "403f67445f86dc01644a79a28bb3c612");
         assert_eq!(namespace.inode(&version).to_string(), "ec96bd9b886bfa7f202afca7e6784028");
         assert_eq!(namespace.listing(Path::new("train"), &version).to_string(), "b5ca9c6ac76c0d1e420ff531675ba188");
+        assert_eq!(
+            namespace.checks(Key([1; 16]), &["a", "b"].map(OsStr::new)).to_string(),
+            "998bd01680cb9dfd44d31f12713e5f3d"
+        );
+        assert_eq!(namespace.profile_index().to_string(), "bd2967fc4cc7c01262f3f4a095ca65cb");
+        assert_eq!(namespace.profile(3).to_string(), "60d125e4cf6088cf1cd4ce3a82d1d651");
     }
 
     #[test]
@@ -202,10 +216,12 @@ mod tests {
                 of.listing(path, &version),
                 of.acls(&hash),
                 of.content(&hash),
+                of.profile_index(),
+                of.profile(0),
                 of.checks(Key([1; 16]), &[]),
             ]
         });
-        assert_eq!(keys.as_flattened().iter().collect::<HashSet<_>>().len(), 24);
+        assert_eq!(keys.as_flattened().iter().collect::<HashSet<_>>().len(), 32);
     }
 
     #[test]

@@ -5,6 +5,7 @@
 //! `readahead/`, which wait in `queue.rs` under the rule of `window.rs`, and spend by the rule of `budget.rs`.
 
 mod answer;
+pub mod background;
 pub mod budget;
 mod disk;
 mod file;

@@ -7,7 +7,6 @@ use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::background::Background;
 use super::child::{Child, Known};
 use super::directories::Directories;
 use super::directory::Directory;
@@ -18,6 +17,7 @@ use crate::cache::listing::checks::{self, Finding};
 use crate::cache::store::{Admission, Item, Lease, Lookup};
 use crate::cache::{Address, Block};
 use crate::clock;
+use crate::fetch::background::Background;
 use crate::fetch::scheduler::{Lane, Priority};
 use crate::fs::{Context, Result};
 use crate::source::access::{Reason, or_as_daemon};

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use super::background::Background;
 use super::build::{Built, build};
 use super::checker::Checker;
 use super::child::Known;
@@ -18,6 +17,7 @@ use super::names::Names;
 use crate::cache::store::{Lease, PutError};
 use crate::cache::{BLOCK_SIZE, listing};
 use crate::clock::wall_ns;
+use crate::fetch::background::Background;
 use crate::fetch::scheduler::{Lane, Priority};
 use crate::fs::{Context, Result};
 use crate::sharded::Sharded;

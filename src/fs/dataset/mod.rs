@@ -4,7 +4,6 @@
 //! ever. That changes only on a refresh, or when a file that must be fetched turns out to differ. Where other users
 //! read, checks expire.
 
-mod background;
 mod batches;
 mod build;
 mod checker;
@@ -20,6 +19,7 @@ mod mount_points;
 mod names;
 pub mod nodes;
 mod refresh;
+mod replay;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -44,15 +44,19 @@ use super::{ACCESS_ACL, Room, SourceTree, Stat, is_acl, is_writing, read_xattr};
 use super::{Caller, Context, DirEntry, Entry, Filesystem, HandleId, Kernel, Needs, NodeId, Opened, ReadDone, Result};
 use crate::cache::{BLOCK_SIZE, Key};
 use crate::fetch::scheduler::Priority;
+use crate::profile::Profiles;
 use crate::readahead::prefetch::walk::Tree;
 use crate::source::access::{Grants, Reason, or_as_daemon};
 use crate::source::{Errno, SourceFile, User, Xattrs};
 
+/// In a larger directory, a lookup for each file would cost more than its profile could gain.
+const MAX_PROFILED_ENTRIES: usize = 4096;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Dataset {
     files: Arc<Files>,
     guesses: Arc<Guesses>,
+    profiles: Arc<Profiles>,
     /// Present where several users read, and checks expire.
     grants: Option<Grants<Key>>,
 }
@@ -70,7 +74,8 @@ impl Dataset {
             }
         })?;
         let grants = files.directories().freshness.max_age().map(Grants::new);
-        Ok(Arc::new(Self { guesses: Guesses::new(&files), grants, files }))
+        let profiles = files.context.profiles(Box::new(Arc::downgrade(&files)))?;
+        Ok(Arc::new(Self { guesses: Guesses::new(&files), profiles, grants, files }))
     }
 
     fn user(&self, caller: Caller) -> User {
@@ -159,11 +164,15 @@ impl Dataset {
         bytes: usize,
     ) -> Vec<DirEntry> {
         self.guesses.note_entered(|| self.user(caller), directory);
+        let wants_lookups = self.profiles.note_listing(caller.into(), &node.path)
+            && directory.count().is_some_and(|count| count <= MAX_PROFILED_ENTRIES);
         let mut room = Room::new(bytes);
         let (mut entries, first) = room.dots(node.id, node.parent_id(), offset);
         let fitting = directory.children_from(first).take_while(|(name, ..)| room.take(name));
         for ((name, kind, child), index) in fitting.zip(first..) {
             let entry = child.and_then(|child| self.enter(node, name, Some(child)).ok());
+            // Otherwise the kernel would answer the job's lookups, and its profile would lack the names that it uses.
+            let entry = entry.map(|entry| if wants_lookups { Entry { ttl: Duration::ZERO, ..entry } } else { entry });
             entries.push(DirEntry::named(name, kind, index, entry));
         }
         entries
@@ -241,7 +250,7 @@ impl Filesystem for Dataset {
 
     fn drain(&self, deadline: Instant) -> bool {
         self.context().read_ahead.stop();
-        self.files.listings.drain(deadline) & self.context().fetcher.drain(deadline)
+        self.profiles.drain(deadline) & self.files.listings.drain(deadline) & self.context().fetcher.drain(deadline)
     }
 
     fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>> {
@@ -269,6 +278,7 @@ impl Filesystem for Dataset {
 
     fn try_lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Option<Entry> {
         let parent = self.files.nodes.directory(parent).ok()?;
+        self.profiles.note_lookup(caller.into(), || Some(parent.path.join(name).into()));
         let directory = self.known(&parent).filter(|directory| !directory.awaits_automount())?;
         let child = self.known_child(&directory, name)?;
         self.note_lookup(caller, &directory);
@@ -373,6 +383,9 @@ impl Filesystem for Dataset {
     }
 
     fn read(&self, caller: Caller, node: NodeId, _: HandleId, range: (u64, u32), done: ReadDone) {
+        let (offset, length) = range;
+        self.profiles
+            .note_read(caller.into(), offset..offset.saturating_add(length.into()), || self.path_of(node, None));
         self.files.read(caller, node, range, done);
     }
 

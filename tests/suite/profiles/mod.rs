@@ -1,1 +1,268 @@
-//! Start-up profiles.
+//! Start-up profiles, with Python importing generated packages from a source that counts its calls.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::support::*;
+
+/// The system's, which any user may run.
+const PYTHON: &str = "/usr/bin/python3";
+/// Of each package. A package has a directory for every twenty.
+const MODULES: usize = 100;
+
+/// Imports the packages that it is given. At `pause`, it waits until the file that it then creates is removed.
+const PROGRAM: &str = r#"
+import importlib, os, sys, time
+root, paused, *packages = sys.argv[1:]
+sys.path.insert(0, root)
+total = 0
+for package in packages:
+    if package == "pause":
+        open(paused, "w").close()
+        while os.path.exists(paused):
+            time.sleep(0.005)
+    else:
+        total += importlib.import_module(package).total
+print(total)
+"#;
+
+struct Environment {
+    slow: SlowSource,
+    sandbox: Sandbox,
+}
+
+impl Environment {
+    fn new(packages: &[&str]) -> Self {
+        let sandbox = Sandbox::new();
+        for package in packages {
+            install(&sandbox, package, "module", 1);
+        }
+        settle(&sandbox.source);
+        Self { slow: sandbox.slow_source(SlowOptions::default()), sandbox }
+    }
+
+    fn mount(&self, machine: &str, flags: &[&str]) -> Mount {
+        let mount = mount(&self.sandbox, self.slow.path(), machine, flags);
+        self.slow.reset_counts();
+        mount
+    }
+
+    /// Imports on a new mount, which then stores the profile.
+    fn import_once(&self, machine: &str, flags: &[&str], packages: &[&str]) -> usize {
+        let mount = self.mount(machine, flags);
+        let total = start(&self.sandbox, &mount, packages).total();
+        mount.unmount();
+        total
+    }
+
+    /// Whether the source has been asked about each of the package's modules.
+    fn has_checked(&self, package: &str, stem: &str) -> bool {
+        let path = |number| format!("{package}/part{}/{stem}{number}.py", number / 20);
+        (0..MODULES).all(|number| self.slow.count_under(Call::Stat, path(number)) > 0)
+    }
+
+    fn calls(&self) -> u64 {
+        Call::ALL.iter().map(|call| self.slow.count(*call)).sum()
+    }
+
+    /// Waits until the calls that are under way have been made.
+    fn wait_until_quiet(&self) {
+        let mut earlier = [u64::MAX; 8];
+        wait_until("the source is quiet", || {
+            earlier.rotate_left(1);
+            earlier[0] = self.calls();
+            std::thread::sleep(Duration::from_millis(20));
+            earlier.iter().all(|calls| *calls == earlier[0])
+        });
+    }
+}
+
+fn mount(sandbox: &Sandbox, source: &Path, machine: &str, flags: &[&str]) -> Mount {
+    let (mountpoint, cache) = (sandbox.directory(format!("{machine}-mount")), sandbox.path(format!("{machine}-cache")));
+    sandbox.mount_with(source, &mountpoint, &cache, &[&["--remote-timeout", "30s"], flags].concat())
+}
+
+/// A package whose `total` is `value` for each module.
+fn install(sandbox: &Sandbox, package: &str, stem: &str, value: usize) {
+    let _ = fs::remove_dir_all(sandbox.source.join(package));
+    let mut init = String::from("total = 0\n");
+    for number in 0..MODULES {
+        let part = format!("part{}", number / 20);
+        sandbox.write(format!("{package}/{part}/__init__.py"), "");
+        sandbox.write(format!("{package}/{part}/{stem}{number}.py"), format!("value = {value}\n"));
+        init += &format!("from .{part}.{stem}{number} import value\ntotal += value\n");
+    }
+    sandbox.write(format!("{package}/__init__.py"), init);
+    program(PYTHON).args(["-I", "-m", "compileall", "-q"]).arg(sandbox.source.join(package)).succeed();
+}
+
+struct Import {
+    process: Process,
+    paused: PathBuf,
+}
+
+/// Returns once it has come to its `pause`, if it has one.
+fn start(sandbox: &Sandbox, mount: &Mount, packages: &[&str]) -> Import {
+    let paused = sandbox.path(mount.path.with_extension("paused"));
+    let process = program(PYTHON).args(["-IBS", "-c", PROGRAM]).args([&mount.path, &paused]).args(packages).start();
+    if packages.contains(&"pause") {
+        wait_until("the import pauses", || paused.exists());
+    }
+    Import { process, paused }
+}
+
+impl Import {
+    fn total(self) -> usize {
+        let _ = fs::remove_file(&self.paused);
+        self.process.finish().expect_code(0).stdout.trim().parse().unwrap()
+    }
+}
+
+#[test]
+fn second_job_and_new_machine_wait_for_no_call_once_they_have_begun_alike() {
+    let environment = Environment::new(&["first", "second"]);
+    let nginx = Nginx::start(&environment.sandbox);
+    let flags = ["--immutable", "--remote", &nginx.url()];
+    environment.import_once("one", &flags, &["first", "second"]);
+    for entry in files_under(&nginx.root) {
+        assert!(!String::from_utf8_lossy(&fs::read(entry).unwrap()).contains("module"), "names in the clear");
+    }
+    for machine in ["one", "new"] {
+        let mount = environment.mount(machine, &flags);
+        let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
+        wait_until("the rest is checked", || environment.has_checked("second", "module"));
+        if machine == "new" {
+            wait_until("the rest is fetched", || mount.stats().tier("http", "hits") >= 2 * MODULES as u64);
+        }
+        environment.wait_until_quiet();
+        assert_eq!([Call::Open, Call::Read].map(|call| environment.slow.count(call)), [0, 0], "{machine}");
+        environment.slow.reset_counts();
+        assert_eq!((import.total(), environment.calls()), (2 * MODULES, 0), "{machine}");
+        mount.unmount();
+    }
+}
+
+#[test]
+fn programs_that_begin_alike_each_get_their_own_profile() {
+    let environment = Environment::new(&["common", "a1", "a2", "b1", "b2"]);
+    let programs = [["common", "a1", "a2"], ["common", "b1", "b2"]];
+    // On one mount, where the kernel spares the second program the names of the first.
+    let mount = environment.mount("one", &["--immutable"]);
+    for packages in programs {
+        start(&environment.sandbox, &mount, &packages).total();
+    }
+    mount.unmount();
+    for [common, own, rest] in programs {
+        let mount = environment.mount("one", &["--immutable"]);
+        let import = start(&environment.sandbox, &mount, &[common, own, "pause", rest]);
+        wait_until("the rest is checked", || environment.has_checked(rest, "module"));
+        assert_eq!(import.total(), 3 * MODULES);
+        assert!(own == "b1" || environment.slow.count_under(Call::Stat, "b1/part0/module0.py") == 0);
+        mount.unmount();
+    }
+}
+
+#[test]
+fn stale_profile_changes_no_answer_and_follows_the_environment() {
+    let environment = Environment::new(&["first", "second"]);
+    environment.import_once("one", &["--immutable"], &["first", "second"]);
+    install(&environment.sandbox, "first", "module", 10);
+    install(&environment.sandbox, "second", "renamed", 100);
+    settle(&environment.sandbox.source);
+    assert_eq!(environment.import_once("one", &["--immutable"], &["first", "second"]), 110 * MODULES);
+
+    let mount = environment.mount("one", &["--immutable"]);
+    let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
+    wait_until("the new modules are checked", || environment.has_checked("second", "renamed"));
+    assert_eq!(import.total(), 110 * MODULES);
+}
+
+#[test]
+fn damaged_profile_changes_no_answer_and_is_stored_again() {
+    let environment = Environment::new(&["first", "second"]);
+    let nginx = Nginx::start(&environment.sandbox);
+    let flags = ["--immutable", "--remote", &nginx.url()];
+    environment.import_once("one", &flags, &["first", "second"]);
+    // The largest is the profile, whose index stays whole.
+    let profile = files_under(&nginx.root).into_iter().max_by_key(|entry| fs::metadata(entry).unwrap().len()).unwrap();
+    fs::write(&profile, "damaged").unwrap();
+    assert_eq!(environment.import_once("two", &flags, &["first", "second"]), 2 * MODULES);
+
+    let mount = environment.mount("three", &flags);
+    let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
+    wait_until("the rest is checked", || environment.has_checked("second", "module"));
+    assert_eq!(import.total(), 2 * MODULES);
+}
+
+#[test]
+fn shuffled_epoch_leaves_no_profile() {
+    let sandbox = Sandbox::new();
+    let dataset = Dataset::create(&sandbox.source, 1, 300, 1..=100);
+    let nginx = Nginx::start(&sandbox);
+    settle(&sandbox.source);
+    let mount = mount(&sandbox, &sandbox.source, "one", &["--immutable", "--remote", &nginx.url()]);
+    assert_eq!(files_under(&mount.path).len(), 300);
+    dataset.read_epoch(&mount.path, 1);
+    mount.unmount();
+    assert_eq!(files_under(&nginx.root).len(), 300 + 4, "the files and the listings");
+}
+
+#[test]
+fn profile_is_replayed_with_the_rights_of_its_reader() {
+    let environment = Environment::new(&["first", "private", "second"]);
+    let flags = ["--immutable", "--allow-other"];
+    program("chmod").arg("700").arg(environment.sandbox.source.join("private")).succeed();
+    environment.import_once("one", &flags, &["first", "private", "second"]);
+
+    let mount = environment.mount("one", &flags);
+    let mut python = User::NOBODY.program(PYTHON);
+    python.args(["-IBS", "-c", "import sys, time; sys.path[:0] = sys.argv[1:]; import first; time.sleep(60)"]);
+    let _import = python.arg(&mount.path).start();
+    wait_until("what it may read is checked", || {
+        environment.slow.count_under(Call::Stat, "second/part0/module0.py") > 0
+    });
+    assert_eq!(environment.slow.count_under(Call::Stat, "private/part0"), 0);
+}
+
+#[test]
+fn eight_new_machines_make_the_calls_of_two() {
+    let environment = Environment::new(&["first", "second", "third"]);
+    let sandbox = &environment.sandbox;
+    let server = Serve::start(&sandbox.directory("server"), &[]);
+    let flags = ["--immutable", "--remote", &server.url(), "--namespace", "environment"];
+    environment.import_once("first", &flags, &["first", "second", "third"]);
+    let calls_of = |machines: std::ops::Range<usize>| {
+        let options = SlowOptions { delay: Duration::from_millis(2), attr_timeout: PATIENCE };
+        let machine = |number| {
+            let slow =
+                SlowSource::mount(&sandbox.source, &sandbox.directory(format!("slow-{number}")), options).unwrap();
+            (mount(sandbox, slow.path(), &format!("machine-{number}"), &flags), slow)
+        };
+        let machines: Vec<_> = machines.map(machine).collect();
+        let imports = machines.iter().map(|(mount, _)| start(sandbox, mount, &["first", "second", "third"]));
+        for import in Vec::from_iter(imports) {
+            assert_eq!(import.total(), 3 * MODULES);
+        }
+        machines.iter().flat_map(|(_, slow)| Call::ALL.map(|call| slow.count(call))).sum::<u64>()
+    };
+    let (one, eight) = (calls_of(0..1), calls_of(1..9));
+    assert!(eight <= 2 * one, "one machine made {one} calls, and eight made {eight}");
+}
+
+/// Entries of a server, stored by `--remote-plain` after one import of `first` and `second`.
+#[test]
+fn profile_of_format_version_1_is_replayed() {
+    let environment = Environment::new(&["first", "second"]);
+    let nginx = Nginx::start(&environment.sandbox);
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/profile-v1/.");
+    program("cp").args(["-r", "--no-preserve=all", fixture]).arg(&nginx.root).succeed();
+    let flags = ["--immutable", "--remote", &nginx.url(), "--remote-plain", "--remote-private", "--namespace=fixture"];
+    let mount = environment.mount("new", &flags);
+    let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
+    // With another version of Python, only the sources match, and not their bytecode.
+    wait_until("the next package is checked", || {
+        environment.slow.count_under(Call::Stat, "second/part0/module0.py") > 0
+    });
+    assert_eq!(import.total(), 2 * MODULES);
+}

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::fetch::scheduler::{Lane, Priority, Scheduler};
+use super::scheduler::{Lane, Priority, Scheduler};
 
 pub struct Background {
     scheduler: Scheduler,
