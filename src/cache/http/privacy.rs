@@ -16,6 +16,7 @@ use rustix::fs::OFlags;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
+use crate::cache::store::Item;
 use crate::source::access::ACCESS_ACL;
 use crate::source::{Errno, Result, Source, User};
 
@@ -56,9 +57,13 @@ impl Privacy {
         self.trees.lock().push(Arc::new(Tree { source, verdicts: Mutex::new(LruCache::new(MAX_VERDICTS)) }));
     }
 
-    /// An entry does not say which source it is from, so `path` must be public in each that has it.
-    pub async fn is_public(&self, path: Arc<Path>) -> bool {
-        let trees = self.trees.lock().clone();
+    /// An item that does not say which source it is from must be public in each that has its path.
+    pub async fn is_public(&self, item: &Item) -> bool {
+        let path = item.path.clone();
+        let mut trees = self.trees.lock().clone();
+        if let Some(source) = &item.source {
+            trees.retain(|tree| tree.source.shared_path() == *source);
+        }
         let slot = self.slots.clone().acquire_owned().await;
         let check = move || {
             let _slot = slot;

@@ -23,7 +23,7 @@ impl Http {
         }
         let _slot = self.put_slots.acquire().await;
         if !self.accepts_private {
-            let is_public = timeout(self.timeout, self.privacy.is_public(item.path.clone())).await;
+            let is_public = timeout(self.timeout, self.privacy.is_public(item)).await;
             let message = "the source is too slow to say who may read it";
             if !is_public.map_err(|_| PutError { kind: PutErrorKind::TimedOut, message: message.into() })? {
                 warn_of_private_files();

@@ -121,7 +121,7 @@ fn new_dataset_moves_into_a_full_server_although_it_answers_507() {
         (stats.tier("http", "hits"), mount.unmount())
     };
     assert!(hits_of_fresh_mount(&old).1.contains("507"));
-    assert_eq!([(); 4].map(|()| hits_of_fresh_mount(&new).0), [0, 0, 0, 20]);
+    assert_eq!([(); 3].map(|()| hits_of_fresh_mount(&new).0), [0, 0, 20]);
 }
 
 #[test]
