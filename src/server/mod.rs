@@ -22,14 +22,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tokio::net::TcpSocket;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 pub use store::Limits;
 
 use crate::cache::disk::space::{MAINTENANCE_INTERVAL, Urgency};
 use crate::cache::token::TokenFile;
-use crate::{service, trace};
+use crate::{service, signals, trace};
 use leases::Leases;
 use store::Store;
 
@@ -63,7 +63,9 @@ pub fn run(config: Config) -> anyhow::Result<()> {
 
 async fn serve(config: Config) -> anyhow::Result<()> {
     let Config { listen, cache_dir, limits, max_body_size, idle_timeout, token, .. } = config;
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = Arc::new(Notify::new());
+    let signalled = stop.clone();
+    signals::on_signal(&[libc::SIGINT, libc::SIGTERM], move |_| signalled.notify_one())?;
     let listener = bind(listen).with_context(|| format!("cannot listen on {listen} (choose another with --listen)"))?;
     let address = listener.local_addr()?;
     let store = Store::open(&cache_dir, limits);
@@ -89,13 +91,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     let router = routes::Service { store: store.clone(), leases, token, max_body_size, idle_timeout }.into_router();
     log::info!("listening on http://{address}");
     service::notify_systemd(&[sd_notify::NotifyState::Ready]);
-    let stop = async {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    };
-    listener::serve(listener, router, rules, stop).await;
+    listener::serve(listener, router, rules, stop.notified()).await;
     // Without it the next start scans the store.
     if let Ok(Ok(Err(error))) = tokio::time::timeout(FLUSH_WAIT, spawn_blocking(move || store.space.flush())).await {
         log::warn!("cannot bring the index up to date: {error}");

@@ -56,6 +56,18 @@ pub fn lock_on(kind: i32, bytes: &Range<u64>) -> libc::flock {
     }
 }
 
+/// Another process that holds a lock on some of these bytes.
+pub fn holder_of(file: &File, bytes: &Range<u64>) -> nix::Result<Option<i32>> {
+    let mut lock = lock_on(libc::F_WRLCK, bytes);
+    fcntl(file, FcntlArg::F_GETLK(&mut lock))?;
+    Ok((i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid))
+}
+
+/// A killed worker counts too: it keeps its locks until its last thread has left the kernel, which may wait for our reader.
+pub fn is_stopped(process: i32) -> bool {
+    process_status(process as u32, "State").is_some_and(|state| state.starts_with(['T', 'Z']))
+}
+
 /// The byte that stands for a key's entry.
 fn entry_byte(key: Key) -> Range<u64> {
     let start = (key.prefix() >> 3) * 2;
@@ -127,10 +139,10 @@ impl Locks {
                 return Some(lock);
             }
             note_progress();
-            let mut holder = lock_on(libc::F_WRLCK, &bytes);
-            fcntl(&self.file, FcntlArg::F_GETLK(&mut holder)).ok()?;
-            let is_held = i32::from(holder.l_type) != libc::F_UNLCK;
-            if is_held && pause == LONGEST_PAUSE && self.is_stuck(holder.l_pid, began) {
+            if let Some(holder) = holder_of(&self.file, &bytes).ok()?
+                && pause == LONGEST_PAUSE
+                && self.is_stuck(holder, began)
+            {
                 return None;
             }
             std::thread::sleep(pause);
@@ -140,8 +152,6 @@ impl Locks {
     }
 
     fn is_stuck(&self, holder: i32, waiting_since: Instant) -> bool {
-        // A killed worker keeps its locks until its last thread has left the kernel, which may wait for our reader.
-        let is_stopped = process_status(holder as u32, "State").is_some_and(|state| state.starts_with(['T', 'Z']));
         let mut stuck = self.stuck.lock();
         stuck.retain(|(_, since)| since.elapsed() < STUCK_PERIOD);
         let is_known = stuck.iter().any(|(pid, _)| *pid == holder);
@@ -150,7 +160,7 @@ impl Locks {
             log::warn!("process {holder} has held a lock of the disk cache for over {PATIENCE:?}; going on without it");
             stuck.push((holder, Instant::now()));
         }
-        is_stopped || is_known || is_late
+        is_known || is_late || is_stopped(holder)
     }
 }
 

@@ -570,3 +570,22 @@ fn damaged_piece_is_never_served_and_costs_only_itself() {
     damage(".data", BLOCK_SIZE);
     assert_eq!(maintenance::verify(cache.path()).unwrap().removed_entries, 1);
 }
+
+#[test]
+fn cache_stores_and_keeps_its_cap_whichever_bytes_of_the_index_are_damaged() {
+    let cache = scratch();
+    let mut random = StdRng::seed_from_u64(1);
+    run_job(&cache, CAP, 0..15);
+    // The header first, of which nearly every byte matters.
+    for round in 0..160 {
+        let mut index = fs::read(index_file(&cache)).unwrap();
+        let page_end = 4096 * random.random_range(1..=index.len() / 4096);
+        let at = if round < 100 { round as usize } else { page_end - random.random_range(1..300) };
+        index[at] ^= random.random_range(1..=255u8);
+        fs::write(index_file(&cache), index).unwrap();
+        let disk = open(&cache, CAP);
+        wait_until(|| put(&disk, 100 + round, Admission::ALWAYS));
+        disk.flush();
+        assert!(stored(&disk, 0..300).len() <= 10, "byte {at} in round {round}");
+    }
+}

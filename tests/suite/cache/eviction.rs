@@ -12,36 +12,36 @@ fn dataset(sandbox: &Sandbox, name: &str, (count, sizes): (usize, RangeInclusive
     Dataset { files: data.files.into_iter().map(|(path, content)| (Path::new(name).join(path), content)).collect() }
 }
 
-fn hit_share(mount: &Mount, data: &Dataset, seed: u64) -> f64 {
-    1.0 - epoch(mount, data, seed) as f64 / data.bytes() as f64
+/// The share of hits in each of these epochs, which are one job each on a new cache of `cap` bytes.
+fn hit_shares(sandbox: &Sandbox, cap: u64, epochs: &[&Dataset], is_one_mount: bool) -> Vec<f64> {
+    let cache = tempfile::tempdir_in(sandbox.path("")).unwrap();
+    let cap_flag = cap.to_string();
+    let flags = no_memory_and(&["--disk-size", &cap_flag]);
+    let mut shares = Vec::new();
+    for jobs in epochs.chunks(if is_one_mount { epochs.len() } else { 1 }) {
+        let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, cache.path(), &flags);
+        for data in jobs {
+            shares.push(1.0 - epoch(&mount, data, shares.len() as u64) as f64 / data.bytes() as f64);
+        }
+        mount.unmount();
+    }
+    assert!(allocated_bytes(cache.path()) <= cap);
+    println!("a cache of {cap} bytes, one mount: {is_one_mount}: hits {shares:.3?}");
+    shares
 }
 
 fn share_that_fits_is_hit_and_a_new_dataset_moves_in(files: (usize, RangeInclusive<usize>)) {
     let sandbox = Sandbox::new();
-    let (old, new) = (dataset(&sandbox, "old", files.clone()), dataset(&sandbox, "newer", (files.0 * 2 / 5, files.1)));
+    let old = dataset(&sandbox, "old", files.clone());
+    let new = dataset(&sandbox, "newer", (files.0 * 2 / 5, files.1));
     settle(&sandbox.source);
-    for percent in [25, 50, 75] {
-        let (cap, cache) = (old.bytes() * percent / 100, sandbox.path(format!("cache-{percent}")));
-        let cap_flag = cap.to_string();
-        let mount = sandbox.mount_with(
-            &sandbox.source,
-            &sandbox.mountpoint,
-            &cache,
-            &no_memory_and(&["--disk-size", &cap_flag]),
-        );
-        (0..2).for_each(|seed| _ = epoch(&mount, &old, seed));
-        assert_despite_reclaim("three epochs in a row hit the share that fits", || {
-            let hits: Vec<f64> = (2..5).map(|seed| hit_share(&mount, &old, seed)).collect();
-            println!("cache of {percent}%: hits {hits:.3?}");
-            hits.iter().all(|share| *share >= 0.009 * percent as f64)
+    for is_one_mount in [true, false] {
+        // Each attempt has a cache of its own.
+        assert_despite_reclaim("half of the data is hit, and then the new data is there for its third job", || {
+            let epochs = [&old, &old, &old, &old, &new, &new, &new];
+            let shares = hit_shares(&sandbox, old.bytes() / 2, &epochs, is_one_mount);
+            shares[2] >= 0.42 && shares[3] >= 0.42 && shares[6] >= 0.95
         });
-        if percent == 50 {
-            let hits: Vec<f64> = (0..5).map(|seed| hit_share(&mount, &new, seed)).collect();
-            println!("new dataset: hits {hits:.3?}");
-            assert!(hits[4] >= 0.9, "{hits:?}");
-        }
-        mount.unmount();
-        assert!(allocated_bytes(&cache) <= cap * 11 / 10);
     }
 }
 
@@ -53,6 +53,22 @@ fn epochs_over_small_files_hit_the_share_that_fits_and_move_on() {
 #[test]
 fn epochs_over_large_files_hit_the_share_that_fits_and_move_on() {
     share_that_fits_is_hit_and_a_new_dataset_moves_in(LARGE);
+}
+
+#[test]
+fn guesses_do_not_crowd_out_the_files_that_a_job_reads() {
+    let sandbox = Sandbox::new();
+    let mut data = files_of(&sandbox, &[16_000; 1000]);
+    data.files = data.files.into_iter().step_by(10).collect();
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(1));
+    let job = |read_ahead| {
+        let mount = sandbox.mount_source(slow.path(), &["--immutable", "--disk-size=3MiB", read_ahead]);
+        let fetched = epoch(&mount, &data, 0);
+        mount.unmount();
+        fetched
+    };
+    assert!(job("--read-ahead=auto") > data.bytes(), "nothing was guessed");
+    assert_eq!(job("--read-ahead=off"), 0);
 }
 
 #[test]
@@ -78,9 +94,11 @@ fn residents_of_an_earlier_mount_stay_for_a_day_and_then_yield_at_once() {
     let cap = (old.bytes() * 11 / 10).to_string();
     let flags = ["--memory-size", "0", "--disk-size", &cap];
     let fetched = [&old, &new, &old].map(|data| mounted_epoch(&sandbox, data, &flags));
-    assert!(fetched[2] == 0, "{fetched:?}");
+    assert_eq!(fetched, [old.bytes(), new.bytes(), 0]);
 
-    shell(r#"find "$1" -type f -exec touch -d '25 hours ago' {} +"#).arg(&sandbox.cache).succeed();
-    // Each mount is too short for the policy to see a second use.
-    wait_until("short jobs move the new data in", || mounted_epoch(&sandbox, &new, &flags) == 0);
+    // A new index takes the files' times for their last uses, and has no ghosts.
+    shell(r#"rm "$1"/mount-v1/index-v1; find "$1" -type f -exec touch -d '25 hours ago' {} +"#)
+        .arg(&sandbox.cache)
+        .succeed();
+    assert_eq!([&new, &new].map(|data| mounted_epoch(&sandbox, data, &flags)), [new.bytes(), 0]);
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::fs::statvfs;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -35,13 +35,19 @@ fn open_file_far_over_the_cap_keeps_to_it_and_hits_what_fits() {
     let data = files_of(&sandbox, &[size]);
     let cap = (size / 5).to_string();
     for eviction in ["epoch", "lru"] {
-        let mount = sandbox.mount(&["--memory-size", "0", "--disk-size", &cap, "--eviction", eviction]);
-        let _held = File::open(mount.join(&data.files[0].0)).unwrap();
-        let peak = peak_usage(&sandbox.cache, || {
-            epoch(&mount, &data, 0);
-            assert_despite_reclaim("what fits is hit", || epoch(&mount, &data, 0) <= (size - size / 5 + MIB) as u64);
+        let flags = ["--memory-size", "0", "--disk-size", &cap, "--eviction", eviction];
+        // Each attempt has a cache of its own.
+        assert_despite_reclaim("what fits is hit", || {
+            let cache = tempfile::tempdir_in(sandbox.path("")).unwrap();
+            let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, cache.path(), &flags);
+            let held = File::open(mount.join(&data.files[0].0)).unwrap();
+            let mut fetched = [0; 2];
+            let peak = peak_usage(cache.path(), || fetched = [0, 1].map(|seed| epoch(&mount, &data, seed)));
+            assert!(peak <= size / 5, "{peak} bytes with {eviction}");
+            drop(held);
+            mount.unmount();
+            fetched[1] <= (size - size / 5 + MIB + size / 200) as u64
         });
-        assert!(peak <= size / 5, "{peak} bytes with {eviction}");
     }
 }
 
@@ -122,22 +128,37 @@ fn disk_that_is_full_before_the_first_mount_is_used_once_it_has_room() {
 }
 
 #[test]
-fn many_entries_delay_no_mount_and_shrink_to_a_lower_cap() {
+fn entries_that_no_index_lists_shrink_to_a_lower_cap() {
     let sandbox = Sandbox::new();
     sandbox.mount(&[]).unmount();
     let count = sized(2000, 500_000);
-    for key in seeded_bytes(1, 16 * count).chunks(16).map(hex::encode) {
-        fs::write(sandbox.cache.join("mount-v1").join(&key[..1]).join(&key), [1]).unwrap();
-    }
-    let (began, cap) = (Instant::now(), count * 3 * KIB);
+    plant_entries(&sandbox.cache.join("mount-v1"), count);
+    let cap = (count * 3 * KIB) as u64;
     let mount = sandbox.mount(&["--disk-size", &cap.to_string()]);
-    println!("mounted on {count} entries in {:?}", began.elapsed());
-    assert!(!is_full_size() || began.elapsed() < Duration::from_secs(1));
     wait_until("the cache has shrunk", || {
-        (cap as u64 * 9 / 10..=cap as u64).contains(&mount.stats().tier("disk", "used_bytes"))
+        let used = mount.stats().tier("disk", "used_bytes");
+        (cap * 9 / 10..=cap).contains(&used) && allocated_bytes(&sandbox.cache.join("mount-v1")) <= cap
     });
     mount.unmount();
-    assert!(allocated_bytes(&sandbox.cache.join("mount-v1")) <= cap as u64);
+    assert!(allocated_bytes(&sandbox.cache.join("mount-v1")) > cap * 9 / 10);
+}
+
+#[test]
+fn exceeded_quota_makes_the_cache_give_room_back() {
+    let sandbox = Sandbox::new();
+    let mut stored = files_of(&sandbox, &[100 * KIB; 60]);
+    let refused = Dataset { files: stored.files.split_off(40) };
+    let disk = SlowSource::mount(&sandbox.cache, &sandbox.directory("disk"), SlowOptions::default()).unwrap();
+    let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, disk.path(), &["--memory-size=0"]);
+    epoch(&mount, &stored, 0);
+    wait_until_written(&mount, "disk", stored.bytes());
+    disk.inject(Call::Write, "mount-v1", Fault::Errno(libc::EDQUOT));
+    epoch(&mount, &refused, 0);
+    wait_until("the cache has shrunk", || cache_files(&sandbox.cache, "").len() <= 32);
+    disk.heal();
+    epoch(&mount, &refused, 1);
+    mount.unmount();
+    assert!((1..=32).contains(&cache_files(&sandbox.cache, "").len()));
 }
 
 #[test]

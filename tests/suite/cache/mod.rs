@@ -5,6 +5,7 @@ mod damage;
 mod disk_faults;
 mod eviction;
 mod formats;
+mod index;
 mod limits;
 mod passthrough;
 mod read_ahead;
@@ -91,6 +92,16 @@ fn cache_command(cache: &Path, verb: &str) -> Finished {
 fn cache_files(cache: &Path, suffix: &str) -> Vec<PathBuf> {
     let matches = |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().get(32..) == Some(suffix);
     files_under(cache).into_iter().filter(matches).collect()
+}
+
+/// Writes files that pass for entries until they are read, as a release without an index would have left them.
+fn plant_entries(root: &Path, count: usize) {
+    for digit in 0..16 {
+        fs::create_dir_all(root.join(format!("{digit:x}"))).unwrap();
+    }
+    for key in seeded_bytes(1, 16 * count).chunks(16).map(hex::encode) {
+        fs::write(root.join(&key[..1]).join(&key), [1]).unwrap();
+    }
 }
 
 fn flip(path: &Path, offset: u64) {

@@ -16,6 +16,7 @@ use super::tables::{SCHEMA, Tables};
 use super::users::Users;
 use crate::cache::disk::deadline::note_progress;
 use crate::cache::disk::files::{Files, identity};
+use crate::cache::disk::locks::{holder_of, is_stopped};
 
 const NAME: &str = "index-v1";
 const JOURNAL: &str = "index-v1-journal";
@@ -26,7 +27,7 @@ const LOCK_PATIENCE_MS: i32 = 1500;
 
 #[derive(Debug, thiserror::Error)]
 pub enum IndexError {
-    #[error("another process keeps its index locked, and may be stopped")]
+    #[error("another process keeps its index locked")]
     Locked,
     #[error("its index was deleted")]
     Missing,
@@ -44,6 +45,10 @@ impl From<rusqlite::Error> for IndexError {
         match error.sqlite_error_code() {
             Some(DatabaseBusy | DatabaseLocked) => Self::Locked,
             Some(DiskFull) => Errno::NOSPC.into(),
+            // A damaged header can say so. On a disk that is read-only, the index then fails to be discarded.
+            Some(ReadOnly) if error.sqlite_extended_error_code() == Some(rusqlite::ffi::SQLITE_READONLY) => {
+                Self::Damaged(error.to_string())
+            }
             Some(SystemIoFailure | CannotOpen | ReadOnly | PermissionDenied | OutOfMemory) => {
                 Self::Failed(io::Error::other(format!("cannot use its index: {error}")))
             }
@@ -122,6 +127,13 @@ impl Database {
     /// Whether this is still the index that other processes find.
     pub fn is_current(&self) -> bool {
         stat(&self.path).is_some_and(|stat| identity(&stat) == self.identity) && self.users.is_current(&self.files)
+    }
+
+    /// Whether its lock is with a process that has been stopped, and so may keep it for hours.
+    pub fn is_held_by_stopped_process(&self) -> bool {
+        // Closing this drops our own locks on the index, but between transactions we have none.
+        let Ok(file) = self.files.open_name(NAME, OFlags::RDWR) else { return false };
+        holder_of(&file, &(0..i64::MAX as u64)).is_ok_and(|holder| holder.is_some_and(is_stopped))
     }
 
     /// Unlinks the index, unless another process has replaced it already.

@@ -86,6 +86,8 @@ impl Space {
             writer.schedule.last_batch = Some(Instant::now());
             let written = self.write_batch(&mut writer, if_missing, allowance);
             writer.schedule.index_fingerprint = database::stat(&self.root).as_ref().map(fingerprint);
+            // Tried until it works, so that an index which a stopped process holds is replaced.
+            self.has_urgent_changes.fetch_or(matches!(written, Err(IndexError::Locked)), Relaxed);
             urgency = written?;
         }
         drop(writer);
