@@ -166,11 +166,6 @@ impl<K: Copy + Ord + Hash> Policy<K> {
         ghost.cutoff(&self.hits)
     }
 
-    /// The old name of [`Policy::cutoff`].
-    pub fn claim(&mut self, key: K, pass: u64) -> u64 {
-        self.cutoff(key, pass)
-    }
-
     /// The least recently used resident other than `spare`, if it was last used before `cutoff`.
     pub fn victim(&self, cutoff: u64, spare: Option<K>) -> Option<K> {
         let &(last_used, key) = self.by_age.iter().find(|(_, key)| Some(*key) != spare)?;

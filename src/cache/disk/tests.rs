@@ -571,13 +571,12 @@ fn damaged_piece_is_never_served_and_costs_only_itself() {
     assert_eq!(maintenance::verify(cache.path()).unwrap().removed_entries, 1);
 }
 
-#[test]
-fn cache_stores_and_keeps_its_cap_whichever_bytes_of_the_index_are_damaged() {
+/// Damages one byte of the index after the other: the header's first, of which nearly every one matters.
+fn store_despite_damage(rounds: impl Iterator<Item = u32>) {
     let cache = scratch();
-    let mut random = StdRng::seed_from_u64(1);
     run_job(&cache, CAP, 0..15);
-    // The header first, of which nearly every byte matters.
-    for round in 0..160 {
+    for round in rounds {
+        let mut random = StdRng::seed_from_u64(round.into());
         let mut index = fs::read(index_file(&cache)).unwrap();
         let page_end = 4096 * random.random_range(1..=index.len() / 4096);
         let at = if round < 100 { round as usize } else { page_end - random.random_range(1..300) };
@@ -588,4 +587,13 @@ fn cache_stores_and_keeps_its_cap_whichever_bytes_of_the_index_are_damaged() {
         disk.flush();
         assert!(stored(&disk, 0..300).len() <= 10, "byte {at} in round {round}");
     }
+}
+
+#[test]
+fn cache_stores_and_keeps_its_cap_whichever_byte_of_the_index_is_damaged() {
+    std::thread::scope(|scope| {
+        for first in 0..8 {
+            scope.spawn(move || store_despite_damage((first..160).step_by(8)));
+        }
+    });
 }

@@ -68,6 +68,8 @@ fn guesses_do_not_crowd_out_the_files_that_a_job_reads() {
         fetched
     };
     assert!(job("--read-ahead=auto") > data.bytes(), "nothing was guessed");
+    // A guess that was evicted may still have been read from memory, and is stored only by the next job.
+    assert!(job("--read-ahead=off") < data.bytes() / 4);
     assert_eq!(job("--read-ahead=off"), 0);
 }
 

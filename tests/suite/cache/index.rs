@@ -91,7 +91,7 @@ fn cap_holds_through_kills_and_their_room_comes_back() {
     let cap = 6 * MIB as u64;
     let flags = ["--memory-size=0", "--disk-size=6MiB", "--eviction=lru"];
     for round in 1..=sized(4, 40) as u64 {
-        let mount = mount_beside(&sandbox, &sandbox.source, &format!("mount {round}"), &flags);
+        let mount = mount_beside(&sandbox, &sandbox.source, &format!("mount-{round}"), &flags);
         let reader = shell(r#"find "$1" -type f | shuf | xargs -P 4 -n 4 cksum"#).arg(&mount.path).start();
         wait_until_written(&mount, "disk", (1 + round % 4) * MIB as u64);
         mount.crash();

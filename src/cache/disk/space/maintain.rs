@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::database::{self, Access, IndexError, Result};
+use super::database::{self, Access, IndexError, Result, Transaction};
 use super::index::IfMissing;
 use super::room::Room;
 use super::update::{Update, may_lack_room};
@@ -81,7 +81,7 @@ impl Space {
         let mut urgency = Urgency::CanWait;
         if self.is_batch_due(&writer) {
             let if_missing = if writer.schedule.last_batch.is_none() { IfMissing::Create } else { IfMissing::Fail };
-            let is_writing = self.pending.has_writes();
+            let is_writing = !self.pending.written_keys().is_empty();
             let allowance = if is_writing { Allowance::Keep } else { Allowance::GiveBack };
             writer.schedule.last_batch = Some(Instant::now());
             let written = self.write_batch(&mut writer, if_missing, allowance);
@@ -142,6 +142,7 @@ impl Space {
         let is_trimmed = match written {
             Err(IndexError::Failed(error)) if may_lack_room(&error) => {
                 if !self.trim_without_recording(writer)? {
+                    self.has_urgent_changes.fetch_or(self.quota_exceeded.lock().is_some(), Relaxed);
                     return Err(error.into());
                 }
                 false
@@ -157,18 +158,38 @@ impl Space {
         let Writer { index, history, .. } = writer;
         index.transact(Access::Write, IfMissing::Fail, |transaction| {
             let mut update = Update { transaction, history, settings: &self.settings, has_changed_files: false };
-            let quota_exceeded = self.quota_exceeded.load(Relaxed);
-            if quota_exceeded != 0 {
-                update.lower_cap(quota_exceeded)?;
+            let quota_exceeded = *self.quota_exceeded.lock();
+            if let Some(exceeded) = quota_exceeded {
+                update.lower_cap(exceeded);
             }
             let mut room = update.measure()?;
+            let lacks_room = room.is_exceeded() || quota_exceeded.is_some();
             update.trim(&mut room)?;
             if !update.has_changed_files {
+                if lacks_room {
+                    self.remove_some_unlisted(&update.transaction)?;
+                }
                 return Ok(false);
             }
             update.note_directories();
             update.transaction.commit()?;
             Ok(true)
         })
+    }
+
+    /// What filled the disk may be the very writes that the index has no room to list.
+    fn remove_some_unlisted(&self, transaction: &Transaction) -> Result<()> {
+        let mut unlisted = Vec::new();
+        for key in self.pending.written_keys() {
+            let entry = transaction.files.entry(key);
+            if entry.exists() && transaction.tables.entry(key)?.is_none() && !transaction.tables.is_pinned(key)? {
+                unlisted.push(entry);
+            }
+        }
+        let count = unlisted.len().div_ceil(4);
+        for entry in unlisted.into_iter().take(count) {
+            entry.remove()?;
+        }
+        Ok(())
     }
 }

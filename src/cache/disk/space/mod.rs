@@ -40,7 +40,7 @@ pub use room::Limits;
 use room::Room;
 use state::State;
 pub use tables::SourceUsage;
-use update::{History, Update};
+use update::{History, QuotaExceeded, Update};
 
 use super::deadline::note_progress;
 use super::recent::RecentKeys;
@@ -82,8 +82,8 @@ pub struct Space {
     /// Whether `pending` holds changes that make room, or that put an entry first in the queue.
     has_urgent_changes: AtomicBool,
     needs_scan: AtomicBool,
-    /// When a write exceeded the quota, until the index has heard of it. Otherwise 0.
-    quota_exceeded: AtomicU64,
+    /// Until the index has heard of it.
+    quota_exceeded: Mutex<Option<QuotaExceeded>>,
 }
 
 /// What only one thread at a time may use.
@@ -100,6 +100,7 @@ struct Writer {
 struct Summary {
     state: State,
     index_bytes: u64,
+    used: u64,
     free_bytes: u64,
     /// Of the first entry to be evicted. 0 if unknown, so that a write comes and finds out.
     oldest_use: u64,
@@ -121,7 +122,7 @@ impl Space {
             refused_passes: RecentKeys::default(),
             has_urgent_changes: AtomicBool::new(false),
             needs_scan: AtomicBool::new(false),
-            quota_exceeded: AtomicU64::new(0),
+            quota_exceeded: Mutex::default(),
         }
     }
 
@@ -151,7 +152,10 @@ impl Space {
     /// Lowers the cap if the error is an exceeded quota, which the filesystem's free space does not show. No I/O.
     pub fn note_write_error(&self, error: &io::Error) {
         if error.kind() == io::ErrorKind::QuotaExceeded {
-            self.quota_exceeded.store(wall_ns(), Relaxed);
+            let summary = self.summary.load();
+            let granted = summary.state.allowances.get(&self.settings.user).copied().unwrap_or(0);
+            let unlisted = granted.saturating_sub(self.allowance.load(Relaxed));
+            self.quota_exceeded.lock().get_or_insert(QuotaExceeded { time: wall_ns(), used: summary.used + unlisted });
             self.has_urgent_changes.store(true, Relaxed);
         }
     }
@@ -250,12 +254,12 @@ impl Space {
             update.note_directories();
         }
         self.book(&mut update, grant);
-        let quota_exceeded = self.quota_exceeded.load(Relaxed);
-        if quota_exceeded != 0 {
-            update.lower_cap(quota_exceeded)?;
+        let quota_exceeded = *self.quota_exceeded.lock();
+        if let Some(exceeded) = quota_exceeded {
+            update.lower_cap(exceeded);
         }
         let must_stop_writing = self.settings.limits.size.is_some() && !update.transaction.tables.state.is_counted;
-        if must_stop_writing || quota_exceeded != 0 {
+        if must_stop_writing || quota_exceeded.is_some() {
             self.give_allowance_back(&mut update, grant);
         }
 
@@ -268,7 +272,9 @@ impl Space {
         let room = update.measure()?;
         let summary = self.summarize(&update, &room)?;
         update.transaction.commit()?;
-        let _ = self.quota_exceeded.compare_exchange(quota_exceeded, 0, Relaxed, Relaxed);
+        if quota_exceeded.is_some() {
+            *self.quota_exceeded.lock() = None;
+        }
         Tier::Disk.set_used(room.used);
         self.summary.store(Arc::new(summary));
         self.unlisted_entries.fetch_sub(changes.iter().map(|(_, change)| change.new_entries).sum(), Relaxed);
@@ -286,6 +292,7 @@ impl Space {
         Ok(Summary {
             state: tables.state.clone(),
             index_bytes: update.transaction.index_bytes()?,
+            used: room.used,
             free_bytes: if may_write { room.free_bytes() } else { 0 },
             oldest_use,
         })

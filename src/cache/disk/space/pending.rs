@@ -81,8 +81,12 @@ impl Pending {
         self.0.each().all(|changes| changes.is_empty())
     }
 
-    pub fn has_writes(&self) -> bool {
-        self.0.each().any(|changes| changes.values().any(|change| change.was_written))
+    pub fn written_keys(&self) -> Vec<Key> {
+        let mut keys = Vec::new();
+        for changes in self.0.each() {
+            keys.extend(changes.iter().filter(|(_, change)| change.was_written).map(|(key, _)| *key));
+        }
+        keys
     }
 
     /// Sorted, so that each page of the index is visited once.

@@ -48,6 +48,13 @@ impl History {
     }
 }
 
+/// When a write exceeded the quota, and what the cache took then.
+#[derive(Clone, Copy)]
+pub struct QuotaExceeded {
+    pub time: u64,
+    pub used: u64,
+}
+
 /// What an eviction is to free.
 pub struct Shortfall {
     pub bytes: i128,
@@ -185,16 +192,15 @@ impl Update<'_> {
         tables.set_entry(key, old, new)
     }
 
-    /// A write exceeded the quota at `time`, so the cache gives some of its room back to its owner.
-    pub fn lower_cap(&mut self, time: u64) -> Result<()> {
-        let used = self.measure()?.used;
+    /// The cache gives some of its room back to its owner.
+    pub fn lower_cap(&mut self, exceeded: QuotaExceeded) {
         let state = &mut self.transaction.tables.state;
-        if time.abs_diff(state.quota_exceeded) > QUOTA_BURST_NS {
+        if exceeded.time.abs_diff(state.quota_exceeded) > QUOTA_BURST_NS {
             let is_default_directory = self.settings.limits.min_free == MinFree::HalfOfRoom;
-            state.quota_cap = if is_default_directory { used / 2 } else { used - used / 4 };
-            state.quota_exceeded = time;
+            let given_back = if is_default_directory { exceeded.used / 2 } else { exceeded.used / 4 };
+            state.quota_cap = exceeded.used - given_back;
+            state.quota_exceeded = exceeded.time;
         }
-        Ok(())
     }
 
     pub fn measure(&self) -> Result<Room> {
