@@ -174,14 +174,17 @@ impl Memory {
             }
             return None;
         };
+        if class == Class::Kept {
+            let held = shard.lists[class as usize].get_mut(&address)?;
+            held.used = monotonic_ns();
+            let block = held.block.clone();
+            self.publish_oldest(&shard, class, &address);
+            Tier::Memory.count_hit(bytes);
+            return Some(Found { address, block, tier: Tier::Memory });
+        }
         let mut held = self.take(&mut shard, class, &address)?;
         let block = held.block.clone();
         held.used = monotonic_ns();
-        if class == Class::Kept {
-            Tier::Memory.count_hit(bytes);
-            self.insert(&mut shard, class, address, held);
-            return Some(Found { address, block, tier: Tier::Memory });
-        }
         let tier = held.origin;
         self.deliver(&mut shard, class, address, held, bytes);
         drop(shard);

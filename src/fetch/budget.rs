@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
-/// So a producer never fetches more than `start + factor × the bytes that were read`.
+/// So a producer fetches `start + factor × the bytes that were read`, and at most one file more.
 #[derive(Clone, Copy)]
 pub struct WasteRule {
     pub start: u64,

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::pipeline::Fetch;
-use super::scheduler::{Lane, Priority, Scheduler};
+use super::scheduler::Slot;
 use super::tuning::DISK_DEADLINE;
 use crate::cache::disk::Disk;
 use crate::cache::store::{Lookup, Store};
@@ -26,25 +26,23 @@ pub fn set_request_threads(threads: usize) {
     SPARE_THREADS.store((threads - threads.div_ceil(4)).min(MAX_SPARE_THREADS), Relaxed);
 }
 
-/// Makes the call on the pool. `None` if the disk hangs.
+/// Makes the call on the pool, once `slot` has come. `None` if the disk hangs.
 pub(super) async fn call<T: Send + 'static>(
     disk: &Arc<Disk>,
-    scheduler: &Scheduler,
-    priority: Priority,
-    lane: Lane,
+    slot: impl Future<Output = Slot>,
     call: impl FnOnce(&Disk) -> T + Send + 'static,
 ) -> Option<T> {
     if disk.is_hung() {
         return None;
     }
     // A long queue is no fault of the disk's, so only the call itself can count against it.
-    let slot = timeout(DISK_DEADLINE, scheduler.slot(priority, lane)).await.ok()?;
+    let slot = timeout(DISK_DEADLINE, slot).await.ok()?;
     let called = disk.clone();
     timeout(DISK_DEADLINE, slot.call(move || call(&called))).await.inspect_err(|_| disk.timed_out()).ok()?
 }
 
 #[derive(Default)]
-enum Thread {
+enum InlineThread {
     #[default]
     Spare,
     Reading(Arc<Fetch>, Instant),
@@ -53,7 +51,7 @@ enum Thread {
 }
 
 /// The calls that run on readers' own threads.
-pub(super) struct InlineReads(Box<[Mutex<Thread>]>);
+pub(super) struct InlineReads(Box<[Mutex<InlineThread>]>);
 
 pub(super) enum Inline {
     Answered(Lookup),
@@ -83,18 +81,18 @@ impl InlineReads {
         let Some(thread) = self.take_spare(fetch) else { return Inline::NoThreadToSpare };
         let lookup = get();
         let before = std::mem::take(&mut *thread.lock());
-        if matches!(before, Thread::Hung) { Inline::TooLate } else { Inline::Answered(lookup) }
+        if matches!(before, InlineThread::Hung) { Inline::TooLate } else { Inline::Answered(lookup) }
     }
 
-    fn take_spare(&self, fetch: &Arc<Fetch>) -> Option<&Mutex<Thread>> {
+    fn take_spare(&self, fetch: &Arc<Fetch>) -> Option<&Mutex<InlineThread>> {
         let threads = &self.0[..SPARE_THREADS.load(Relaxed)];
         // Each processor begins elsewhere, so that they seldom meet.
         let (before, after) = threads.split_at(rustix::thread::sched_getcpu() % threads.len().max(1));
         for thread in after.iter().chain(before) {
             if let Some(mut state) = thread.try_lock()
-                && matches!(*state, Thread::Spare)
+                && matches!(*state, InlineThread::Spare)
             {
-                *state = Thread::Reading(fetch.clone(), Instant::now());
+                *state = InlineThread::Reading(fetch.clone(), Instant::now());
                 return Some(thread);
             }
         }
@@ -105,11 +103,11 @@ impl InlineReads {
         let mut overdue = Vec::new();
         for thread in &self.0 {
             let mut state = thread.lock();
-            if let Thread::Reading(fetch, began) = &*state
+            if let InlineThread::Reading(fetch, began) = &*state
                 && began.elapsed() > DISK_DEADLINE
             {
                 overdue.push(fetch.clone());
-                *state = Thread::Hung;
+                *state = InlineThread::Hung;
             }
         }
         overdue

@@ -24,7 +24,7 @@ pub struct Waiter {
     /// Offsets in the file.
     pub bytes: Range<u64>,
     pub admission: Admission,
-    /// Present while it waits for a flight that is not its own.
+    /// Present if the flight is not its own, and times the wait for it.
     pub joined: Option<Task>,
     pub reply: Reply,
 }

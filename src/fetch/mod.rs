@@ -94,8 +94,9 @@ impl Fetcher {
     pub fn read(self: &Arc<Self>, file: &Arc<CachedFile>, range: Range<u64>, admission: Admission, done: ReadDone) {
         let mut waiters = waiters(file, range, admission, done).peekable();
         while let Some(waiter) = waiters.next() {
-            let is_last = waiters.peek().is_none();
-            self.load(waiter, if is_last { Thread::IsFree } else { Thread::IsNeeded });
+            // A read that is tried again may be on a thread of the runtime, which also keeps the deadlines.
+            let is_free = waiters.peek().is_none() && tokio::task::try_id().is_none();
+            self.load(waiter, if is_free { Thread::IsFree } else { Thread::IsNeeded });
         }
     }
 
@@ -189,7 +190,8 @@ impl Fetcher {
     /// Whether the disk has these bytes. Reads none of them.
     pub async fn is_on_disk(&self, file: &CachedFile, address: Address) -> bool {
         let Some(disk) = self.tiers.disk_of(file) else { return false };
-        let has = disk::call(disk, &self.scheduler, Priority::ReadAhead, Lane::Disk, move |disk| disk.has(&address));
+        let has =
+            disk::call(disk, self.scheduler.slot(Priority::ReadAhead, Lane::Disk), move |disk| disk.has(&address));
         has.await == Some(true)
     }
 

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 
 use super::flights::{Events, Waiter};
 use super::queue::{Place, Producer, Turn};
-use super::scheduler::{Lane, Priority};
+use super::scheduler::{Lane, Priority, Slot};
 use super::{CachedFile, Check, FetchError, Fetcher, PutRetry, SourceBytes, Thread, disk};
 use crate::cache::disk::Disk;
 use crate::cache::memory::{Found, Purpose, Reservation};
@@ -109,17 +109,20 @@ impl Fetch {
             return Err(CANCELLED);
         }
 
-        let memory = self.reserve_memory().await;
+        let mut memory = self.reserve_memory().await;
         let (found, remote_lease) = match self.ask_remote().await {
             Ok(found) => {
                 self.land(&found);
+                if found.address != self.want.address {
+                    memory = self.fetcher.tiers.memory.reserve(Purpose::Fill, found.address.length()).map(Arc::new);
+                }
                 (found, None)
             }
             Err(lease) => (self.read_source().await?, lease),
         };
         drop(turn);
 
-        let is_on_disk = self.store(&found, memory.clone(), remote_lease).await;
+        let is_on_disk = self.store(&found, memory, remote_lease).await;
         drop(disk_lease);
         let remote = self.put_and_wait(&found).await;
         Ok(Outcome { from: found.tier, is_on_disk, remote })
@@ -139,6 +142,18 @@ impl Fetch {
         }
     }
 
+    /// A thread in a lane. Those that are kept for readers are the fetch's too, as soon as one waits for it.
+    async fn slot(&self, lane: Lane) -> Slot {
+        let scheduler = &self.fetcher.scheduler;
+        if self.priority() != Priority::Reader {
+            tokio::select! {
+                slot = scheduler.slot(Priority::ReadAhead, lane) => return slot,
+                _ = self.events.reader_joined.wait() => {}
+            }
+        }
+        scheduler.slot(Priority::Reader, lane).await
+    }
+
     async fn ask_disk(&self, answer: Option<Lookup>) -> Lookup {
         let answer = match answer {
             Some(answer) => answer,
@@ -154,7 +169,7 @@ impl Fetch {
         let Some(disk) = self.disk() else { return Lookup::Miss(None) };
         let item = self.item(self.want.address);
         let get = move |disk: &Disk| disk.get(&item, leasing);
-        disk::call(disk, &self.fetcher.scheduler, self.priority(), lane, get).await.unwrap_or(Lookup::Miss(None))
+        disk::call(disk, self.slot(lane), get).await.unwrap_or(Lookup::Miss(None))
     }
 
     /// The memory that the block takes until it is stored. A reader who finds none goes on without storing.
@@ -194,9 +209,8 @@ impl Fetch {
 
     /// Lands the block too, from the thread that read it, which spares its readers the way back to this task.
     async fn read_source(self: &Arc<Self>) -> Result<Found, FetchError> {
-        let priority = self.priority();
-        let queued = (priority == Priority::Reader).then(|| Task::on(Op::FetchQueue, &self.want.file.path));
-        let slot = self.fetcher.scheduler.slot(priority, Lane::Source).await;
+        let queued = (self.priority() == Priority::Reader).then(|| Task::on(Op::FetchQueue, &self.want.file.path));
+        let slot = self.slot(Lane::Source).await;
         let fetch = self.clone();
         let read = move || {
             drop(queued);
@@ -283,7 +297,7 @@ impl Fetch {
             let _memory = memory;
             disk.put(&item, &block).is_ok()
         };
-        let is_stored = disk::call(disk, &self.fetcher.scheduler, self.priority(), Lane::DiskWrite, put).await;
+        let is_stored = disk::call(disk, self.slot(Lane::DiskWrite), put).await;
         if is_stored.is_none() {
             Tier::Disk.count_dropped();
         }

@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
-use super::tuning::SOURCE_IN_USE_FOR;
+use super::tuning::{MIN_WINDOW, SOURCE_IN_USE_FOR};
 use super::window::Window;
 use crate::stats::Tier;
 
@@ -47,6 +47,9 @@ pub struct Queue {
     places_given: AtomicU64,
     /// Since the last fetch was noted.
     someone_waited: AtomicBool,
+    /// Of the window in use, so that producers can ask without the lock.
+    window_size: AtomicUsize,
+    base_latency_ns: AtomicU64,
 }
 
 #[derive(Default)]
@@ -106,15 +109,18 @@ impl Queue {
             state.fetches_since_source = state.fetches_since_source.saturating_add(1);
             state.remote.note_fetch(bytes, took, someone_waited);
         }
+        let window = state.window();
+        self.window_size.store(window.size(), Relaxed);
+        self.base_latency_ns.store(window.base_latency().unwrap_or_default().as_nanos() as u64, Relaxed);
     }
 
     pub fn window_size(&self) -> usize {
-        self.state.lock().window().size()
+        self.window_size.load(Relaxed).max(MIN_WINDOW)
     }
 
     /// What a miss costs when the backend in use is not busy.
     pub fn base_latency(&self) -> Duration {
-        self.state.lock().window().base_latency().unwrap_or_default()
+        Duration::from_nanos(self.base_latency_ns.load(Relaxed))
     }
 
     fn give_turns(self: &Arc<Self>, mut state: MutexGuard<State>) {

@@ -31,6 +31,6 @@ impl Fetcher {
     }
 
     fn call_disk<T: Send + 'static>(&self, lane: Lane, call: impl FnOnce(&Disk) -> T + Send + 'static) -> Option<T> {
-        runtime::handle().block_on(disk::call(self.tiers.disk()?, &self.scheduler, Priority::Reader, lane, call))
+        runtime::handle().block_on(disk::call(self.tiers.disk()?, self.scheduler.slot(Priority::Reader, lane), call))
     }
 }

@@ -42,7 +42,7 @@ const LANES: [Lane; 8] = {
 };
 
 impl Lane {
-    /// How many calls run at once: in all, and of those that no reader waits for.
+    /// How many calls are worth running at once: in all, and of those that no reader waits for.
     fn limits(self, cores: usize) -> (usize, usize) {
         let local = cores.clamp(4, 64);
         match self {
@@ -52,9 +52,27 @@ impl Lane {
             Self::Wait => (128, 64),
             Self::Metadata => (256.max(4 * cores), 64),
             Self::Write => (64.max(cores), 16),
-            Self::FileLock => (4096, 16),
+            Self::FileLock => (1024, 16),
             Self::Notify => (4, 4),
         }
+    }
+
+    /// Its share of a pool that is too small for that, in sixteenths. The shares never pass the pool, since calls of one
+    /// lane may wait for those of another.
+    fn sixteenths(self) -> usize {
+        match self {
+            Self::Source => 5,
+            Self::Metadata => 3,
+            Self::Disk | Self::FileLock => 2,
+            Self::DiskWrite | Self::Wait | Self::Write | Self::Notify => 1,
+        }
+    }
+
+    fn limits_within(self, cores: usize, threads: usize) -> (usize, usize) {
+        let (all, background) = self.limits(cores);
+        // Each has one thread of its own.
+        let share = 1 + threads.saturating_sub(LANES.len()) * self.sixteenths() / 16;
+        (all.min(share), background.min(share * 3 / 4).max(1))
     }
 }
 
@@ -109,11 +127,7 @@ impl Default for Scheduler {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = runtime::max_blocking_threads();
-        Self::with_limits(|lane| {
-            // With few threads, no lane may take them all.
-            let (all, background) = lane.limits(cores);
-            (all.min(threads / 4), background.min(threads / 8))
-        })
+        Self::with_limits(|lane| lane.limits_within(cores, threads))
     }
 }
 
@@ -237,6 +251,15 @@ mod tests {
         assert!(has_run.try_recv().is_err());
         drop(background);
         has_run.recv_timeout(PATIENCE).unwrap();
+    }
+
+    #[test]
+    fn every_lane_can_be_full_at_once_in_a_pool_of_any_size() {
+        for threads in LANES.len()..3000 {
+            let limits = LANES.map(|lane| lane.limits_within(64, threads));
+            assert!(limits.iter().map(|(all, _)| all).sum::<usize>() <= threads);
+            assert!(limits.iter().all(|(all, background)| (1..=*all).contains(background)));
+        }
     }
 
     #[test]

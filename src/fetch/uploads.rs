@@ -82,7 +82,7 @@ impl Uploads {
     async fn read_and_put(&self, remote: &Http, disk: &Arc<Disk>, item: Item) {
         let stored = item.clone();
         let read = move |disk: &Disk| disk.read_back(&stored);
-        match disk::call(disk, &self.scheduler, Priority::ReadAhead, Lane::Disk, read).await.flatten() {
+        match disk::call(disk, self.scheduler.slot(Priority::ReadAhead, Lane::Disk), read).await.flatten() {
             Some(block) => drop(remote.store(&item, &block).await),
             None => Tier::Http.count_dropped(),
         }

@@ -11,7 +11,7 @@ use rustix::fs::OFlags;
 use super::{Context, Opener, Result};
 use crate::cache::BLOCK_SIZE;
 use crate::fetch::CachedFile;
-use crate::fetch::scheduler::{Lane, Priority};
+use crate::fetch::scheduler::{Lane, Priority, Scheduler};
 use crate::readahead::prefetch::walk::{Located, Tree};
 use crate::source::{Attrs, Kind, Source, SourceFile, User};
 
@@ -33,6 +33,15 @@ impl ByPath {
         let kept = (attrs.size > BLOCK_SIZE).then(Mutex::default);
         let opener = Self { source: context.source.clone(), user: user.clone(), path: path.clone(), kept };
         context.cached_file(path.clone(), attrs, *is_reachable, opener)
+    }
+}
+
+impl Drop for ByPath {
+    fn drop(&mut self) {
+        // Closing may wait for the source, and the last to hold the file may be a task.
+        if let Some(file) = self.kept.take().and_then(Mutex::into_inner) {
+            Scheduler::global().run(Lane::Metadata, move || drop(file));
+        }
     }
 }
 

@@ -82,7 +82,8 @@ impl Job {
     }
 
     fn try_spend(&self, bytes: u64) -> bool {
-        let has_enough = self.earned.has(bytes) && self.proven.has(bytes);
+        // One guess may overdraw, or files larger than the start would never get the chance to be read.
+        let has_enough = self.earned.has(bytes) && self.proven.has(1);
         if has_enough {
             self.earned.spend(bytes);
             self.proven.spend(bytes);

@@ -1,5 +1,5 @@
 //! The producers: what to fetch before it is asked for. They only queue wants with [`Fetcher`], and no read ever
-//! depends on them. Each spends a budget that the job's reads fill; `fetch/tuning.rs` has their numbers.
+//! depends on them. Those that may be wrong spend a budget that the job's reads fill. `fetch/tuning.rs` has the numbers.
 //!
 //! | Producer | Knows |
 //! |---|---|
@@ -121,7 +121,7 @@ impl ReadAhead {
     /// Queues bytes that a start-up profile names, and returns at once.
     pub fn replay(&self, file: Arc<CachedFile>, range: Range<u64>) {
         let place = self.requester.place(Producer::Profile);
-        drop(self.requester.want_range(&file, range, place));
+        drop(self.requester.want_range(&file, range, place, None));
     }
 
     /// Drops what is queued, for a worker that is ending.

@@ -73,10 +73,29 @@ impl Requester {
         self.fetcher.fetch_ahead(Want { file: file.clone(), address, place, admission, reach, cancel })
     }
 
-    /// The same for bytes that the job is known to read, which the disk treats as it would a reader's.
-    pub fn want_range(&self, file: &Arc<CachedFile>, range: Range<u64>, place: Place) -> impl Future + use<> {
+    /// The same for bytes that the job is known to read, which the disk treats as it would a reader's. `cancel` is in
+    /// place of the filesystem's stop.
+    pub fn want_range(
+        &self,
+        file: &Arc<CachedFile>,
+        range: Range<u64>,
+        place: Place,
+        cancel: Option<&Cancel>,
+    ) -> impl Future + use<> {
         let admission = Admission::Policy { pass: wall_ns() };
-        let want = |index| self.want(file, file.address(index).part(&range), place, admission, Reach::Source);
+        let cancel = cancel.unwrap_or(&self.is_stopped);
+        let want = |index| {
+            let address = file.address(index).part(&range);
+            let cancel = Some(cancel.clone());
+            self.fetcher.fetch_ahead(Want {
+                file: file.clone(),
+                address,
+                place,
+                admission,
+                reach: Reach::Source,
+                cancel,
+            })
+        };
         join_all(file.blocks_of(&range).map(want).collect::<Vec<_>>())
     }
 

@@ -130,7 +130,7 @@ fn few_files_cost_their_own_bytes_and_more_at_most_nine_times_as_much() {
 #[test]
 fn guesses_stop_when_none_is_read() {
     let guessed = guessed_for(ReadAheadMode::Auto, 1 << 30, unlisted(200));
-    assert!((100..=PROVEN_GUESSES.start / SIZE).contains(&guessed), "{guessed}");
+    assert!((100..=PROVEN_GUESSES.start.div_ceil(SIZE)).contains(&guessed), "{guessed}");
 }
 
 #[test]

@@ -4,19 +4,20 @@ use std::ops::Range;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock};
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::order::{Access, Begin, Order};
 use super::{Hint, ListStatus};
 use crate::cache::BLOCK_SIZE;
 use crate::fetch::tuning::{HINT_LIST_IDLE, HINT_LOOKUPS, JOB_ENDED, LEAST_COST};
-use crate::fetch::{CachedFile, Place, Producer};
+use crate::fetch::{CachedFile, Cancel, Place, Producer};
 use crate::readahead::prefetch::walk::{KnownDirectories, Tree, Walk};
 use crate::readahead::requester::Requester;
 use crate::source::User;
@@ -32,7 +33,9 @@ pub struct List {
     order: Mutex<Order>,
     changed: Notify,
     directories: Mutex<Arc<KnownDirectories>>,
-    is_closed: AtomicBool,
+    is_closed: Cancel,
+    /// Each of its lookups and fetches reads this while it lasts.
+    work: Arc<RwLock<()>>,
     last_asked_ns: AtomicU64,
     last_read_ns: AtomicU64,
 }
@@ -57,7 +60,8 @@ impl List {
             order: Mutex::new(Order::new(Instant::now())),
             changed: Notify::new(),
             directories: Mutex::default(),
-            is_closed: AtomicBool::new(false),
+            is_closed: Cancel::default(),
+            work: Arc::default(),
             last_asked_ns: AtomicU64::new(now),
             last_read_ns: AtomicU64::new(now),
         })
@@ -85,7 +89,8 @@ impl List {
 
     /// Whether it is being read, and has more to come.
     pub fn is_active(&self) -> bool {
-        clock::since(self.last_read_ns.load(Relaxed)) < JOB_ENDED && self.order.lock().counts() != (0, 0)
+        let is_read = clock::since(self.last_read_ns.load(Relaxed)) < JOB_ENDED;
+        is_read && !self.is_closed() && self.order.lock().counts() != (0, 0)
     }
 
     pub fn close(&self) {
@@ -93,12 +98,30 @@ impl List {
         self.changed.notify_waiters();
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    /// Closes it, and waits for what it has begun.
+    pub async fn finish(&self) {
+        self.close();
+        drop(self.work.write().await);
+    }
+
+    fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+        let running = self.work.clone().try_read_owned();
+        runtime::handle().spawn(async move {
+            let _running = running;
+            work.await
+        })
+    }
+
     /// Returns once the list is closed or abandoned. `room` says how many bytes it may keep in memory.
     pub async fn follow(self: &Arc<Self>, room: impl Fn() -> u64) {
         let hints =
             stream::unfold(self.clone(), async |list| Some((list.wait_for(Order::next_to_look_up).await?, list)));
         // Each on a task of its own, so that lookups go on while this one waits for the job.
-        let lookups = hints.map(|(position, hint)| runtime::handle().spawn(self.clone().look_up(position, hint)));
+        let lookups = hints.map(|(position, hint)| self.spawn(self.clone().look_up(position, hint)));
         let mut lookups = pin!(lookups.buffered(HINT_LOOKUPS));
         while let Some(Ok(mut located)) = lookups.next().await {
             // A stream takes over in a long file, so that the next files' starts are ready too.
@@ -122,7 +145,11 @@ impl List {
     async fn look_up(self: Arc<Self>, position: u64, hint: Hint) -> Located {
         let place = self.requester.place(Producer::Hint);
         let directories = self.known_directories();
+        let is_closed = self.is_closed.clone();
         let find = move |tree: &dyn Tree| {
+            if is_closed.load(Relaxed) {
+                return None;
+            }
             let (located, file) = Walk::knowing(tree, directories.clone()).settled_file(&hint.path)?;
             tree.expect_open(&located);
             Some(file)
@@ -160,9 +187,9 @@ impl List {
             return order.finish(position, Instant::now());
         }
         drop(order);
-        let fetched = self.requester.want_range(&file, bytes, place);
+        let fetched = self.requester.want_range(&file, bytes, place, Some(&self.is_closed));
         let list = self.clone();
-        runtime::handle().spawn(async move {
+        self.spawn(async move {
             fetched.await;
             list.order.lock().finish(position, Instant::now());
         });
@@ -174,7 +201,7 @@ impl List {
             let changed = self.changed.notified();
             let last_used = self.last_asked_ns.load(Relaxed).max(self.last_read_ns.load(Relaxed));
             let time_left = HINT_LIST_IDLE.checked_sub(clock::since(last_used))?;
-            if self.is_closed.load(Relaxed) {
+            if self.is_closed() {
                 return None;
             }
             if let Some(result) = attempt(&mut self.order.lock()) {

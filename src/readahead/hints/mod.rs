@@ -25,6 +25,7 @@ use crate::{clock, runtime};
 
 /// Far more than the loaders of one machine. Each read is looked for in every list.
 const MAX_LISTS: usize = 512;
+const MAX_LISTS_PER_USER: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hint {
@@ -79,34 +80,37 @@ impl Hints {
 
     pub fn drop_list(&self, user: &User, id: u64) {
         if let Some(list) = self.find(user, id) {
-            self.remove(&list);
+            list.close();
         }
     }
 
     fn find(&self, user: &User, id: u64) -> Option<Arc<List>> {
-        self.lists.load().iter().find(|list| list.id == id && list.user == *user).cloned()
+        self.lists.load().iter().find(|list| list.id == id && list.user == *user && !list.is_closed()).cloned()
     }
 
     fn begin_list(self: &Arc<Self>, user: &User, id: u64) -> Option<Arc<List>> {
         let _changing = self.changing_lists.lock();
-        if self.lists.load().len() == MAX_LISTS {
+        let lists = self.lists.load();
+        let of_user = lists.iter().filter(|list| list.user == *user).count();
+        if lists.len() == MAX_LISTS || of_user == MAX_LISTS_PER_USER {
             return None;
         }
         if let Some(list) = self.find(user, id) {
             return Some(list);
         }
         let list = List::new(self.requester.clone(), user.clone(), id);
-        self.lists.store(Arc::new([&self.lists.load()[..], std::slice::from_ref(&list)].concat()));
+        self.lists.store(Arc::new([&lists[..], std::slice::from_ref(&list)].concat()));
         let (hints, followed) = (self.clone(), list.clone());
         runtime::handle().spawn(async move {
             followed.follow(|| hints.room_for_each()).await;
+            // It counts against the limits until then, or dropping lists would be a way to queue without end.
+            followed.finish().await;
             hints.remove(&followed);
         });
         Some(list)
     }
 
     fn remove(&self, list: &Arc<List>) {
-        list.close();
         let _changing = self.changing_lists.lock();
         let others = self.lists.load().iter().filter(|other| !Arc::ptr_eq(other, list)).cloned().collect();
         self.lists.store(Arc::new(others));

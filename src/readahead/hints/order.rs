@@ -71,6 +71,8 @@ pub struct Order {
     /// The cost of the entries that are on their way or ready.
     unread: u64,
     budget: Budget,
+    /// What an entry that has not been looked up is taken to cost.
+    latest_cost: u64,
     progress: Progress,
     opens_without_read: u32,
 }
@@ -96,6 +98,7 @@ impl Order {
             ready: 0,
             unread: 0,
             budget: Budget::new(HINTS),
+            latest_cost: 0,
             progress: Progress { period_began: now, before: 0, furthest_started: None, nearest_waiting: None },
             opens_without_read: 0,
         }
@@ -157,6 +160,7 @@ impl Order {
     /// Pays for an entry, if the budget and `room` bytes of memory allow.
     pub fn begin(&mut self, position: u64, cost: u64, room: u64) -> Begin {
         let Some(entry) = self.entries.get_mut(&position) else { return Begin::Skip };
+        self.latest_cost = cost;
         let fits = self.unread == 0 || self.unread + cost <= room;
         if cost > 0 && !(fits && self.budget.has(1)) {
             return Begin::Wait;
@@ -188,7 +192,8 @@ impl Order {
         // An entry that lay ready for long earns no successor, so the lead shrinks to what the job's pace needs.
         let came_early = matches!(stage, Stage::Ready { since, .. } if now.duration_since(since) > HINT_LEAD);
         if !came_early || self.ready <= LEAST_HINTS_READY || self.unread == 0 {
-            self.budget.note_read(stage.cost().max(LEAST_COST));
+            let cost = if matches!(stage, Stage::Waiting) { self.latest_cost } else { stage.cost() };
+            self.budget.note_read(cost.max(LEAST_COST));
         } else {
             self.budget.spend_all();
         }
