@@ -1,18 +1,21 @@
-"""`warmfs.hint`: a thread that passes an iterable on to the daemons."""
+"""`warmfs.hint`: threads that pass an iterable on to the daemons."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import queue
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ._hints import PAUSE_SECONDS, Hints, is_path, locate_hint, parse_hint
+from ._hints import PAUSE_SECONDS, Hints, Range, is_path, locate_hint, parse_hint
 from ._mounts import MountTable
 from ._notice import CannotHelp, describe, say_once
 
-_CHUNK = 256
+_CHUNK = 512
+_SILENCE_SECONDS = 5
 # Nothing slows an endless iterable of paths that lie outside every mount, so it is given up.
 _MOST_MISSES = 100_000
 
@@ -32,50 +35,74 @@ def announce(iterable: Any) -> None:
             parse_hint(hint)
     mounts = MountTable()
     if mounts.may_have_warmfs:
-        _Announcer(mounts, iter(iterable)).start(may_block=not is_sequence)
+        _Announcer(mounts, iter(iterable)).start(is_at_hand=is_sequence)
 
 
 class _Announcer:
+    """One thread takes items and another sends them, so that an iterable that blocks holds back none that it gave."""
+
     def __init__(self, mounts: MountTable, items: Iterator[object]) -> None:
         self._mounts = mounts
         self._items = items
-        self._hints = Hints(mounts, pause=lambda: time.sleep(PAUSE_SECONDS))
-        self._misses_in_a_row = 0
+        self._hints = Hints(mounts, pause=_pause)
+        # None ends it.
+        self._taken: queue.Queue[Range | None] = queue.Queue(_CHUNK)
 
-    def start(self, may_block: bool) -> None:
-        """Items that are at hand go out before this returns. Others go one by one, since the next may be long."""
+    def start(self, is_at_hand: bool) -> None:
+        """The first items of a sequence go out before this returns."""
         try:
-            if not may_block:
-                self._take(_CHUNK)
-                self._hints.offer()
-            threading.Thread(target=self._run, args=[1 if may_block else _CHUNK], name="warmfs", daemon=True).start()
+            for item in itertools.islice(self._items, _CHUNK if is_at_hand else 0):
+                wanted = locate_hint(self._mounts, item)
+                if wanted is not None:
+                    self._hints.add(wanted)
+            self._hints.offer()
+            for work in self._take, self._send:
+                threading.Thread(target=work, name="warmfs", daemon=True).start()
         except (CannotHelp, RuntimeError) as error:
             self._complain(error)
             self._hints.close()
 
-    def _run(self, chunk: int) -> None:
+    def _take(self) -> None:
+        misses_in_a_row = 0
         try:
-            while self._take(chunk):
-                self._hints.send()
+            for item in self._items:
+                wanted = locate_hint(self._mounts, item)
+                misses_in_a_row += 1
+                if wanted is not None:
+                    misses_in_a_row = 0
+                    self._taken.put(wanted)
+                if misses_in_a_row == _MOST_MISSES:
+                    break
+        except Exception as error:  # noqa: BLE001 - the iterable is the job's own code
+            self._complain(error)
+        self._taken.put(None)
+
+    def _send(self) -> None:
+        try:
+            for count, wanted in enumerate(iter(self._next_taken, None), start=1):
+                self._hints.add(wanted)
+                if count % _CHUNK == 0:
+                    self._hints.send()
+                    # A daemon takes any number of hints for files that it has already, so it would not slow us.
+                    _pause()
             # A daemon forgets a list that is left alone, and the job may be long in coming to its first read.
             self._hints.wait_until_fetched()
-        except Exception as error:  # noqa: BLE001 - the iterable is the job's own code
+        except CannotHelp as error:
             self._complain(error)
         finally:
             self._hints.close()
 
-    def _take(self, count: int) -> bool:
-        """False at the end."""
-        items = list(itertools.islice(self._items, count))
-        for item in items:
-            wanted = locate_hint(self._mounts, item)
-            if wanted is None:
-                self._misses_in_a_row += 1
-            else:
-                self._misses_in_a_row = 0
-                self._hints.add(wanted)
-        return bool(items) and self._misses_in_a_row < _MOST_MISSES
+    def _next_taken(self) -> Range | None:
+        while True:
+            if self._taken.empty():
+                self._hints.send()
+            with contextlib.suppress(queue.Empty):
+                return self._taken.get(timeout=_SILENCE_SECONDS)
 
     def _complain(self, error: Exception) -> None:
         if self._mounts.has_warmfs:
             say_once(f"hints have stopped: {error if isinstance(error, CannotHelp) else describe(error)}")
+
+
+def _pause() -> None:
+    time.sleep(PAUSE_SECONDS)

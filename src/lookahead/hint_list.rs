@@ -11,13 +11,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use crate::control::Endpoint;
+use crate::control::hints::{ADD, COMMAND, DROP_LIST, FRAME};
 use crate::fuse::mounts::{Mount, device_name};
 
-const FRAME: usize = 8192;
-const COMMAND: rustix::ioctl::Opcode = rustix::ioctl::opcode::read_write::<[u8; FRAME]>(b'W', 0xf6);
+/// The list's id, the operation and the count.
 const HEADER: usize = 16;
-const ADD: u32 = 0;
-const DROP: u32 = 1;
 
 pub struct HintList {
     mount: Mount,
@@ -77,7 +75,7 @@ impl HintList {
 
     pub fn withdraw(self) {
         // If this fails, the list goes by itself in a minute.
-        let _ = self.call(DROP, 0);
+        let _ = self.call(DROP_LIST, 0);
     }
 
     fn records_in_next_frame(&self) -> usize {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
@@ -19,7 +19,9 @@ use crate::text::printable;
 
 /// Lines that are read before the daemon has room for them.
 const LINES_AHEAD: usize = 1024;
-const PAUSE: Duration = Duration::from_millis(20);
+const PAUSE: Duration = Duration::from_millis(50);
+/// How long lines are waited for, before those that have come are sent.
+const GATHERING: Duration = Duration::from_millis(5);
 
 /// Returns when the last file of the list has been fetched, or passed over by its reader, or the run has ended.
 pub fn run(directory: &Path, list: &Path) -> anyhow::Result<ExitCode> {
@@ -47,9 +49,8 @@ pub fn run(directory: &Path, list: &Path) -> anyhow::Result<ExitCode> {
             ensure!(lines.strays == 0, "lines of the list that name no file in the mount: {}", lines.strays);
             return Ok(ExitCode::SUCCESS);
         }
-        if lines.has_ended || hints.unsent() > 0 {
-            thread::sleep(PAUSE);
-        }
+        // A daemon takes any number of hints for files that it has already, so it would not slow an endless list.
+        thread::sleep(PAUSE);
     }
     hints.withdraw();
     Ok(ExitCode::from(crate::cli::INTERRUPTED))
@@ -70,9 +71,9 @@ struct Lines<'a> {
 impl Lines<'_> {
     /// Waits only briefly: a pipe may be silent for long, and the daemon forgets a list that it does not hear of.
     fn pass_to(&mut self, hints: &mut HintList) {
-        let mut patience = if hints.unsent() == 0 { PAUSE } else { Duration::ZERO };
+        let deadline = Instant::now() + GATHERING;
         for _ in hints.unsent()..LINES_AHEAD {
-            match self.incoming.recv_timeout(patience) {
+            match self.incoming.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(Ok(line)) => self.pass_line(&line, hints),
                 Ok(Err(error)) => self.error = Some(error),
                 Err(reason) => {
@@ -80,7 +81,6 @@ impl Lines<'_> {
                     return;
                 }
             }
-            patience = Duration::ZERO;
         }
     }
 

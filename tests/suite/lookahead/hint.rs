@@ -39,13 +39,19 @@ def silent():
     yield 'd00/f00005'
     time.sleep(1000)
 warmfs.hint(silent())
-warmfs.hint(itertools.cycle(['d00/f00001', 'd00/f00002']))
+began, taken = time.monotonic(), itertools.count()
+warmfs.hint(f'd00/f0000{1 + number % 2}' for number in taken)
+time.sleep(0.5)
 while not pathlib.Path('../go').exists():
-    time.sleep(0.02)";
+    time.sleep(0.02)
+print(next(taken) / (time.monotonic() - began + 1))";
     let job = python(script).current_dir(&mount.path).start();
     wait_until("the hinted files are fetched", || data.fetched().len() == 3);
     std::fs::write(data.sandbox.path("go"), "").unwrap();
-    assert_eq!(job.finish().expect_code(0).stderr, "");
+    let finished = job.finish().expect_code(0);
+    assert_eq!(finished.stderr, "");
+    let hints_a_second: f64 = finished.stdout.trim().parse().unwrap();
+    assert!(hints_a_second < 11_000.0, "nothing slowed the endless iterable: {hints_a_second}");
 }
 
 #[test]
