@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use rustix::process::{Resource, getrlimit, getuid};
 
 /// The daemon takes one part in this many of the tasks that could still be started.
-const SHARE: u64 = 4;
+const SHARE: u64 = 2;
 /// With fewer, one stalled backend would stop the others.
 const FEWEST_THREADS: u64 = 16;
 /// More than any backend can use.

@@ -111,6 +111,13 @@ impl Target {
         }
     }
 
+    pub fn source(&self) -> &Path {
+        match &self.server {
+            Server::Daemon(endpoint) => &endpoint.mount.source,
+            Server::ThisProcess(plan) => plan.source.as_ref(),
+        }
+    }
+
     /// The mount, if this process sees it.
     pub fn visible_mount(&self) -> Option<&Mount> {
         match &self.server {

@@ -243,6 +243,13 @@ impl Kernel for KernelCaches {
         let _ = self.notifier.inval_inode(INodeNo(node.0), 0, 0);
     }
 
+    fn expire_name(&self, parent: NodeId, name: &OsStr) {
+        // Before Linux 6.2 a name can only be dropped.
+        if self.notifier.expire_entry(INodeNo(parent.0), name).is_err() {
+            self.forget_name(parent, name);
+        }
+    }
+
     fn forget_name(&self, parent: NodeId, name: &OsStr) {
         // The kernel detaches whatever is mounted at or below a name that it forgets.
         if !self.leads_to_inner_mount(parent, name) {

@@ -68,7 +68,7 @@ impl Args {
         let mut is_complete = true;
         let (report, list_errors) = mpsc::channel();
         for target in self.cache.locate(matches, &self.paths, Runs::Latest)? {
-            let paths = self.select(target.paths.clone(), report.clone())?;
+            let paths = self.select(&target, report.clone())?;
             is_complete &= prefetch(&target, paths, self.jobs.into(), self.pin)?;
         }
         if let Ok(error) = list_errors.try_recv() {
@@ -78,17 +78,18 @@ impl Args {
     }
 
     /// A list is read only as fast as the daemon takes its paths. A bad line ends it, and goes to `report`.
-    fn select(&self, tops: Vec<PathBuf>, report: Sender<anyhow::Error>) -> anyhow::Result<Paths> {
+    fn select(&self, target: &Target, report: Sender<anyhow::Error>) -> anyhow::Result<Paths> {
+        let tops = target.paths.clone();
         if self.files_from.is_none() && self.from_trace.is_none() {
             return Ok(Box::new(tops.into_iter()));
         }
-        let mut paths = self.from_trace.as_deref().map(crate::report::files_read).transpose()?.unwrap_or_default();
+        let mut paths = match &self.from_trace {
+            Some(trace) => crate::report::files_read_in(trace, target.source())?,
+            None => Vec::new(),
+        };
         paths.retain(|path| tops.iter().any(|top| path.starts_with(top)));
         if let Some(trace) = self.from_trace.as_ref().filter(|_| paths.is_empty()) {
-            bail!(
-                "{} has no read at or below that PATH; record one with `warmfs mount --trace` on the same source",
-                trace.display()
-            );
+            bail!("{} has no read at or below that PATH; record one with --trace on the same source", trace.display());
         }
         let Some(list) = &self.files_from else { return Ok(Box::new(paths.into_iter())) };
         let unreadable = format!("cannot read the list {}", list.display());

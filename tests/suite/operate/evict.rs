@@ -66,19 +66,19 @@ fn replaced_and_deleted_versions_go_before_older_data_and_lose_their_pins() {
 
 #[test]
 fn prefetch_into_a_full_cache_waits_until_a_new_mount_has_listed_it() {
-    for loses_ledger in [false, true] {
+    for loses_index in [false, true] {
         let sandbox = Sandbox::new();
         fill(&sandbox, &[("old", 2), ("new", 2)]);
         let mount = sandbox.mount(&[]);
         on(&mount.join("old"), "prefetch").succeed();
         mount.unmount();
-        if loses_ledger {
-            fs::remove_file(sandbox.cache.join("mount-v1/ledger")).unwrap();
+        if loses_index {
+            shell("rm mount-v1/index*").current_dir(&sandbox.cache).succeed();
         }
         let disk = SlowSource::mount(&sandbox.cache, &sandbox.directory("disk"), SlowOptions::delay_ms(10)).unwrap();
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, disk.path(), &["--disk-size=2500KiB"]);
         on(&mount.join("new"), "prefetch").succeed();
-        assert_eq!(status(&mount.join("new")), [2, 2 * MIB, 2, 2 * MIB, 0], "{loses_ledger}");
+        assert_eq!(status(&mount.join("new")), [2, 2 * MIB, 2, 2 * MIB, 0], "{loses_index}");
     }
 }
 

@@ -16,7 +16,10 @@ fn counts_whole_and_partial_files_by_subdirectory_and_each_file_once() {
         let mount = sandbox.mount(&[mode, &["--read-ahead=off"]].concat());
         assert_eq!(status(&mount.path), [5, 12 * MIB, 0, 0, 0]);
         on(&mount.join("train"), "prefetch").succeed();
-        fs::File::open(mount.join("large")).unwrap().read_exact_at(&mut [0], 4 * MIB as u64).unwrap();
+        let large = fs::File::open(mount.join("large")).unwrap();
+        // So that the kernel reads nothing ahead.
+        rustix::fs::fadvise(&large, 0, None, rustix::fs::Advice::Random).unwrap();
+        large.read_exact_at(&mut vec![0; MIB], 4 * MIB as u64).unwrap();
 
         let all = on(&mount.path, "status --json").run().json();
         assert_eq!(totals(&all), [5, 12 * MIB, 2, 3 * MIB, 0]);
@@ -35,7 +38,7 @@ fn counts_whole_and_partial_files_by_subdirectory_and_each_file_once() {
 }
 
 #[test]
-fn stored_listings_spare_the_source_every_call_on_a_file() {
+fn trusted_listings_spare_the_source_every_call_on_a_file() {
     let sandbox = Sandbox::new();
     let data = Dataset::create(&sandbox.source, 0, 1100, 10..=10);
     settle(&sandbox.source);
@@ -43,7 +46,7 @@ fn stored_listings_spare_the_source_every_call_on_a_file() {
     let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
     on(&mount.path, "prefetch").succeed();
     mount.unmount();
-    let mount = sandbox.mount_source(slow.path(), &["--immutable"]);
+    let mount = sandbox.mount_source(slow.path(), &["--immutable", "--trust-listings"]);
     slow.reset_counts();
     assert_eq!(status(&mount.path), [1100, 11000, 1100, 11000, 0]);
     assert!(data.files.iter().all(|(name, _)| slow.count_under(Call::Stat, name) == 0));

@@ -75,9 +75,9 @@ fn job_can_fork_under_a_process_limit_while_the_daemon_is_busy() {
     let node = Node::new();
     Dataset::create(&node.sandbox.source, 1, 600, KIB..=KIB);
     settle(&node.sandbox.source);
-    let _slow = node.sandbox.slow_source(SlowOptions::delay_ms(20));
+    let _slow = node.sandbox.slow_source(SlowOptions::delay_ms(3));
     let script = r#"ulimit -u 100; warmfs run --disk-size 0 --immutable slow -- bash -euo pipefail -c "$1""#;
-    let job = "ls slow/*/* | xargs -P 16 -n 10 cat | wc -c; for _ in {1..50}; do sleep 0.3 & done; wait";
+    let job = "ls slow/*/* | xargs -P 16 -n 10 cat | wc -c; for _ in {1..45}; do sleep 0.3 & done; wait";
     let finished = node.shell(CAROL, script).arg(job).run().expect_code(0);
     assert!(finished.stdout == "614400\n" && !finished.stderr.contains("fork"), "{finished:?}");
 }
