@@ -21,7 +21,7 @@ use crate::cache::disk::space::{Settings, Space, Written};
 use crate::cache::disk::sums::{self, Sums};
 use crate::cache::disk::{Limits, MinFree};
 use crate::cache::http::{Seal, Secret};
-use crate::cache::listing::{Listing, StoredAttrs};
+use crate::cache::listing::{Listing, StoredAttrs, checks};
 use crate::cache::listing_head::Head;
 use crate::cache::policy::Eviction;
 use crate::cache::store::Admission;
@@ -29,6 +29,8 @@ use crate::cache::{Address, BLOCK_SIZE, Block, Key};
 use crate::fs::table::{Kind, Table};
 use crate::fs::{NodeId, dataset, live};
 use crate::fuse::journal::{Effect, Journal, Summary};
+use crate::profile::index::{Index, SLOTS};
+use crate::profile::steps;
 use crate::source::{Attrs, Source};
 use crate::{cli, control, report, server};
 
@@ -82,6 +84,27 @@ pub fn listing(bytes: &[u8]) {
 pub fn listing_head(bytes: &[u8]) {
     let Some((head, inline)) = Head::decode(bytes) else { return };
     assert_eq!(Head::decode(&head.encode(inline)), Some((head, inline)));
+}
+
+pub fn shared_checks(bytes: &[u8]) {
+    let names = ["a", "b", "c"].map(OsStr::new);
+    let Some(findings) = checks::decode(bytes, &names) else { return };
+    assert_eq!(findings.len(), names.len());
+    assert_eq!(checks::decode(&checks::encode(findings.iter().copied()), &names), Some(findings));
+}
+
+/// A start-up profile, and the index of them.
+pub fn profile(bytes: &[u8]) {
+    if let Some(index) = Index::decode(bytes) {
+        assert!(index.summaries().len() <= SLOTS.into() && index.slot_for_new() < SLOTS);
+        assert_eq!(Index::decode(&index.encode()), Some(index));
+    }
+    let Some(found) = steps::decode(bytes) else { return };
+    for step in &found {
+        assert!(step.path.components().all(|component| matches!(component, Component::Normal(_))));
+        assert!(step.bytes() <= BLOCK_SIZE);
+    }
+    assert!(found.starts_with(&steps::decode(&steps::encode(&found)).unwrap()));
 }
 
 /// The disk's entries and the remote's, plain and sealed.
