@@ -127,7 +127,7 @@ impl Dataset {
     /// The kernel may keep it for as long as its check counts. So what has had none is looked up before it is used.
     fn enter(&self, parent: &Arc<DirNode>, name: &OsStr, child: Option<Child>) -> Result<Entry> {
         let Some(child) = child else { return Ok(Entry { stat: None, ttl: FOREVER }) };
-        let node = self.files.nodes.enter(parent, name, &child)?;
+        let node = self.files.nodes.enter(parent, name, &child.attrs, child.is_settled)?;
         if !child.attrs.is_dir() {
             let ttl = self.freshness().time_left(child.checked);
             return Ok(Entry { stat: Some(Stat { node, attrs: child.attrs, ttl }), ttl });

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::{Deserialize, Serialize};
 
-use super::child::{Child, may_hold_same_bytes};
+use super::child::may_hold_same_bytes;
 use crate::cache::Key;
 use crate::cache::listing::StoredAttrs;
 use crate::clock::monotonic_ns;
@@ -207,8 +207,7 @@ impl Nodes {
     }
 
     /// The node for what is under a name, with one more lookup.
-    pub fn enter(&self, parent: &Arc<DirNode>, name: &OsStr, child: &Child) -> Result<NodeId> {
-        let attrs = &child.attrs;
+    pub fn enter(&self, parent: &Arc<DirNode>, name: &OsStr, attrs: &Attrs, is_settled: bool) -> Result<NodeId> {
         let link = (parent.id.0, name.as_bytes());
         let hash = name_hash(name.as_bytes());
         let mut children = parent.children.lock();
@@ -229,7 +228,7 @@ impl Nodes {
                 None if known == Some(id) && children.remove(&hash).is_some() => continue,
                 None => Some(Record {
                     attrs: (*attrs).into(),
-                    first_seen: now_unless(child.is_settled || self.source.is_settled(attrs, Duration::ZERO)),
+                    first_seen: now_unless(is_settled || self.source.is_settled(attrs, Duration::ZERO)),
                     names: vec![link],
                     key: key(),
                 }),
@@ -349,9 +348,7 @@ fn rewrite(record: &mut table::Record, change: impl for<'a> FnOnce(Record<'a>) -
 
 #[cfg(test)]
 mod tests {
-    use super::super::freshness::CheckTime;
     use super::*;
-    use crate::cache::listing::Entry;
 
     #[test]
     fn inherited_lookup_count_at_its_limit_does_not_carry_into_the_flags() {
@@ -359,9 +356,7 @@ mod tests {
         let context = crate::fs::testing::context(source, &crate::fetch::testing::TestDisk::new(), true);
         let nodes = Nodes::new(context.source, context.config.keys, context.table);
         let attrs = Attrs { mode: libc::S_IFREG, inode: 3, links: 1, ..Attrs::default() };
-        let entry = Entry { name: b"a", attrs, target: b"", may_have_xattrs: false };
-        let child = Child::from_entry(&entry, false, true, CheckTime::NEVER);
-        let look_up = || nodes.enter(&nodes.directory(NodeId::ROOT).unwrap(), "a".as_ref(), &child).unwrap();
+        let look_up = || nodes.enter(&nodes.directory(NodeId::ROOT).unwrap(), "a".as_ref(), &attrs, true).unwrap();
         let file = look_up();
         for count in [LOOKUPS, HAS_SERVED | LOOKUPS] {
             nodes.table.lock(Kind::NODE, file.0).set_count(count);
