@@ -7,6 +7,7 @@ use super::table::Table;
 use super::{Caller, Config, Notifier, Result};
 use crate::cache::Key;
 use crate::fetch::{CachedFile, Check, FetchError, Fetcher, Origin, SourceBytes};
+use crate::profile::{Profiles, Replayer, Requester};
 use crate::readahead::ReadAhead;
 use crate::source::{Attrs, Description, Source, SourceFile, User, Version};
 
@@ -31,7 +32,18 @@ pub trait Opener: Send + Sync + 'static {
     fn may_change_unseen(&self) {}
 }
 
+impl From<Caller> for Requester {
+    fn from(caller: Caller) -> Self {
+        Self { uid: caller.uid, gid: caller.gid, thread: caller.tid }
+    }
+}
+
 impl Context {
+    /// The start-up profiles of a filesystem that is built on this.
+    pub fn profiles(&self, replayer: Box<dyn Replayer>) -> std::io::Result<Arc<Profiles>> {
+        Profiles::new(&self.fetcher, &self.read_ahead, &self.config.keys.namespace, self.config.allow_other, replayer)
+    }
+
     /// Whom to act as for a request.
     pub fn user(&self, caller: Caller) -> User {
         if self.config.allow_other { User::of(caller.uid, caller.gid, caller.tid) } else { User::default() }

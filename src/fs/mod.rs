@@ -1,7 +1,7 @@
 //! What a mount means, in plain `Result`s: one trait, and the two filesystems that implement it.
 //!
-//! A live mount asks the source, and writes through. A dataset trusts its listings
-//! until a refresh, or until a file that it opens turns out to differ from them.
+//! A live mount asks the source, and writes through. A dataset checks each file once, and trusts that
+//! until a refresh, or until a file that it opens turns out to differ.
 
 mod context;
 pub mod dataset;

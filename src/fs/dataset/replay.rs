@@ -8,22 +8,8 @@ use super::directory::Directory;
 use super::files::Files;
 use crate::fetch::CachedFile;
 use crate::fetch::scheduler::Priority;
-use crate::fs::{Caller, Context};
-use crate::profile::{Profiles, Replayer, Requester};
+use crate::profile::Replayer;
 use crate::source::User;
-
-impl From<Caller> for Requester {
-    fn from(caller: Caller) -> Self {
-        Self { uid: caller.uid, gid: caller.gid, thread: caller.tid }
-    }
-}
-
-impl Context {
-    /// The start-up profiles of a filesystem that is built on this.
-    pub fn profiles(&self, replayer: Box<dyn Replayer>) -> std::io::Result<Arc<Profiles>> {
-        Profiles::new(&self.fetcher, &self.read_ahead, &self.config.keys.namespace, self.config.allow_other, replayer)
-    }
-}
 
 /// Checks fall back on the daemon's rights, since the kernel decides who sees them. A replay has no such excuse.
 fn enter(files: &Files, user: &User, path: &Path) -> Option<Arc<Directory>> {

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 use rustix::fs::{OFlags, RenameFlags, SeekFrom};
 
@@ -13,7 +14,7 @@ use super::reach::Intent;
 use super::tree::LiveTree;
 use crate::fs::{
     ACCESS_ACL, Caller, Context, DirEntry, Entry, Filesystem, HandleId, LockRequest, Needs, NodeId, Opened, ReadDone,
-    Result, Stat, Touched,
+    Result, Stat, Touched, is_writing,
 };
 use crate::readahead::prefetch::walk::Tree;
 use crate::source::access::{Reason, or_as_daemon};
@@ -26,6 +27,11 @@ impl Filesystem for Live {
 
     fn needs(&self) -> Needs {
         Needs { sees_changes: true }
+    }
+
+    fn drain(&self, deadline: Instant) -> bool {
+        self.context.read_ahead.stop();
+        self.profiles.drain(deadline) & self.context.fetcher.drain(deadline)
     }
 
     fn path_of(&self, node: NodeId, name: Option<&OsStr>) -> Option<Arc<Path>> {
@@ -59,6 +65,7 @@ impl Filesystem for Live {
     }
 
     fn try_lookup(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Option<Entry> {
+        self.profiles.note_lookup(caller.into(), || self.path_of(parent, Some(name)));
         self.look_up_hinted(caller, parent, name)
     }
 
@@ -103,6 +110,9 @@ impl Filesystem for Live {
 
     fn try_open(&self, caller: Caller, node: NodeId, flags: OFlags) -> Option<Opened> {
         self.context.read_ahead.hints.note_open(|| self.path_of(node, None));
+        if !is_writing(flags) {
+            self.profiles.note_read(caller.into(), 0..0, || self.path_of(node, None));
+        }
         self.open_if_fresh(caller, node, flags)
     }
 
@@ -110,7 +120,10 @@ impl Filesystem for Live {
         self.open_in_source(caller, node, flags)
     }
 
-    fn read(&self, caller: Caller, _: NodeId, handle: HandleId, range: (u64, u32), done: ReadDone) {
+    fn read(&self, caller: Caller, node: NodeId, handle: HandleId, range: (u64, u32), done: ReadDone) {
+        let (offset, length) = range;
+        self.profiles
+            .note_read(caller.into(), offset..offset.saturating_add(length.into()), || self.path_of(node, None));
         self.start_read(caller, handle, range, done);
     }
 
@@ -128,6 +141,9 @@ impl Filesystem for Live {
     }
 
     fn open_directory(&self, caller: Caller, node: NodeId) -> Result<HandleId> {
+        if let Some(path) = self.path_of(node, None) {
+            self.profiles.note_listing(caller.into(), &path);
+        }
         self.open_to_list(caller, node)
     }
 

@@ -22,6 +22,7 @@ mod pages;
 mod reach;
 mod read;
 mod refresh;
+mod replay;
 mod retries;
 mod saved;
 mod snapshots;
@@ -47,6 +48,7 @@ use lost_replies::LostReplies;
 use moves::Moves;
 use node::{FileId, NodeState, SharedState};
 use nodes::Nodes;
+use replay::SourceReplayer;
 use retries::Retries;
 use saved::SavedState;
 use snapshots::Snapshots;
@@ -57,6 +59,7 @@ use writeback::Writeback;
 use super::{Caller, Context, Handover, NodeId, Result};
 use crate::clock::monotonic_ns;
 use crate::fetch::scheduler::Lane;
+use crate::profile::Profiles;
 use crate::source::access::Grants;
 use crate::source::{Attrs, Descriptors, Errno, User, process_directory};
 
@@ -82,6 +85,7 @@ pub struct Live {
     snapshots: Snapshots,
     stat_ahead: StatAhead,
     hints: Hints,
+    profiles: Arc<Profiles>,
     lock_owners: LockOwners,
     moves: Moves,
     lost_replies: LostReplies,
@@ -111,6 +115,7 @@ impl Live {
         for node in nodes.ids() {
             timeouts.note_giving(node);
         }
+        let profiles = context.profiles(Box::new(SourceReplayer::new(context.clone())))?;
         let live = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             nodes: RwLock::new(nodes),
@@ -122,6 +127,7 @@ impl Live {
             snapshots: Snapshots::restore(&saved_state),
             stat_ahead: StatAhead::new(),
             hints: Hints::default(),
+            profiles,
             lock_owners,
             moves: Moves::restore(&saved_state),
             lost_replies: LostReplies::default(),

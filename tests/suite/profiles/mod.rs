@@ -266,3 +266,23 @@ fn profile_of_format_version_1_is_replayed() {
     });
     assert_eq!(import.total(), 2 * MODULES);
 }
+
+#[test]
+fn default_mount_fetches_ahead_and_still_gives_the_sources_answer() {
+    let environment = Environment::new(&["first", "second"]);
+    let Environment { sandbox, slow } = &environment;
+    environment.import_once("one", &[], &["first", "second"]);
+    fs::remove_file(sandbox.source.join("second/part0/module1.py")).unwrap();
+    settle(&sandbox.source);
+
+    let mount = environment.mount("one", &[]);
+    sandbox.warmfs().arg("evict").arg(mount.join("second")).succeed();
+    slow.reset_counts();
+    let import = start(sandbox, &mount, &["first", "pause", "second"]);
+    wait_until("the next package is fetched", || slow.count_under(Call::Read, "second/part0") >= 20);
+    environment.wait_until_quiet();
+    assert_eq!(slow.count_under(Call::Stat, "second/part0/module1.py"), 0, "the source's client has learnt an absence");
+    sandbox.write("second/part0/module0.py", "value = 1001\n");
+    sandbox.write("second/part0/module1.py", "value = 10001\n");
+    assert_eq!(import.total(), 2 * MODULES + 11_000);
+}
