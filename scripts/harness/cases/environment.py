@@ -99,14 +99,16 @@ def starting(statement: str, rig: Rig, packed: Dataset | None, *, has_variants: 
     job = import_job(rig, statement)
 
     def squashfuse(*, is_cold: bool) -> float:
-        """Each job mounts the image. A second one finds in the source's client what the first has read."""
+        """A second job finds the image still mounted, and what the first has read in RAM."""
         if packed is None:
             raise HarnessError("there is no image")
-        with rig.cold_source(packed, DELAY) as source:
+        with (
+            rig.cold_source(packed, DELAY) as source,
+            programs.mounted(ENVIRONMENT, "squashfuse_ll", "-f", source.path / "image", ENVIRONMENT),
+        ):
             for _ in range(1 if is_cold else 2):
                 before = source.counts()["bytes_read"]
-                with programs.mounted(ENVIRONMENT, "squashfuse_ll", "-f", source.path / "image", ENVIRONMENT):
-                    seconds = job.seconds(ENVIRONMENT)
+                seconds = job.seconds(ENVIRONMENT)
             rig.trial.counts[SENT] = (source.counts()["bytes_read"] - before) / 1e6
             return seconds
 
