@@ -122,8 +122,7 @@ impl Fetch {
         };
         drop(turn);
 
-        let is_on_disk = self.store(&found, memory, remote_lease).await;
-        drop(disk_lease);
+        let is_on_disk = self.store(&found, memory, disk_lease, remote_lease).await;
         let remote = self.put_and_wait(&found).await;
         Ok(Outcome { from: found.tier, is_on_disk, remote })
     }
@@ -264,7 +263,13 @@ impl Fetch {
     }
 
     /// Gives the block to the disk, and to the remote in the background. True if the disk took it.
-    async fn store(&self, found: &Found, memory: Option<Arc<Reservation>>, remote_lease: Option<Lease>) -> bool {
+    async fn store(
+        &self,
+        found: &Found,
+        memory: Option<Arc<Reservation>>,
+        disk_lease: Option<Lease>,
+        remote_lease: Option<Lease>,
+    ) -> bool {
         let Fetcher { uploads, tiers, .. } = &*self.fetcher;
         let item = self.item(found.address);
         let is_new = found.tier == Tier::Source && self.producer() != Producer::Prefetch;
@@ -275,7 +280,7 @@ impl Fetch {
             unsent = None;
         }
 
-        let is_on_disk = self.write_to_disk(found, memory).await;
+        let is_on_disk = self.write_to_disk(found, memory, disk_lease).await;
         match (unsent, self.disk()) {
             (Some(remote), Some(disk)) if is_on_disk => uploads.send_from_disk(remote, disk, item),
             (Some(_), _) => Tier::Http.count_dropped(),
@@ -284,7 +289,7 @@ impl Fetch {
         is_on_disk
     }
 
-    async fn write_to_disk(&self, found: &Found, memory: Option<Arc<Reservation>>) -> bool {
+    async fn write_to_disk(&self, found: &Found, memory: Option<Arc<Reservation>>, lease: Option<Lease>) -> bool {
         let Some(disk) = self.disk() else { return false };
         let Some(memory) = memory else {
             Tier::Disk.count_dropped();
@@ -293,8 +298,8 @@ impl Fetch {
         let item = self.item(found.address);
         let block = found.block.clone();
         let put = move |disk: &Disk| {
-            // A write that hangs holds its block for as long.
-            let _memory = memory;
+            // A write that hangs holds its block for as long, and giving the lease back is a call to the disk too.
+            let _held = (memory, lease);
             disk.put(&item, &block).is_ok()
         };
         let is_stored = disk::call(disk, self.slot(Lane::DiskWrite), put).await;

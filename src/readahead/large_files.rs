@@ -114,7 +114,9 @@ impl LargeFiles {
 
     /// `begins_model` says that the read's bytes were the start of a model.
     pub fn after_read(&self, file: &Arc<CachedFile>, user: &User, feedback: Feedback, begins_model: bool) {
-        let went_past_disk = feedback.missed > 0 || feedback.ahead.is_some();
+        // A profile has the job's ranges already, so what it brings calls for nothing more.
+        let was_ahead = feedback.ahead.is_some_and(|ahead| ahead.producer != Producer::Profile);
+        let went_past_disk = feedback.missed > 0 || was_ahead;
         if !went_past_disk && !begins_model {
             return;
         }
