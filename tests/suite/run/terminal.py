@@ -34,7 +34,7 @@ CASES = [
     [(f"RUN {READER} & wait $!\n", PROMPT), *RESUME],
     # It catches Ctrl-Z, and does not stop.
     [
-        ("RUN bash -c 'trap \"echo cau\"\"ght; exit 6\" TSTP; echo re\"\"ady; while :; do :; done'\n", "ready"),
+        ('RUN bash -c \'trap "echo cau""ght; exit 6" TSTP; echo re""ady; while :; do :; done\'\n', "ready"),
         (CTRL_Z, PROMPT),
     ],
     # The rest of a pipeline keeps the terminal.
