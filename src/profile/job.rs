@@ -97,7 +97,8 @@ impl Job {
         }
         self.last_active.store(monotonic_ns(), Relaxed);
         self.is_past_start.fetch_or(progress.recording.is_full(), Relaxed);
-        let is_due = progress.recording.may_be_start_up() && progress.recording.steps().len() % STEPS_PER_WAKING == 0;
+        let is_due =
+            progress.recording.may_be_start_up() && progress.recording.steps().len().is_multiple_of(STEPS_PER_WAKING);
         is_due && !std::mem::replace(&mut progress.is_replaying, true)
     }
 

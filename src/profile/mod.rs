@@ -48,6 +48,9 @@ pub struct Requester {
     pub thread: u32,
 }
 
+/// A uid, and the id of one of that user's process groups.
+type ProcessGroup = (u32, Option<Pid>);
+
 /// None of the methods named `note_…` waits.
 pub struct Profiles {
     is_on: bool,
@@ -56,8 +59,7 @@ pub struct Profiles {
     store: Store,
     replayer: Box<dyn Replayer>,
     read_ahead: Arc<ReadAhead>,
-    /// By uid and process group.
-    jobs: RwLock<FxHashMap<(u32, Option<Pid>), Arc<Job>>>,
+    jobs: RwLock<FxHashMap<ProcessGroup, Arc<Job>>>,
     replays: Background,
     saves: Background,
 }
