@@ -1,13 +1,22 @@
 """With hints, a reader waits for no call to the NFS server."""
 
+import os
 import re
+import tempfile
 import time
 from pathlib import Path
 from subprocess import PIPE
 
-from support import PAUSE, Case, also_over_v3, run
+from support import Case, also_over_v3, run
 
 COUNT = 16
+NAMES = [f"file{index}" for index in range(2 * COUNT)]
+# The server's clock may differ, so a file is fetched ahead only once it is a minute old. These age during other tests.
+EXPORTED = Path(tempfile.mkdtemp(dir="/srv/plain"))
+for name in NAMES:
+    (EXPORTED / name).write_bytes(os.urandom(4096))
+OLD_ENOUGH = time.monotonic() + 61
+
 # Hints its files, says when they are all fetched, and reads them when it is told to.
 READER = """
 import sys, threading, warmfs
@@ -25,10 +34,8 @@ input()
 class Hints(Case):
     def setUp(self):
         super().setUp()
-        self.source = self.client(self.server, "actimeo=60")
-        self.names = [f"file{index}" for index in range(2 * COUNT)]
-        self.contents = {name: self.put(name, 4096) for name in self.names}
-        time.sleep(PAUSE)
+        time.sleep(max(0, OLD_ENOUGH - time.monotonic()))
+        self.source = self.client(EXPORTED, "actimeo=60")
 
     def calls(self):
         """How many this client has made."""
@@ -47,7 +54,7 @@ class Hints(Case):
     def calls_to_read(self, mount, names):
         before = self.settled_calls()
         for name in names:
-            self.assertTrue((mount / name).read_bytes() == self.contents[name])
+            self.assertTrue((mount / name).read_bytes() == (EXPORTED / name).read_bytes())
         return self.calls() - before
 
     def follow(self, mount, names):
@@ -55,20 +62,20 @@ class Hints(Case):
 
     def test_a_default_mount(self):
         mount = self.mount()
-        self.assertGreaterEqual(self.calls_to_read(mount, self.names[COUNT:]), COUNT)
-        self.follow(mount, self.names[:COUNT])
-        self.assertLessEqual(self.calls_to_read(mount, self.names[:COUNT]), 2)
+        self.assertGreaterEqual(self.calls_to_read(mount, NAMES[COUNT:]), COUNT)
+        self.follow(mount, NAMES[:COUNT])
+        self.assertLessEqual(self.calls_to_read(mount, NAMES[:COUNT]), 2)
 
     def test_an_immutable_mount(self):
         mount = self.mount("--immutable")
         before = self.calls()
-        self.follow(mount, self.names[:COUNT])
+        self.follow(mount, NAMES[:COUNT])
         self.assertGreaterEqual(self.settled_calls() - before, COUNT)
-        self.assertLessEqual(self.calls_to_read(mount, self.names[:COUNT]), 2)
+        self.assertLessEqual(self.calls_to_read(mount, NAMES[:COUNT]), 2)
 
     def test_the_python_package_in_a_run(self):
         command = ["warmfs", "run", "--lookahead", "--quiet", "--cache-dir", self.scratch / "cache", self.source, "--"]
-        command += ["python3", "-c", READER, *(self.source / name for name in self.names[:COUNT])]
+        command += ["python3", "-c", READER, *(self.source / name for name in NAMES[:COUNT])]
         reader = self.spawn(*command, stdin=PIPE, stdout=PIPE, bufsize=0)
         reader.stdout.readline()
         before = self.settled_calls()
