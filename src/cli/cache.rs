@@ -68,7 +68,7 @@ fn table(directories: Option<&[SourceDirectory]>) -> String {
             Some(seconds) => humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string(),
             None => "never".into(),
         };
-        let path = directory.path.as_deref().unwrap_or("(unknown until it is read again)");
+        let path = directory.path.as_deref().unwrap_or("(listings, and data that has not been read lately)");
         text += &format!("\n{:>10}  {last_used:<20}  {}", size(directory.bytes), printable(path));
     }
     text

@@ -314,12 +314,6 @@ impl Disk {
         }
     }
 
-    /// Whether this many blocks had better wait, until it is known what they may displace.
-    pub fn awaits_scan_for(&self, _blocks: usize) -> bool {
-        self.wait_until_indexed();
-        false
-    }
-
     /// Tells that a call has outlasted its caller's deadline. All calls are then bypassed until those in flight have
     /// returned. No I/O.
     pub fn timed_out(&self) {

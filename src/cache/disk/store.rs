@@ -65,7 +65,7 @@ impl Disk {
             Some(Found::Sound(block)) => {
                 // A guess that finds its bytes there has not used them.
                 if !is_guess(item) {
-                    self.space.note_hit(address.key, address.file_size.is_some(), None);
+                    self.space.note_hit(address.key, address.file_size.is_some(), item.source.clone());
                 }
                 Tier::Disk.count_hit(block.data().len());
                 span.describe(|args| args.size = Some(block.data().len() as u64));
@@ -109,7 +109,7 @@ impl Disk {
             added_bytes: added_bytes.unwrap_or(0),
             is_new: false,
             is_wanted: !is_guess(item) || self.touched.contains(address.key, 0),
-            source: None,
+            source: item.source.clone(),
         });
         Ok(written?.map(drop).ok_or_else(|| NoRoom::Unavailable("its entry cannot be written now".into())))
     }

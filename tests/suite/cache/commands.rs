@@ -78,3 +78,30 @@ fn missing_cache_is_empty_and_a_file_is_no_cache() {
     }
     assert!(!missing.exists());
 }
+
+#[test]
+fn info_names_the_directories_whose_data_it_holds() {
+    let sandbox = Sandbox::new();
+    let names = ["large", "small \x1b[31m"];
+    for (name, size) in names.into_iter().zip([3 * MIB, 100 * KIB]) {
+        sandbox.write(format!("{name}/file"), seeded_bytes(0, size));
+    }
+    settle(&sandbox.source);
+    let directories = names.map(|name| sandbox.source.join(name));
+    let began = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let mut run = sandbox.warmfs();
+    run.arg("run").arg("--cache-dir").arg(&sandbox.cache).args(&directories);
+    run.args(["--", "cksum"]).args(directories.iter().map(|directory| directory.join("file"))).succeed();
+
+    wait_until("the run has ended", || cache_command(&sandbox.cache, "info").json()["in_use"] == false);
+    let info = cache_command(&sandbox.cache, "info").json();
+    assert_eq!(info["directories"].as_array().unwrap().len(), 2, "{info}");
+    for (index, size) in [3 * MIB as u64, 100 * KIB as u64].into_iter().enumerate() {
+        let found = &info["directories"][index];
+        assert_eq!(found["path"].as_str(), directories[index].to_str());
+        assert!((size..size + 32 * KIB as u64).contains(&found["bytes"].as_u64().unwrap()), "{info}");
+        assert!(found["entries"] == 1 && found["last_used"].as_u64().unwrap() >= began, "{info}");
+    }
+    let text = warmfs().args(["cache", "info", "--cache-dir"]).arg(&sandbox.cache).succeed();
+    assert!(text.contains(directories[0].to_str().unwrap()) && !text.contains('\x1b'), "{text}");
+}

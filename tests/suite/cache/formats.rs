@@ -125,3 +125,41 @@ fn files_with_a_ctime_of_0_are_stored_only_under_a_namespace() {
     assert!(server.requests().is_empty() && cache_command(&cache, "info").json()["entries"] == 0);
     assert_eq!([fetched(&FLAGS), fetched(&FLAGS)], [data.bytes(), 0]);
 }
+
+#[test]
+fn pins_of_version_1_hold() {
+    let sandbox = Sandbox::new();
+    let _image = unpack(&sandbox);
+    fs::copy(format!("{FIXTURE}/pins"), sandbox.cache.join("mount-v1/pins")).unwrap();
+    let flags = [&FLAGS[..], &["--disk-size=8KiB", "--read-ahead=off"]].concat();
+    let mount = sandbox.mount_source(&sandbox.source.join("dated"), &flags);
+    let entries = || cache_command(&sandbox.cache, "info").json()["entries"].as_u64().unwrap();
+    wait_until("all that is not pinned has gone", || entries() <= 1);
+    assert_eq!(mount.read("small"), content().files[0].1);
+    assert_eq!(mount.stats().count("source:read"), 0);
+}
+
+#[test]
+fn pieces_and_index_of_version_1_are_used_as_they_are() {
+    let sandbox = Sandbox::new();
+    let _image = unpack(&sandbox);
+    let cache = sandbox.directory("indexed");
+    let archive = format!("{FIXTURE}/../index-v1/cache.tar.gz");
+    program("tar").args(["--no-same-owner", "-xf", &archive, "-C"]).arg(&cache).succeed();
+    let directory = cache_command(&cache, "info").json()["directories"][0].clone();
+    assert!(directory["path"] == "/tmp/fixture/source/dated" && directory["entries"] == 2, "{directory}");
+    assert_eq!(cache_command(&cache, "verify").json()["removed_entries"], 0);
+
+    let flags = [&FLAGS[..], &["--read-ahead=off"]].concat();
+    let mount = sandbox.mount_with(&sandbox.source.join("dated"), &sandbox.mountpoint, &cache, &flags);
+    let large = File::open(mount.join("large")).unwrap();
+    rustix::fs::fadvise(&large, 0, None, rustix::fs::Advice::Random).unwrap();
+    let source_reads_after = |offset: usize| {
+        let mut found = [1; 5];
+        large.read_exact_at(&mut found, offset as u64).unwrap();
+        assert_eq!(found, content().files[1].1[offset..offset + 5]);
+        mount.stats().count("source:read")
+    };
+    assert_eq!([0, 3 * MIB / 2, MIB].map(source_reads_after), [0, 0, 1]);
+    assert_eq!(lines_with(&mount.unmount(), "warning"), 0);
+}
