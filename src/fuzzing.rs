@@ -107,6 +107,14 @@ pub fn profile(bytes: &[u8]) {
     assert!(found.starts_with(&steps::decode(&steps::encode(&found)).unwrap()));
 }
 
+/// A frame that parses holds its header, and parses whatever follows its records.
+pub fn hints(bytes: &[u8]) {
+    use control::hints::Frame;
+    if Frame::parse(bytes).is_some() {
+        assert!(bytes.len() >= 16 && Frame::parse(&[bytes, &[0xff; 32]].concat()).is_some());
+    }
+}
+
 /// The disk's entries and the remote's, plain and sealed.
 pub fn entry((damage, data): (Damage, Vec<u8>)) {
     static SEAL: LazyLock<Seal> = LazyLock::new(|| Seal::new(&Secret::parse(&[b'a'; 32]).unwrap()));

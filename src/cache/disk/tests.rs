@@ -597,3 +597,17 @@ fn cache_stores_and_keeps_its_cap_whichever_byte_of_the_index_is_damaged() {
         }
     });
 }
+
+#[test]
+fn file_that_just_fits_is_stored_whole_by_many_writers_at_once() {
+    let cache = scratch();
+    let (disk, size) = (open(&cache, 17 * BLOCK_SIZE), 16 * BLOCK_SIZE);
+    std::thread::scope(|scope| {
+        for index in 0..16 {
+            let disk = &disk;
+            scope.spawn(move || assert!(store(disk, &item(0, size, index, FITS_ONLY))));
+        }
+    });
+    disk.flush();
+    assert!(disk.has_whole(key(0), size) && disk.free_bytes() < BLOCK_SIZE);
+}

@@ -44,6 +44,7 @@ fn open_file_far_over_the_cap_keeps_to_it_and_hits_what_fits() {
             let mut fetched = [0; 2];
             let peak = peak_usage(cache.path(), || fetched = [0, 1].map(|seed| epoch(&mount, &data, seed)));
             assert!(peak <= size / 5, "{peak} bytes with {eviction}");
+            println!("{eviction}: fetched {fetched:?}");
             drop(held);
             mount.unmount();
             fetched[1] <= (size - size / 5 + MIB + size / 200) as u64

@@ -249,7 +249,7 @@ impl Space {
         // A write that failed has changed its directory too.
         let held_allowance = update.transaction.tables.state.allowances.contains_key(&self.settings.user);
         update.catch_up_with_pins()?;
-        update.record(changes)?;
+        update.record(changes, grant.total.saturating_sub(self.allowance.load(Relaxed)))?;
         if update.has_changed_files || held_allowance {
             update.note_directories();
         }

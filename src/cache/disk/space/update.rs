@@ -81,6 +81,18 @@ pub fn measure(transaction: &Transaction, settings: &Settings) -> Result<Room> {
     Ok(Room::of(settings.limits, settings.exempt_bytes, state, transaction.index_bytes()?, &disk, wall_ns()))
 }
 
+/// What an entry takes after the change, given what its files were found to take.
+fn size_after(change: &Change, bytes_before: u64, found: Usage, bytes_in_flight: u64) -> u64 {
+    let bytes = found.at_least(bytes_before.saturating_add(change.added_bytes));
+    let is_large = found.files > 1;
+    if !is_large || change.reserved_bytes == 0 {
+        return bytes;
+    }
+    // Its files may already show writes that still hold their reservations, and those must not count twice.
+    let without_unfinished = bytes.saturating_sub(bytes_in_flight);
+    bytes_before.saturating_add(change.reserved_bytes).clamp(without_unfinished, bytes)
+}
+
 impl Update<'_> {
     /// Starts a scan if files have come or gone that the index will never hear of.
     pub fn notice_unlisted_changes(&mut self) {
@@ -142,11 +154,12 @@ impl Update<'_> {
         Ok(())
     }
 
-    pub fn record(&mut self, changes: &[(Key, Change)]) -> Result<()> {
+    /// `bytes_in_flight` are reserved for this process's writes that have not ended.
+    pub fn record(&mut self, changes: &[(Key, Change)], bytes_in_flight: u64) -> Result<()> {
         self.history.note_uses(changes);
         let mut unpinned = Vec::new();
         for (key, change) in changes {
-            self.record_one(*key, change)?;
+            self.record_one(*key, change, bytes_in_flight)?;
             if change.was_replaced && self.transaction.tables.is_pinned(*key)? {
                 unpinned.push(Record::Unpin(*key));
             }
@@ -159,7 +172,7 @@ impl Update<'_> {
         self.change_pins(&unpinned)
     }
 
-    fn record_one(&mut self, key: Key, change: &Change) -> Result<()> {
+    fn record_one(&mut self, key: Key, change: &Change, bytes_in_flight: u64) -> Result<()> {
         let Transaction { tables, files, .. } = &mut self.transaction;
         if let Some(ghost) = change.ghost {
             tables.set_ghost(key, ghost)?;
@@ -175,7 +188,7 @@ impl Update<'_> {
                 return old.map_or(Ok(()), |old| tables.remove_entry(key, old.bytes));
             }
             let bytes_before = if change.was_removed { 0 } else { new.bytes };
-            new.bytes = entry.usage().at_least(bytes_before.saturating_add(change.added_bytes));
+            new.bytes = size_after(change, bytes_before, entry.usage(), bytes_in_flight);
         } else if old.is_none() {
             return Ok(());
         }
