@@ -161,5 +161,6 @@ fn pieces_and_index_of_version_1_are_used_as_they_are() {
         mount.stats().count("source:read")
     };
     assert_eq!([0, 3 * MIB / 2, MIB].map(source_reads_after), [0, 0, 1]);
+    drop(large);
     assert_eq!(lines_with(&mount.unmount(), "warning"), 0);
 }
