@@ -11,6 +11,8 @@ pub struct Context {
     pub fs: Arc<Fs>,
     pub passthrough: Option<Passthrough>,
     pub owners: Option<Owners>,
+    /// Which of a run's directories it is, if there are several.
+    pub directory: Option<u16>,
 }
 
 impl Context {

@@ -147,7 +147,11 @@ impl Dispatcher {
         let path = || self.context.fs.path_of(node, subject.name);
         let mut task = Task::start(op);
         task.set_caller(caller.tid);
-        task.describe(|args| (args.path, args.pid) = (path(), Some(self.process_of(caller.tid))));
+        task.describe(|args| {
+            args.path = path();
+            args.directory = self.context.directory;
+            args.pid = Some(self.process_of(caller.tid));
+        });
         task.run_inline(|task| {
             let unanswered = Unanswered { task, reply, entry };
             if self.journal.is_poisonous(&summary) {

@@ -43,7 +43,8 @@ pub struct Connection<'a> {
     pub is_new: bool,
     pub journal: Journal,
     pub table: Arc<Table>,
-    /// They share its threads.
+    /// Its place among the mounts of this process, which share their threads.
+    pub index: usize,
     pub mounts_in_process: usize,
     /// The run's other directories that are mounted below this one, relative to its root.
     pub inner_mounts: Vec<PathBuf>,
@@ -71,13 +72,14 @@ fn redirect(number: i32, file: BorrowedFd) -> io::Result<()> {
 impl Session {
     /// Reads no request yet. No other worker may be running.
     pub fn join(fs: &Arc<Fs>, connection: Connection, ioctl: Ioctl) -> io::Result<Self> {
-        let Connection { device, init, negotiated, is_new, journal, table, mounts_in_process, inner_mounts } =
+        let Connection { device, init, negotiated, is_new, journal, table, index, mounts_in_process, inner_mounts } =
             connection;
         let device = Arc::new(device);
         let read_only = fs.config().read_only;
         let passthrough = fs.config().passthrough.then(|| Passthrough::new(table, device.clone()));
         let owners = negotiated.maps_owners.then(Owners::of_this_process);
-        let context = Context { fs: fs.clone(), passthrough, owners };
+        let directory = (mounts_in_process > 1).then_some(index as u16);
+        let context = Context { fs: fs.clone(), passthrough, owners, directory };
         let dispatcher = Dispatcher::new(context, journal, init.can_resend());
 
         // fuser needs an INIT, so it gets the kernel's through a socket, which then becomes the device.

@@ -166,6 +166,7 @@ impl Startup<'_> {
             is_new: self.is_new,
             journal,
             table,
+            index,
             mounts_in_process: self.mountpoints.len(),
             inner_mounts: below.filter(|path| !path.as_os_str().is_empty()).map(Path::to_owned).collect(),
         };

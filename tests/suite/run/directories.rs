@@ -37,6 +37,8 @@ fn directories_share_one_worker_one_memory_budget_and_one_trace() {
     assert_eq!(node.read("home/list").matches(&format!("\"pid\": {},", stats.0["pid"])).count(), 3);
     let trace = node.read("home/trace");
     assert!(["one", "two", "three"].iter().all(|name| trace.contains(&format!("{name}\""))));
+    let prefetched = node.shell(ALICE, "warmfs prefetch source/env --from-trace home/trace").succeed();
+    assert!(prefetched.starts_with("1 file,"), "{prefetched}");
 }
 
 #[test]
