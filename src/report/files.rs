@@ -10,11 +10,7 @@ use super::reader;
 use crate::stats::Op;
 
 /// The distinct files, relative to the source, that were opened or read without error, in order of first use.
-pub fn files_read(trace: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    files_read_in(trace, Path::new(""))
-}
-
-/// As [`files_read`]. If `source` is one of the directories of the traced run, the others' files are left out.
+/// If `source` is one of the directories of the traced run, the others' files are left out.
 pub fn files_read_in(trace: &Path, source: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let mut wanted = None;
     let mut first_uses: HashMap<Vec<u8>, (i64, usize)> = HashMap::new();
@@ -55,7 +51,7 @@ mod tests {
             {"name":"fs:read","ph":"X","ts":9,"dur":1,"args":{"path":"a"}},
             {"name":"fs:read","ph":"X","ts":2,"dur":9,"args":{"path":"a"}}]"#;
         std::fs::write(&trace, events).unwrap();
-        let files = super::files_read(trace.path()).unwrap();
+        let files = super::files_read_in(trace.path(), "/data".as_ref()).unwrap();
         let names: Vec<&[u8]> = files.iter().map(|file| file.as_os_str().as_bytes()).collect();
         assert_eq!(names, [&b"a"[..], b"b\n", b"\xff"]);
     }
