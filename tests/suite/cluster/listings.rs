@@ -309,7 +309,7 @@ fn names_in_a_private_directory_stay_off_a_server_without_a_token() {
     program("chmod").arg("700").arg(sandbox.source.join("private")).succeed();
     let nginx = Nginx::start(&sandbox);
     settle(&sandbox.source);
-    let mount = node(&sandbox, &sandbox.source, "first", &["--remote", &nginx.url()]);
+    let mount = node(&sandbox, &sandbox.source, "first", &["--remote-plain", "--remote", &nginx.url()]);
     describe(&mount.path);
     mount.unmount();
     let stored: Vec<u8> = files_under(&nginx.root).iter().flat_map(|file| fs::read(file).unwrap()).collect();
