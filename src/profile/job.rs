@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use nix::unistd::{Pid, getpgid};
 use parking_lot::Mutex;
-use rustix::process::{Pid, getpgid};
 
 use super::follower::Follower;
 use super::recording::Recording;
@@ -47,7 +47,7 @@ impl Job {
     pub fn new(user: User, thread: u32) -> Self {
         Self {
             user,
-            first_thread: Pid::from_raw(thread as i32),
+            first_thread: (thread != 0).then(|| Pid::from_raw(thread as i32)),
             last_thread: thread.into(),
             last_active: monotonic_ns().into(),
             is_past_start: false.into(),

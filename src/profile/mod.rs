@@ -17,9 +17,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::unistd::{Pid, getpgid};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
-use rustix::process::{Pid, getpgid};
 
 use follower::Follower;
 use job::Job;
@@ -143,7 +143,8 @@ impl Profiles {
         }
         let Requester { uid, gid, thread } = requester;
         // The kernel names no thread for one that it hides from us, and then all such are one group.
-        let key = (uid, getpgid(Pid::from_raw(thread as i32)).ok());
+        // Not rustix's call, which panics on the 0 that stands for a group outside our PID namespace.
+        let key = (uid, getpgid(Some(Pid::from_raw(thread as i32))).ok());
         let known = self.jobs.read().get(&key).cloned();
         match known {
             Some(job) if job.goes_on_in(thread) => return Some(job),
