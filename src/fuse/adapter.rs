@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, IoctlFlags, KernelConfig,
-    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request,
-    RequestId, TimeOrNow, WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty,
+    ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId,
+    TimeOrNow, WriteFlags,
 };
 use rustix::fs::{OFlags, SeekFrom, Timespec, Timestamps};
 
-use super::answer::{Answer, Reply};
+use super::answer::{Answer, Reply, UnchangingDirectory};
 use super::dispatch::{Dispatcher, Subject, caller_of};
 use super::journal::Effect;
 use super::negotiated::Negotiated;
@@ -138,7 +138,9 @@ impl Adapter {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
-        self.can_skip_opendir = kernel.capabilities().contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT);
+        // The variable lets the other way be tried on a new kernel.
+        self.can_skip_opendir = kernel.capabilities().contains(InitFlags::FUSE_NO_OPENDIR_SUPPORT)
+            && std::env::var_os("WARMFS_ALWAYS_OPENDIR").is_none();
         // The kernel has these, and the values are within fuser's ranges.
         let mut capabilities = self.negotiated.capabilities();
         if !self.fs.lists_attrs() {
@@ -489,15 +491,14 @@ impl Filesystem for Adapter {
     }
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        if !self.fs.needs().sees_changes {
-            if self.can_skip_opendir {
-                return reply.error(fuser::Errno::ENOSYS);
-            }
-            // What a newer kernel assumes after ENOSYS.
-            return reply
-                .opened(FileHandle(HandleId::NONE.0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR);
+        let sees_changes = self.fs.needs().sees_changes;
+        if !sees_changes && self.can_skip_opendir {
+            return reply.error(fuser::Errno::ENOSYS);
         }
         self.dispatcher.begin(Op::Opendir, request, Subject::node(node), reply, |call| {
+            if !sees_changes {
+                return call.answer(Ok(UnchangingDirectory));
+            }
             call.answer_or(self.fs.try_open_directory(id(node)), move |fs, caller| fs.open_directory(caller, id(node)));
         });
     }

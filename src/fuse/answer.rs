@@ -222,6 +222,15 @@ impl Answer<ReplyOpen> for HandleId {
     }
 }
 
+/// An open directory that needs no handle, and whose listing the kernel may keep.
+pub struct UnchangingDirectory;
+
+impl Answer<ReplyOpen> for UnchangingDirectory {
+    fn send(self, reply: ReplyOpen, _: &Context) {
+        reply.opened(FileHandle(HandleId::NONE.0), FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_CACHE_DIR);
+    }
+}
+
 impl Answer<ReplyCreate> for (Entry, Opened) {
     fn send(self, reply: ReplyCreate, context: &Context) {
         let ((entry, opened), stat) = (&self, self.0.stat_or_absence());

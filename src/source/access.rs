@@ -12,11 +12,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lru::LruCache;
-use rustix::fs::OFlags;
+use rustix::fs::{Access, AtFlags, CWD, OFlags};
 
 use super::{Attrs, Errno, Result, Source, SourceFile, User};
 use crate::clock;
 use crate::sharded::Sharded;
+use crate::stats::Op;
 
 pub const ACCESS_ACL: &str = "system.posix_acl_access";
 
@@ -47,7 +48,7 @@ impl Reason<'_> {
     fn holds_for(self, user: &User) -> bool {
         match self {
             Self::Metadata | Self::AlreadyOpen => true,
-            Self::Open(flags) => flags.contains(FOR_EXEC),
+            Self::Open(flags) => is_for_running(flags),
             Self::RunsProgram(attrs) => user.may_search(attrs) && !user.may_read(attrs),
             Self::HandedOver(directories) => directories().iter().any(|directory| !user.may_search(directory)),
             Self::UnseenOpen { attrs, file, are_groups_hidden } => {
@@ -62,6 +63,23 @@ pub fn or_as_daemon<T>(user: &User, reason: Reason, call: impl Fn(&User) -> Resu
     match call(user) {
         Err(Errno::ACCESS) if !user.is_daemon() && reason.holds_for(user) => call(&User::default()),
         result => result,
+    }
+}
+
+/// Whether an open with these flags runs a program. Its success does not prove that the user may read the file.
+pub fn is_for_running(flags: OFlags) -> bool {
+    flags.contains(FOR_EXEC)
+}
+
+impl SourceFile {
+    /// For a program that the daemon has opened in place of `user`. The source must let them run it.
+    pub fn check_may_run(&self, user: &User) -> Result<()> {
+        let ask = || rustix::fs::accessat(CWD, self.magic_link(), Access::EXEC_OK, AtFlags::EACCESS);
+        match self.call(Op::SourceStat, user, ask) {
+            Err(Errno::ACCESS) => Err(Errno::ACCESS),
+            // Before Linux 5.8 the question cannot be put, and the kernel's own check stands.
+            _ => Ok(()),
+        }
     }
 }
 

@@ -218,9 +218,19 @@ impl Filesystems {
 
     /// Learns of new mounts. Having met a device before proves nothing, since the next mount reuses its number.
     pub fn update(&self) {
-        let mut table = self.table.lock();
+        self.update_from(&mut self.table.lock());
+    }
+
+    /// For each lookup, which must not wait for another that is doing the same.
+    pub fn update_unless_busy(&self) {
+        if let Some(mut table) = self.table.try_lock() {
+            self.update_from(&mut table);
+        }
+    }
+
+    fn update_from(&self, table: &mut MountTable) {
         if table.has_changed()
-            && let Err(error) = self.learn(&mut table)
+            && let Err(error) = self.learn(table)
         {
             log::warn!("cannot read /proc/self/mountinfo: {error}");
         }

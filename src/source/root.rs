@@ -106,7 +106,7 @@ impl Root {
     /// For a call that a dead mount's client could answer from its cache, so that only the next one would fail.
     pub fn reconnect_if_detached(&self) {
         let before = self.reconnections.load(SeqCst);
-        self.filesystems.update();
+        self.filesystems.update_unless_busy();
         if self.mountpoint.is_some() && self.filesystems.known().is_root_detached() {
             self.reconnect(before);
         }

@@ -18,6 +18,7 @@ mod node;
 pub mod nodes;
 mod open;
 mod open_files;
+mod own_mount;
 mod pages;
 mod reach;
 mod read;
@@ -35,7 +36,7 @@ mod truncation;
 mod write;
 mod writeback;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -61,7 +62,7 @@ use crate::clock::monotonic_ns;
 use crate::fetch::scheduler::Lane;
 use crate::profile::Profiles;
 use crate::source::access::Grants;
-use crate::source::{Attrs, Descriptors, Errno, User, process_directory};
+use crate::source::{Attrs, Descriptors, Errno, User};
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(2);
 /// Whatever the TTL, access that the source withdraws ends within this time.
@@ -90,7 +91,7 @@ pub struct Live {
     moves: Moves,
     lost_replies: LostReplies,
     retries: Retries,
-    writeback: Writeback,
+    writeback: Arc<Writeback>,
     saved_state: Arc<SavedState>,
 }
 
@@ -132,7 +133,7 @@ impl Live {
             moves: Moves::restore(&saved_state),
             lost_replies: LostReplies::default(),
             retries: Retries::default(),
-            writeback: Writeback::default(),
+            writeback: Arc::default(),
             saved_state,
             context,
         });
@@ -185,13 +186,6 @@ impl Live {
         } else {
             Ok(self.user(caller, about))
         }
-    }
-
-    /// The paths that may lead us to our own mount. That of a run is only in the namespace of these, its users.
-    fn ways_to_mount(&self, users: &[u32]) -> Vec<PathBuf> {
-        let mountpoint = &self.context.config.mountpoint;
-        let as_seen_by = |id: &u32| Some(process_directory(*id)?.join("root").join(mountpoint.strip_prefix("/").ok()?));
-        users.iter().filter_map(as_seen_by).chain([mountpoint.clone()]).collect()
     }
 
     fn keep_house(&self) {

@@ -17,8 +17,8 @@ use super::reach::Intent;
 use super::saved::SavedRecord;
 use crate::clock::{self, monotonic_ns};
 use crate::fs::{Caller, HandleId, Kernel, NodeId, Opened, Result, is_writing};
-use crate::source::access::{Reason, or_as_daemon};
-use crate::source::{Attrs, SourceFile, User, process_status};
+use crate::source::access::{Reason, is_for_running, or_as_daemon};
+use crate::source::{SourceFile, User, process_status};
 
 /// With less of a TTL left than this, or than a quarter, an open checks the version: the file may take that to read.
 const TIME_TO_READ: Duration = Duration::from_secs(3);
@@ -141,7 +141,8 @@ impl Live {
             return Ok(opened);
         }
         let open = || self.open_and_observe(caller, &user, node, flags, Intent::Look);
-        let file = match self.granted_file(node).filter(|_| self.context.config.checks_hits()) {
+        let earns_grant = self.context.config.checks_hits() && !is_for_running(flags);
+        let file = match self.granted_file(node).filter(|_| earns_grant) {
             Some(granted) => self.grants.ask(&user, granted, open)?,
             None => open()?,
         };
@@ -165,9 +166,15 @@ impl Live {
             return Ok(file);
         }
         let began = monotonic_ns();
-        let open = |user: &User| self.open_node(caller, user, node, flags & SOURCE_FLAGS, intent);
+        let open = |opener: &User| {
+            let (file, attrs) = self.open_node(caller, opener, node, flags & SOURCE_FLAGS, intent)?;
+            if opener != user {
+                file.check_may_run(user)?;
+            }
+            Ok((file, attrs))
+        };
         let (file, attrs) = or_as_daemon(user, Reason::Open(flags), open)?;
-        let known: Attrs = self.nodes.read().attrs(node)?;
+        let known = self.nodes.read().attrs(node)?;
         self.observe(node, &attrs, began);
         if source.version(&known) != source.version(&attrs) {
             // The reply to an open carries no size.

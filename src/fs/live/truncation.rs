@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 
 use super::Live;
 use super::handles::FileHandle;
-use crate::fetch::scheduler::Lane;
+use super::own_mount::spawn_apart;
 use crate::fs::NodeId;
 
 /// A stat may wait for the very read that waits for it.
@@ -34,10 +34,11 @@ impl Live {
         // Twice, since the stat that shrinks the file goes on to drop its pages, and so waits for our reply.
         for _ in 0..2 {
             let (paths, sender, node) = (paths.clone(), sender.clone(), handle.node);
-            self.context.fetcher.scheduler.run(Lane::Source, move || {
-                let _ = sender.send(paths.iter().find_map(|path| size_in_kernel(path, node)));
-            });
+            let stat = move || _ = sender.send(paths.iter().find_map(|path| size_in_kernel(path, node)));
+            // SAFETY: it goes by paths alone.
+            unsafe { spawn_apart(stat) };
         }
+        drop(sender);
         let size = sizes.recv_timeout(LONGEST_WAIT).ok().flatten();
         note_waiting(-1);
 

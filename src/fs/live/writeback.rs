@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use rustix::fs::{Mode, OFlags};
 
 use super::Live;
+use super::own_mount::spawn_apart;
 use crate::fetch::scheduler::Lane;
 use crate::fs::{Caller, Kernel, NodeId};
 
@@ -59,7 +60,11 @@ impl Live {
         let mut processes: Vec<_> = mappable.iter().map(|(_, process)| *process).collect();
         processes.sort_unstable();
         processes.dedup();
-        if !self.ways_to_mount(&processes).iter().any(|path| self.writeback.sync_through(path)) {
+        let (paths, writeback) = (self.ways_to_mount(&processes), self.writeback.clone());
+        // SAFETY: it opens the only descriptor that it uses.
+        let syncing = unsafe { spawn_apart(move || paths.iter().any(|path| writeback.sync_through(path))) };
+        let has_synced = syncing.and_then(|thread| thread.join().ok()).flatten();
+        if has_synced != Some(true) {
             // The kernel writes pages before it drops them. This costs the clean ones too.
             for (node, _) in mappable {
                 self.context.kernel.drop_pages(*node);

@@ -103,3 +103,21 @@ fn warm_open_makes_no_call_besides_the_stat_of_its_lookup() {
     let [stats, opens, reads] = std::array::from_fn(|index| counts()[index] - before[index]);
     assert!((100..=110).contains(&stats) && opens == 0 && reads == 0, "{stats} stats, {opens} opens, {reads} reads");
 }
+
+#[test]
+fn find_by_size_costs_one_request_and_one_stat_for_each_entry() {
+    let entries = sized(2000, 500_000) as u64;
+    let sandbox = Sandbox::new();
+    for index in 0..entries {
+        fs::File::create(sandbox.source.join(index.to_string())).unwrap();
+    }
+    let mount = sandbox.mount(&[]);
+    let find = program("find").arg(&mount.path).args(["-type", "f", "-size", "+0"]).start();
+    assert_eq!(find.finish_within(10 * PATIENCE).expect_code(0).stdout, "");
+    let stats = mount.stats();
+    let requests: u64 = ["fs:lookup", "fs:stat", "fs:readdir"].iter().map(|name| stats.count(name)).sum();
+    for count in [requests, stats.count("source:stat")] {
+        assert!((entries..entries + entries / 5).contains(&count), "{count} for {entries} entries");
+    }
+    assert_eq!(stats.count("source:list"), 1);
+}

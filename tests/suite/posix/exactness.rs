@@ -217,3 +217,18 @@ fn root_without_capabilities_reads_what_only_an_acl_entry_allows() {
         mount.unmount();
     }
 }
+
+#[test]
+fn dataset_is_listed_on_a_kernel_that_must_open_directories() {
+    let sandbox = Sandbox::new();
+    sandbox.write("directory/file", "");
+    let mut command = sandbox.warmfs();
+    command.args(["mount", "--immutable"]).args([&sandbox.source, &sandbox.mountpoint]);
+    command.arg("--cache-dir").arg(&sandbox.cache).env("WARMFS_ALWAYS_OPENDIR", "1");
+    let mount = Mount::start(&mut command, &sandbox.mountpoint);
+    let before = mount.stats().count("fs:opendir");
+    for _ in 0..2 {
+        assert_eq!(names_in(&mount.join("directory")), ["file"]);
+    }
+    assert!(mount.stats().count("fs:opendir") >= before + 2);
+}

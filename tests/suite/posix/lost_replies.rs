@@ -8,9 +8,9 @@ use rustix::process::{Signal, kill_process};
 use super::{LONG_TTL, python};
 use crate::support::*;
 
-/// Has `change` killed while the source holds it up, and then runs `next`, which begins before the source goes on.
+/// Has `change` killed while the source holds it up. Then runs `next`, before the source goes on or after.
 fn after_lost_reply(prepare: &str, change: &str, next: &str, check: impl Fn(&Sandbox, &str)) {
-    for flags in [&[][..], &LONG_TTL] {
+    for (flags, is_source_first) in [(&[][..], false), (&[], true), (&LONG_TTL, false), (&LONG_TTL, true)] {
         for kills_worker in [false, true] {
             let sandbox = Sandbox::new();
             let slow = sandbox.slow_source(SlowOptions::default());
@@ -30,12 +30,15 @@ fn after_lost_reply(prepare: &str, change: &str, next: &str, check: impl Fn(&San
             }
             assert!(!changer.finish().status.success());
 
+            if is_source_first {
+                slow.heal();
+            }
             let saver = run(next);
             wait_until("the next job has begun", || !saver.stdout().is_empty());
             // Time for it to go wrong, if it does not wait.
             thread::sleep(std::time::Duration::from_millis(100));
             slow.heal();
-            let case = format!("{flags:?}, the worker killed: {kills_worker}");
+            let case = format!("{flags:?}, the worker killed: {kills_worker}, the source first: {is_source_first}");
             saver.finish().expect_code(0);
             check(&sandbox, &case);
         }

@@ -132,3 +132,19 @@ fn forgotten_names_erase_no_others_on_a_machine_with_large_pages() {
         assert_eq!(std::io::read_to_string(file).unwrap(), index.to_string());
     }
 }
+
+#[test]
+fn daemon_that_is_killed_while_it_writes_a_mapping_back_leaves_no_hung_mount() {
+    let sandbox = Sandbox::new();
+    sandbox.write("mapped", "0000");
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    slow.inject(Call::Write, "mapped", Fault::Hang);
+    let _mapper = python(MAPPER).arg(mount.join("mapped")).start();
+    wait_until("the page is on its way", || slow.hung_calls() == 1);
+    let worker = mount.find_worker().unwrap();
+    mount.signal(Signal::KILL);
+    let _ = kill_process(worker, Signal::KILL);
+    slow.heal();
+    program("ls").arg(&mount.path).run().expect_code(2);
+}
