@@ -80,7 +80,8 @@ impl Context {
         is_reachable: bool,
         opener: impl Opener,
     ) -> Arc<CachedFile> {
-        let (source, filesystem) = (self.source.clone(), self.source.filesystem(attrs));
+        let source = self.source.clone();
+        let filesystem = self.source.filesystem(attrs);
         let origin = InSource(Arc::new(Versioned { version: source.version(attrs), source, filesystem, opener }));
         Arc::new(CachedFile {
             key,

@@ -41,18 +41,26 @@ impl Notifier {
 
 impl Kernel for Notifier {
     fn expire_attrs(&self, node: NodeId) {
-        self.kernel.get().inspect(|kernel| kernel.expire_attrs(node));
+        if let Some(kernel) = self.kernel.get() {
+            kernel.expire_attrs(node);
+        }
     }
 
     fn drop_pages(&self, node: NodeId) {
-        self.kernel.get().inspect(|kernel| kernel.drop_pages(node));
+        if let Some(kernel) = self.kernel.get() {
+            kernel.drop_pages(node);
+        }
     }
 
     fn forget_name(&self, parent: NodeId, name: &OsStr) {
-        self.kernel.get().inspect(|kernel| kernel.forget_name(parent, name));
+        if let Some(kernel) = self.kernel.get() {
+            kernel.forget_name(parent, name);
+        }
     }
 
     fn expire_name(&self, parent: NodeId, name: &OsStr) {
-        self.kernel.get().inspect(|kernel| kernel.expire_name(parent, name));
+        if let Some(kernel) = self.kernel.get() {
+            kernel.expire_name(parent, name);
+        }
     }
 }

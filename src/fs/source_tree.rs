@@ -64,14 +64,16 @@ impl Tree for SourceTree<'_> {
     }
 
     fn child(&self, parent: &Path, name: &OsStr) -> Result<(Attrs, Option<PathBuf>)> {
-        let (source, path) = (&self.context.source, parent.join(name).into());
+        let source = &self.context.source;
+        let path = parent.join(name).into();
         let attrs = Source::stat(source, &self.user, Arc::as_ref(&path))?;
         let read_link = || source.open_file(&self.user, &path, OFlags::PATH)?.read_link();
         Ok((attrs, (attrs.kind() == Kind::Symlink).then(read_link).transpose()?.map(PathBuf::from)))
     }
 
     fn children(&self, path: &Arc<Path>, each: &mut dyn FnMut(&OsStr, Result<Attrs>)) -> Result<()> {
-        let (dir, mut names) = (self.context.source.open_dir(&self.user, path)?, Vec::new());
+        let dir = self.context.source.open_dir(&self.user, path)?;
+        let mut names = Vec::new();
         dir.list(|name, _| names.push(name.to_owned()))?;
         for batch in names.chunks(4096) {
             let found = self
@@ -79,7 +81,9 @@ impl Tree for SourceTree<'_> {
                 .fetcher
                 .scheduler
                 .map(Lane::Source, Priority::Prefetch, batch, |name| dir.stat_child(name));
-            batch.iter().zip(found).for_each(|(name, found)| each(name, found));
+            for (name, found) in batch.iter().zip(found) {
+                each(name, found);
+            }
         }
         Ok(())
     }

@@ -125,7 +125,8 @@ impl Adapter {
             Subject::node(node).with_effect(if may_wait { Effect::LockWait } else { Effect::Repeatable }, 0, 0);
         self.dispatcher.begin(Op::Lock, request, subject, reply, |call| match lock {
             Ok(lock) if may_wait => {
-                let (fs, pending) = (self.fs.clone(), call.defer());
+                let fs = self.fs.clone();
+                let pending = call.defer();
                 Scheduler::global().run(Lane::FileLock, move || {
                     let result = fs.lock(lock, Some(pending.interrupted()));
                     pending.answer(result.map(|()| lock));
@@ -187,7 +188,8 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         self.dispatcher.begin(Op::Lookup, request, Subject::name(parent, name), reply, |call| {
-            let (known, name) = (self.fs.try_lookup(call.caller, id(parent), name), name.to_owned());
+            let known = self.fs.try_lookup(call.caller, id(parent), name);
+            let name = name.to_owned();
             call.answer_or(known, move |fs, caller| fs.lookup(caller, id(parent), &name));
         });
     }
@@ -195,7 +197,9 @@ impl Filesystem for Adapter {
     fn forget(&self, request: &Request, node: INodeNo, lookups: u64) {
         self.dispatcher.note_id(request);
         self.fs.forget(id(node), lookups);
-        self.dispatcher.context.passthrough.iter().for_each(|passthrough| passthrough.forget(id(node)));
+        if let Some(passthrough) = &self.dispatcher.context.passthrough {
+            passthrough.forget(id(node));
+        }
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -375,7 +379,8 @@ impl Filesystem for Adapter {
     ) {
         self.dispatcher.begin(Op::Read, request, Subject::node(node), reply, |mut call| {
             call.describe(|args| args.offset = Some(offset));
-            let (caller, pending) = (call.caller, call.defer());
+            let caller = call.caller;
+            let pending = call.defer();
             let done = Box::new(move |result| pending.answer(result));
             self.fs.read(caller, id(node), HandleId(handle.0), (offset, size), done);
         });
@@ -558,7 +563,8 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let (name, value) = (name.to_owned(), value.to_vec());
+        let name = name.to_owned();
+        let value = value.to_vec();
         self.change(Op::Setxattr, request, node, reply, move |fs, caller| {
             fs.set_xattr(caller, id(node), &name, Some((&value, flags as u32)))
         });

@@ -151,7 +151,8 @@ impl Answer<ReplyDirectoryPlus> for Vec<DirEntry> {
                 ttl: Duration::ZERO,
             };
             let stat = entry.and_then(|entry| entry.stat).unwrap_or_else(bare);
-            let (attr, ttl) = (file_attr(&stat, context), entry.map_or(Duration::ZERO, |entry| entry.ttl));
+            let attr = file_attr(&stat, context);
+            let ttl = entry.map_or(Duration::ZERO, |entry| entry.ttl);
             // They were counted to fit.
             let _ = reply.add_with_ttls(attr.ino, next_offset, name, &stat.ttl, &ttl, &attr, GENERATION);
         }
@@ -164,7 +165,9 @@ impl Answer<ReplyDirectoryPlus> for Vec<DirEntry> {
     }
 
     fn abandon(self, context: &Context) {
-        self.iter().filter_map(|listed| listed.entry).for_each(|entry| entry.give_back(context));
+        for entry in self.iter().filter_map(|listed| listed.entry) {
+            entry.give_back(context);
+        }
     }
 }
 
@@ -190,7 +193,8 @@ impl Opened {
 
 impl Answer<ReplyOpen> for Opened {
     fn send(self, reply: ReplyOpen, context: &Context) {
-        let (handle, flags) = (FileHandle(self.handle.0), self.flags());
+        let handle = FileHandle(self.handle.0);
+        let flags = self.flags();
         match context.passthrough.as_ref().and_then(|passthrough| passthrough.open(self.node, self.backing)) {
             Some(id) => {
                 // SAFETY: the id is registered, and stays so until the last open of the node is released.
@@ -312,7 +316,9 @@ impl Answer<ReplyLock> for RangeLock {
 
 impl Answer<ReplyStatfs> for StatVfs {
     fn send(self, reply: ReplyStatfs, _: &Context) {
-        let (block, name, fragment) = (self.f_bsize as u32, self.f_namemax as u32, self.f_frsize as u32);
+        let block = self.f_bsize as u32;
+        let name = self.f_namemax as u32;
+        let fragment = self.f_frsize as u32;
         reply.statfs(self.f_blocks, self.f_bfree, self.f_bavail, self.f_files, self.f_ffree, block, name, fragment);
     }
 }

@@ -26,7 +26,8 @@ impl Context {
     pub fn shown(&self, stat: &Stat) -> Attrs {
         let Some(owners) = &self.owners else { return stat.attrs };
         let ask = || {
-            let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+            let uid = rustix::process::geteuid().as_raw();
+            let gid = rustix::process::getegid().as_raw();
             self.fs.xattr(Caller { uid, gid, tid: std::process::id() }, stat.node, ACL.as_ref())
         };
         let acl = || self.fs.try_xattr(stat.node, ACL.as_ref()).unwrap_or_else(ask).ok();

@@ -108,7 +108,8 @@ trait Interruptible: Send + Sync {
 
 pub fn caller_of(request: &Request) -> Caller {
     // Only an idmapped mount leaves these out, and we do not offer one.
-    let (uid, gid) = (request.uid().unwrap_or(u32::MAX - 1), request.gid().unwrap_or(u32::MAX - 1));
+    let uid = request.uid().unwrap_or(u32::MAX - 1);
+    let gid = request.gid().unwrap_or(u32::MAX - 1);
     // 0 is the kernel's number for a caller whom we cannot see.
     Caller { uid, gid, tid: if is_proc_foreign() { 0 } else { request.pid() } }
 }
@@ -117,7 +118,8 @@ impl Dispatcher {
     /// It lasts as long as the process, so that no request has to count a reference to it.
     pub fn new(context: Context, journal: Journal, can_resend: bool) -> &'static Self {
         let processes = Sharded::new(|| LruCache::new(NonZeroUsize::MIN.saturating_add(63)));
-        let (gate, waiting) = Default::default();
+        let gate = Gate::default();
+        let waiting = Sharded::default();
         Box::leak(Box::new(Self { context, journal, gate, can_resend, waiting, processes }))
     }
 
@@ -137,7 +139,8 @@ impl Dispatcher {
         reply: R,
         handle: impl FnOnce(Call<R>),
     ) {
-        let (id, node) = (request.request_id().0, NodeId(subject.node.0));
+        let id = request.request_id().0;
+        let node = NodeId(subject.node.0);
         let detail = subject.name.map_or(subject.handle, |name| FxBuildHasher.hash_one(name));
         let summary = Summary { op: op as u8, node: node.0, detail, lock_owner: subject.lock_owner };
         self.note_id(request);

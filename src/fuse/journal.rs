@@ -111,9 +111,11 @@ impl Journal {
         let words = Words::map(&File::from(memfd.try_clone_to_owned()?))?;
         // Never 0, which marks a free line.
         let generation = (words[0].fetch_add(1, SeqCst) % u64::from(u32::MAX)) as u32 + 1;
-        let (mut lost, mut poisonous) = (HashMap::new(), Vec::new());
+        let mut lost = HashMap::new();
+        let mut poisonous = Vec::new();
         for (line, entry) in words.chunks_exact(LINE).enumerate().skip(1) {
-            let (id, mut state) = (entry[0].load(Acquire), State::unpack(entry[1].load(Acquire)));
+            let id = entry[0].load(Acquire);
+            let mut state = State::unpack(entry[1].load(Acquire));
             if id == 0 {
                 continue;
             }
@@ -128,19 +130,20 @@ impl Journal {
                 state.strikes =
                     if blames && state.effect != Effect::LockWait { state.strikes.saturating_add(1) } else { 0 };
                 entry[1].store(state.pack(), Release);
-                poisonous.extend((state.strikes >= DEATHS_TO_REFUSE).then_some(summary));
+                if state.strikes >= DEATHS_TO_REFUSE {
+                    poisonous.push(summary);
+                }
             }
             lost.insert(id, Lost { effect: state.effect, summary, strikes: state.strikes, line });
         }
-        let (suspects_running, suspect_ended) = Default::default();
         Ok(Self {
             words,
             generation,
             lost: Mutex::new(lost),
             poisonous,
             opened: Instant::now(),
-            suspects_running,
-            suspect_ended,
+            suspects_running: Mutex::new(0),
+            suspect_ended: Condvar::new(),
         })
     }
 
@@ -161,7 +164,8 @@ impl Journal {
         // A change that has begun stays one, however often it is sent.
         let earlier = earlier.map(|lost| lost.effect);
         let effect = earlier.filter(|earlier| *earlier == Effect::Change).unwrap_or(effect);
-        let (words, state) = (self.line(line), State { effect, op: summary.op, strikes, generation: self.generation });
+        let words = self.line(line);
+        let state = State { effect, op: summary.op, strikes, generation: self.generation };
         for (word, value) in words[2..].iter().zip([summary.node, summary.detail, summary.lock_owner]) {
             word.store(value, Relaxed);
         }
@@ -170,7 +174,8 @@ impl Journal {
     }
 
     fn claim(&self, id: u64) -> Option<usize> {
-        let (lines, first) = (self.words.len() / LINE, (id / 2) as usize % FIRST_CHOICES);
+        let lines = self.words.len() / LINE;
+        let first = (id / 2) as usize % FIRST_CHOICES;
         // An odd stride reaches each of a power of two.
         let mut candidates = (0..lines).map(|step| (first + step * (FIRST_CHOICES + 1)) & (lines - 1));
         candidates.find(|line| *line != 0 && self.line(*line)[0].compare_exchange(0, id, Acquire, Relaxed).is_ok())

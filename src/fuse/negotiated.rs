@@ -17,7 +17,8 @@ pub struct Negotiated {
 impl Negotiated {
     /// A mount `is_foreign` if someone else chose its options, which may lack `ro` and `default_permissions`.
     pub fn new(fs: &Fs, init: &Init, is_foreign: bool, maps_owners: bool) -> Self {
-        let (config, sees_changes) = (fs.config(), fs.needs().sees_changes);
+        let config = fs.config();
+        let sees_changes = fs.needs().sees_changes;
         let mut wanted = InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_CACHE_SYMLINKS

@@ -36,7 +36,9 @@ impl Passthrough {
             let backing = file.filter(|_| !self.is_unavailable.load(Relaxed)).and_then(register);
             if let Err(error) = record.set(&backing) {
                 self.give_up(&error.to_string());
-                backing.into_iter().for_each(|id| self.close(id));
+                if let Some(id) = backing {
+                    self.close(id);
+                }
             }
         }
         record.set_count(record.count().saturating_add(1));
@@ -68,7 +70,9 @@ impl Passthrough {
         let backing = record.get::<Option<u32>>().flatten();
         record.remove();
         drop(record);
-        backing.into_iter().for_each(|id| self.close(id));
+        if let Some(id) = backing {
+            self.close(id);
+        }
     }
 
     fn close(&self, id: u32) {

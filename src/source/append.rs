@@ -64,7 +64,8 @@ impl WriteModes {
             return write(second);
         }
         // What a program would do on the source itself. It is exact on every filesystem of the kernel's own.
-        let (_flipping, flags) = (self.flipping.write(), fcntl_getfl(first)?);
+        let _flipping = self.flipping.write();
+        let flags = fcntl_getfl(first)?;
         fcntl_setfl(first, flags ^ OFlags::APPEND)?;
         let written = write(first);
         fcntl_setfl(first, flags)?;

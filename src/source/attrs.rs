@@ -111,7 +111,8 @@ impl Attrs {
 
     /// Whether being in its group gives more than others have, and takes nothing away.
     pub fn favours_group(&self) -> bool {
-        let (group, others) = ((self.mode >> 3) & 0o7, self.mode & 0o7);
+        let group = (self.mode >> 3) & 0o7;
+        let others = self.mode & 0o7;
         group != others && group & others == others
     }
 

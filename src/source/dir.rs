@@ -117,7 +117,8 @@ impl SourceDir {
     }
 
     pub fn stat_child(&self, name: &OsStr) -> Result<Attrs> {
-        let (root, dir) = (&self.directory.root, self.directory.descriptor());
+        let root = &self.directory.root;
+        let dir = self.directory.descriptor();
         self.call(Op::SourceStat, name, || match self.child_stats {
             Freshness::Plain => root.stat(dir, name, AtFlags::empty(), ALL_ATTRS),
             Freshness::LikeOpen => root.stat_like_open(dir, name),

@@ -196,7 +196,8 @@ impl SourceFile {
         let link = self.magic_link();
         self.call(Op::SourceChange, user, || {
             if changes.uid.is_some() || changes.gid.is_some() {
-                let (uid, gid) = (changes.uid.map(Uid::from_raw), changes.gid.map(Gid::from_raw));
+                let uid = changes.uid.map(Uid::from_raw);
+                let gid = changes.gid.map(Gid::from_raw);
                 fs::chownat(&self.descriptor, "", uid, gid, AtFlags::EMPTY_PATH)?;
             }
             if let Some(mode) = changes.mode {

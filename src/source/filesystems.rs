@@ -241,7 +241,8 @@ impl Filesystems {
     }
 
     fn learn(&self, table: &mut MountTable) -> io::Result<Vec<Mount>> {
-        let (mounts, mut known) = (table.read()?, Known::clone(&self.known()));
+        let mounts = table.read()?;
+        let mut known = Known::clone(&self.known());
         // Devices that have left the table stay: files may be open on them still.
         known.others.extend(mounts.iter().map(|mount| (mount.device, Description::of(mount))));
         known.has_coherent = known.others.values().any(|description| description.is_coherent);

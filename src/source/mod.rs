@@ -116,11 +116,6 @@ impl Source {
     }
 
     /// Of the root's filesystem alone.
-    pub fn is_network(&self) -> bool {
-        self.root.filesystems.known().root.is_network
-    }
-
-    /// Of the root's filesystem alone.
     pub fn is_fuse(&self) -> bool {
         self.root.filesystems.known().root.is_fuse
     }

@@ -40,7 +40,8 @@ impl Resolver {
 
 fn open_beneath(root: BorrowedFd, mut rest: &[u8], flags: OFlags) -> Result<OwnedFd> {
     let open = |from: &Option<OwnedFd>, path: &[u8], flags: OFlags| {
-        let (from, beneath) = (from.as_ref().map_or(root, AsFd::as_fd), ResolveFlags::BENEATH);
+        let from = from.as_ref().map_or(root, AsFd::as_fd);
+        let beneath = ResolveFlags::BENEATH;
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         fs::openat2(from, path, flags, Mode::empty(), beneath | ResolveFlags::NO_SYMLINKS)
     };
@@ -60,8 +61,9 @@ fn walk(root: BorrowedFd, path: &Path, flags: OFlags) -> Result<OwnedFd> {
         if !matches!(step, Component::Normal(_) | Component::CurDir) {
             return Err(Errno::XDEV);
         }
-        let (from, name, is_last) =
-            (reached.as_ref().map_or(root, AsFd::as_fd), step.as_os_str(), steps.peek().is_none());
+        let from = reached.as_ref().map_or(root, AsFd::as_fd);
+        let name = step.as_os_str();
+        let is_last = steps.peek().is_none();
         let flags = if is_last { flags } else { STEP } | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let is_link = || {
             fs::statat(from, name, AtFlags::SYMLINK_NOFOLLOW)

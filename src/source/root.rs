@@ -66,7 +66,8 @@ impl Root {
 
     pub fn new(descriptor: OwnedFd, path: PathBuf) -> anyhow::Result<Self> {
         let filesystems = Filesystems::new().context("cannot open /proc/self/mountinfo; warmfs needs /proc")?;
-        let (mounts, device) = (filesystems.mounts()?, device_of(descriptor.as_fd())?);
+        let mounts = filesystems.mounts()?;
+        let device = device_of(descriptor.as_fd())?;
         let mount = mount_of(&mounts, device, &path);
         // statfs asks the source, and a worker must start while that hangs.
         let filesystem =
@@ -134,10 +135,11 @@ impl Root {
         }
         // Opened before the table is read again, since that may be what makes an automounter mount it.
         let found = Self::open_directory(&self.path).ok()?;
-        let (mounts, device) = (self.filesystems.mounts().ok()?, device_of(found.as_fd()).ok()?);
+        let mounts = self.filesystems.mounts().ok()?;
+        let device = device_of(found.as_fd()).ok()?;
         let mount = mount_of(&mounts, device, &self.path).filter(|_| !is_own(device))?;
-        let (before, now) =
-            (self.filesystems.known().root, Description::new(Filesystem::of(&found).ok()?, Some(mount)));
+        let before = self.filesystems.known().root;
+        let now = Description::new(Filesystem::of(&found).ok()?, Some(mount));
         // Anything else is the bare mount point, or a stranger.
         let is_same_kind = (before.is_fuse, before.is_network) == (now.is_fuse, now.is_network);
         if !is_same_kind || self.mountpoint.as_ref() != Some(&mount.mountpoint) {

@@ -77,7 +77,8 @@ impl Live {
     }
 
     fn ask_for_lock(&self, node: NodeId, request: &LockRequest, interrupted: Option<&AtomicBool>) -> Result<()> {
-        let (began, mut pause) = (Instant::now(), Duration::from_micros(200));
+        let began = Instant::now();
+        let mut pause = Duration::from_micros(200);
         loop {
             // Anew for each try, since another thread's `close` takes the owner's descriptor away.
             let file = match self.lock_owners.file_of(node, request) {
@@ -109,7 +110,8 @@ impl Live {
     }
 
     pub(super) fn conflicting_lock(&self, handle: HandleId, owner: u64, range: RangeLock) -> Result<RangeLock> {
-        let (request, node) = (LockRequest { handle, owner, lock: Lock::Range(range) }, self.handles.get(handle)?.node);
+        let request = LockRequest { handle, owner, lock: Lock::Range(range) };
+        let node = self.handles.get(handle)?.node;
         let file = || self.lock_owners.file_of(node, &request).unwrap_or_else(|| self.add_lock_owner(node, &request));
         let conflict = self.while_open(node, handle, file)?.conflicting_lock(range)?;
         // The source does not know the processes behind our descriptors.

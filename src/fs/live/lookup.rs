@@ -209,7 +209,8 @@ impl Live {
     fn prepare_for_attrs(&self, node: NodeId) {
         let Ok(shared) = self.state(node) else { return };
         let mut state = shared.lock();
-        let (is_open, size) = (state.is_open(), state.attrs.size);
+        let is_open = state.is_open();
+        let size = state.attrs.size;
         state.pages.note_attrs_sent();
         if !is_open {
             state.pages.note_shrunk(size);

@@ -78,7 +78,8 @@ impl Live {
             Err(Errno::LOOP | Errno::ISDIR | Errno::NXIO) => return Err(self.stale(caller, parent)),
             created => created.map_err(|errno| self.taken_meanwhile(caller, parent, errno))?,
         };
-        let (began, attrs) = (monotonic_ns(), file.stat()?);
+        let began = monotonic_ns();
+        let attrs = file.stat()?;
         if attrs.kind() != Kind::RegularFile {
             return Err(self.stale(caller, parent));
         }
@@ -123,7 +124,8 @@ impl Live {
         self.change_name((caller, &user), (parent, name), |dir| dir.link(name, &file))
             .map_err(|errno| self.taken_meanwhile(caller, parent, errno))?;
         self.nodes.read().expire(node);
-        let (began, attrs) = (monotonic_ns(), file.stat_uncached()?);
+        let began = monotonic_ns();
+        let attrs = file.stat_uncached()?;
         self.nodes.write().linked(node, parent, name);
         self.observe(node, &attrs, began);
         self.drop_stale_pages_soon(node, &self.state(node)?);

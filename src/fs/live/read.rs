@@ -119,12 +119,15 @@ impl Read {
 
     /// The key is kept on the node until its next stat, after which its path or its directories' modes may differ.
     fn cacheable(&self) -> Option<Arc<Cacheable>> {
-        let (live, state) = (&self.live, self.handle.state.lock());
+        let live = &self.live;
+        let state = self.handle.state.lock();
         let open = state.open.as_ref().filter(|_| live.is_settled(&state))?;
         if let Some(kept) = open.cacheable.as_ref().filter(|kept| kept.checked == state.checked) {
             return Some(kept.clone());
         }
-        let (now, checked, cached_as) = (state.attrs, state.checked, open.cached_as.clone());
+        let now = state.attrs;
+        let checked = state.checked;
+        let cached_as = open.cached_as.clone();
         drop(state);
 
         let without_a_name = || {
@@ -151,7 +154,9 @@ impl Read {
 
     fn read_cached(self, file: Arc<CachedFile>) {
         let (live, user) = (self.live.clone(), self.handle.user.clone());
-        let (offset, length, size) = (self.offset, self.length.into(), file.size);
+        let offset = self.offset;
+        let length = self.length.into();
+        let size = file.size;
         let then = move |result| match result {
             Ok(served) => self.answer(Ok((served, size))),
             // The direct read finds out what became of the file.

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, ensure};
 
 use super::Live;
 use crate::fetch::scheduler::{Lane, Priority};
@@ -30,14 +30,18 @@ impl Live {
         }
         let is_dir = |node: &NodeId| self.nodes.read().get(*node).is_ok_and(|node| node.attrs.is_dir());
         let top = self.nodes.read().find(path);
-        let (mut pending, mut failure) = (Vec::from_iter(top.filter(is_dir)), None);
+        let mut pending = Vec::from_iter(top.filter(is_dir));
+        let mut failure = None;
         while let Some(directory) = pending.pop() {
             failure = failure.or(self.reconcile_directory(directory).err());
             let children = self.nodes.read().children(directory);
             pending.extend(children.into_iter().map(|(_, child)| child).filter(is_dir));
         }
-        let is_unknown = found.is_none() && parent.is_none();
-        failure.or_else(|| is_unknown.then(|| anyhow!("{} is not in the source", path.display()))).map_or(Ok(()), Err)
+        if let Some(failure) = failure {
+            return Err(failure);
+        }
+        ensure!(found.is_some() || parent.is_some(), "{} is not in the source", path.display());
+        Ok(())
     }
 
     fn reconcile_directory(&self, directory: NodeId) -> anyhow::Result<()> {
@@ -59,7 +63,9 @@ impl Live {
         self.forget_attrs_and_pages(directory);
         match listed.and(failure.map_or(Ok(()), Err)) {
             Ok(()) | Err(Errno::NOENT | Errno::NOTDIR | Errno::STALE) => {
-                vanished.iter().for_each(|name| self.reconcile(directory, name, None));
+                for name in &vanished {
+                    self.reconcile(directory, name, None);
+                }
                 Ok(())
             }
             // Its users may get in where the daemon, a squashed root, may not. They will ask for themselves.
@@ -81,12 +87,15 @@ impl Live {
     }
 
     fn stat_children(&self, path: &Arc<Path>, mut each: impl FnMut(&OsStr, Result<Attrs>)) -> Result<()> {
-        let (dir, mut names) = (self.context.source.open_dir(&User::default(), path)?.uncached()?, Vec::new());
+        let dir = self.context.source.open_dir(&User::default(), path)?.uncached()?;
+        let mut names = Vec::new();
         dir.list(|name, _| names.push(name.to_owned()))?;
         for batch in names.chunks(4096) {
             let scheduler = &self.context.fetcher.scheduler;
             let found = scheduler.map(Lane::Source, Priority::ReadAhead, batch, |name| dir.stat_child(name));
-            batch.iter().zip(found).for_each(|(name, found)| each(name, found));
+            for (name, found) in batch.iter().zip(found) {
+                each(name, found);
+            }
         }
         Ok(())
     }

@@ -25,12 +25,13 @@ const MAX_NAMES: usize = 8192;
 const DIRECTORIES_KEPT: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 const NAMES_KEPT_FOR: Duration = Duration::from_secs(5);
 
+type DirectoryOfUser = (User, Arc<Path>);
 type Names = Arc<OnceLock<FxHashSet<OsString>>>;
 
 pub struct SourceReplayer {
     context: Context,
     /// Each with when it was read.
-    names: Mutex<LruCache<(User, Arc<Path>), (Names, Instant)>>,
+    names: Mutex<LruCache<DirectoryOfUser, (Names, Instant)>>,
 }
 
 impl SourceReplayer {

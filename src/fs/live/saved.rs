@@ -60,7 +60,9 @@ impl SavedState {
         file: Option<&SourceFile>,
     ) -> Result<SavedRecord> {
         let id = self.new_id();
-        file.map_or(Ok(()), |file| self.keeper.hold(id, file.descriptor())).map_err(|_| Errno::MFILE)?;
+        if let Some(file) = file {
+            self.keeper.hold(id, file.descriptor()).map_err(|_| Errno::MFILE)?;
+        }
         let saved = SavedRecord { saved_state: self.clone(), kind, id, has_descriptor: file.is_some() };
         saved.update(record).map(|()| saved)
     }
@@ -69,7 +71,9 @@ impl SavedState {
     pub fn inherit<T: DeserializeOwned>(self: &Arc<Self>, kind: Kind) -> Vec<(SavedRecord, T, bool)> {
         let mut found = Vec::new();
         self.table.for_each(kind, |id, count, bytes| {
-            found.extend(postcard::from_bytes(bytes).ok().map(|record| (id, record, count > 0)));
+            if let Ok(record) = postcard::from_bytes(bytes) {
+                found.push((id, record, count > 0));
+            }
         });
         found.sort_unstable_by_key(|(id, ..)| *id);
         let saved = |id| SavedRecord { saved_state: self.clone(), kind, id, has_descriptor: false };
@@ -111,6 +115,8 @@ impl InheritedDescriptors {
 
     /// Closes what nobody has claimed, and so drops its locks. May wait for the source.
     pub fn release_rest(self) {
-        self.descriptors.keys().for_each(|id| self.saved_state.keeper.release(*id));
+        for id in self.descriptors.keys() {
+            self.saved_state.keeper.release(*id);
+        }
     }
 }

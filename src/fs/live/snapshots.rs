@@ -108,7 +108,8 @@ impl Snapshots {
 
     pub fn begin_reading(&self, handle: HandleId, snapshot: &Arc<Snapshot>) -> Result<()> {
         self.end_reading(handle);
-        let (mut rest, mut records) = (&snapshot.names[..], Vec::new());
+        let mut rest = &snapshot.names[..];
+        let mut records = Vec::new();
         while !rest.is_empty() {
             let mut bytes = 16;
             let fits = |entry: &&Name| {

@@ -15,7 +15,6 @@ use crate::fs::{Filesystem, HandleId, Keeper, Lock, LockRequest};
 use crate::readahead::prefetch::walk::Located;
 use crate::source::testing::{Gate, Op, TestSource};
 use crate::source::{Description, LockKind, NewEntry};
-use crate::stats::Tier;
 
 const ROOT: NodeId = NodeId::ROOT;
 

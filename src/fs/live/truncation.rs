@@ -33,7 +33,9 @@ impl Live {
         let (sender, sizes) = mpsc::channel();
         // Twice, since the stat that shrinks the file goes on to drop its pages, and so waits for our reply.
         for _ in 0..2 {
-            let (paths, sender, node) = (paths.clone(), sender.clone(), handle.node);
+            let paths = paths.clone();
+            let sender = sender.clone();
+            let node = handle.node;
             let stat = move || _ = sender.send(paths.iter().find_map(|path| size_in_kernel(path, node)));
             // SAFETY: it goes by paths alone.
             unsafe { spawn_apart(stat) };

@@ -60,7 +60,8 @@ impl Live {
         let mut processes: Vec<_> = mappable.iter().map(|(_, process)| *process).collect();
         processes.sort_unstable();
         processes.dedup();
-        let (paths, writeback) = (self.ways_to_mount(&processes), self.writeback.clone());
+        let paths = self.ways_to_mount(&processes);
+        let writeback = self.writeback.clone();
         // SAFETY: it opens the only descriptor that it uses.
         let syncing = unsafe { spawn_apart(move || paths.iter().any(|path| writeback.sync_through(path))) };
         let has_synced = syncing.and_then(|thread| thread.join().ok()).flatten();

@@ -87,7 +87,8 @@ impl Pages {
 
     /// Calls `each` with the shard of every page that is in use, and frees the rest.
     pub fn recover(&self, mut each: impl FnMut(usize, usize)) {
-        let (count, mut next_data) = (self.free.lock().1 * PAGES_PER_SEGMENT, 0);
+        let count = self.free.lock().1 * PAGES_PER_SEGMENT;
+        let mut next_data = 0;
         let mut free = Vec::new();
         for page in 1..count {
             // Reading a hole would fill it.
@@ -203,7 +204,9 @@ impl Arena {
     pub fn adopt(&mut self, pages: &Pages, shard: usize, page: usize) -> Vec<Cell> {
         let is_record = |cell: &Cell| pages.is_used(*cell) && shard_of(pages.name(*cell)) == shard;
         let (records, free): (Vec<_>, Vec<_>) = pages.cells(page).partition(is_record);
-        free.iter().for_each(|cell| pages.word(cell.offset()).store(0, Release));
+        for cell in &free {
+            pages.word(cell.offset()).store(0, Release);
+        }
         if !free.is_empty() {
             self.0.entry(pages.cell_size(page)).or_default().insert(page, free);
         }

@@ -85,7 +85,8 @@ impl Table {
     pub fn open(memfd: OwnedFd) -> io::Result<Self> {
         let table = Self { pages: Pages::open(memfd)?, shards: Sharded::default() };
         let mut shards: Vec<_> = table.shards.each().collect();
-        let (pages, mut superseded) = (&table.pages, Vec::new());
+        let pages = &table.pages;
+        let mut superseded = Vec::new();
         let mut records = vec![Vec::new(); SHARDS];
         pages.recover(|shard, page| records[shard].extend(shards[shard].arena.adopt(pages, shard, page)));
         for (shard, cells) in records.into_iter().enumerate() {
@@ -104,13 +105,16 @@ impl Table {
                 }
             }
         }
-        superseded.into_iter().for_each(|(shard, cell)| shards[shard].arena.free(pages, cell));
+        for (shard, cell) in superseded {
+            shards[shard].arena.free(pages, cell);
+        }
         drop(shards);
         Ok(table)
     }
 
     pub fn lock(&self, kind: Kind, key: u64) -> Record<'_> {
-        let (name, pages) = ((kind, key), &self.pages);
+        let name = (kind, key);
+        let pages = &self.pages;
         let shard = self.shards.lock_shard(shard_of(name));
         let cell = shard.index.find(hash(name), |cell| pages.name(*cell) == name).copied();
         Record { pages, shard, name, cell }
@@ -156,14 +160,17 @@ impl Record<'_> {
         if bytes.len() > MAX_VALUE {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let (pages, name) = (self.pages, self.name);
+        let pages = self.pages;
+        let name = self.name;
         let Shard { index, arena, kinds } = &mut *self.shard;
         let cell = arena.allocate(pages, bytes.len())?;
         *kinds |= name.0.bit();
         pages.publish(cell, name, bytes, self.cell);
         match self.cell.replace(cell) {
             Some(old) => {
-                index.find_mut(hash(name), |cell| *cell == old).into_iter().for_each(|entry| *entry = cell);
+                if let Some(entry) = index.find_mut(hash(name), |cell| *cell == old) {
+                    *entry = cell;
+                }
                 arena.free(pages, old);
             }
             None => _ = index.insert_unique(hash(name), cell, |cell| hash(pages.name(*cell))),
@@ -177,7 +184,9 @@ impl Record<'_> {
 
     /// One store, and so cheaper than a new value. Does nothing if there is no record.
     pub fn set_count(&mut self, count: u64) {
-        self.cell.into_iter().for_each(|cell| self.pages.set_count(cell, count));
+        if let Some(cell) = self.cell {
+            self.pages.set_count(cell, count);
+        }
     }
 
     pub fn remove(&mut self) {

@@ -44,7 +44,8 @@ impl Nodes {
         this.nodes.reserve(stored.len());
         stored.for_each(Kind::NODE, |id, lookups, bytes| {
             let Ok(Record { attrs, names }) = postcard::from_bytes(bytes) else { return };
-            let (id, attrs) = (NodeId(id), Attrs::from(attrs));
+            let id = NodeId(id);
+            let attrs = Attrs::from(attrs);
             this.insert(id, &attrs, 0);
             if let Ok(mut state) = this.get(id) {
                 state.lookups = lookups;
