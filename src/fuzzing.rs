@@ -25,9 +25,9 @@ use crate::cache::listing::{Listing, StoredAttrs, checks};
 use crate::cache::listing_head::Head;
 use crate::cache::policy::Eviction;
 use crate::cache::store::Admission;
-use crate::cache::{Address, BLOCK_SIZE, Block, Key};
+use crate::cache::{Address, BLOCK_SIZE, Block, Key, Namespace};
 use crate::fs::table::{Kind, Table};
-use crate::fs::{NodeId, dataset, live};
+use crate::fs::{Keys, NodeId, dataset, live};
 use crate::fuse::journal::{Effect, Journal, Summary};
 use crate::profile::index::{Index, SLOTS};
 use crate::profile::steps;
@@ -225,7 +225,8 @@ pub fn node_table((nodes, damage): (Vec<StoredNode>, Damage)) {
             let names: Vec<_> =
                 names.iter().take(4).map(|(parent, name)| (u64::from(parent % 16), vec![*name])).collect();
             let mut record = table.lock(Kind::NODE, id.0);
-            if is_live { record.set(&(attrs, names)) } else { record.set(&(attrs, None::<u64>, names)) }.unwrap();
+            if is_live { record.set(&(attrs, names)) } else { record.set(&(attrs, None::<u64>, names, KEY.0)) }
+                .unwrap();
             record.set_count(*count);
         }
         drop(table);
@@ -240,7 +241,8 @@ pub fn node_table((nodes, damage): (Vec<StoredNode>, Damage)) {
                 restored.forget(id, u64::MAX);
             }
         } else {
-            let restored = dataset::nodes::Nodes::new(SOURCE.clone(), table);
+            let keys = Keys { namespace: Namespace::new(b""), is_explicit: false };
+            let restored = dataset::nodes::Nodes::new(SOURCE.clone(), keys, table);
             for id in ids() {
                 drop(restored.under_names(id, usize::MAX));
                 if let Ok(directory) = restored.directory(id) {
