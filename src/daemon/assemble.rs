@@ -7,7 +7,7 @@ use anyhow::Context as _;
 use super::remote::{Check, Remote};
 use super::settings::Settings;
 use crate::cache::Stores;
-use crate::cache::disk::Disk;
+use crate::cache::disk::{self, Disk};
 use crate::control::hints::PermittedTrees;
 use crate::fetch::scheduler::Scheduler;
 use crate::fetch::{Fetcher, Tiers};
@@ -36,7 +36,10 @@ impl Caches {
         if let Some(warning) = Check::start(http.as_ref().filter(|_| checks_remote)).warning() {
             log::warn!("{warning}");
         }
+        let own_files =
+            settings.cache_dir.as_deref().and_then(|directory| disk::path_in(directory).canonicalize().ok());
         let tiers = Tiers::new(settings.memory_size, Stores { disk, http }, settings.max_file_size);
+        let tiers = tiers.with_own_files(own_files);
         Ok(Self { fetcher: Fetcher::new(tiers, Scheduler::global().clone()), remote })
     }
 

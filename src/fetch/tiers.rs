@@ -1,6 +1,7 @@
 //! The tiers of one mount, and the questions about them that fetch nothing.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -20,6 +21,8 @@ pub struct Tiers {
     remote: Option<Arc<Http>>,
     /// Larger files bypass the disk and the remote.
     max_file_size: u64,
+    /// So do the disk tier's own, which may lie in the source. Reading them would otherwise make more of them.
+    own_files: Option<PathBuf>,
 }
 
 fn blocks(key: Key, size: u64) -> impl Iterator<Item = Address> {
@@ -33,7 +36,13 @@ impl Tiers {
             disk: stores.disk,
             remote: stores.http,
             max_file_size: max_file_size.unwrap_or(u64::MAX),
+            own_files: None,
         }
+    }
+
+    /// The directory must be canonical.
+    pub fn with_own_files(self, directory: Option<PathBuf>) -> Self {
+        Self { own_files: directory, ..self }
     }
 
     pub fn disk(&self) -> Option<&Arc<Disk>> {
@@ -49,16 +58,21 @@ impl Tiers {
     }
 
     pub fn disk_of(&self, file: &CachedFile) -> Option<&Arc<Disk>> {
-        self.disk().filter(|_| !self.is_too_large(file))
+        self.disk().filter(|_| !self.is_too_large(file) && !self.is_own(file))
     }
 
     pub fn remote_of(&self, file: &CachedFile) -> Option<&Arc<Http>> {
-        self.remote().filter(|_| !self.is_too_large(file))
+        self.remote().filter(|_| !self.is_too_large(file) && !self.is_own(file))
     }
 
     /// The limit is on the source's files, and not on what only the tiers hold.
     fn is_too_large(&self, file: &CachedFile) -> bool {
         file.size > self.max_file_size && file.origin.is_some()
+    }
+
+    fn is_own(&self, file: &CachedFile) -> bool {
+        let (Some(own), Some(source)) = (&self.own_files, &file.source) else { return false };
+        own.strip_prefix(source).map_or_else(|_| source.starts_with(own), |inside| file.path.starts_with(inside))
     }
 
     /// Ends any bypass of the remote, for a user's command that deserves the server's answer of now.

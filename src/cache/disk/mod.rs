@@ -41,6 +41,7 @@ use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 
+pub use directory::path_in;
 use directory::{Directory, Fate};
 use files::Part;
 use health::{Direction, Health};

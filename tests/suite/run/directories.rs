@@ -66,3 +66,18 @@ fn short_help_has_the_few_flags_that_a_job_needs_and_the_long_one_begins_with_th
     assert!(short.starts_with(&["--immutable".into(), "--writable".into()]) && short.len() < 10, "{short:?}");
     assert!(long.starts_with(&short) && long.contains(&"--eviction".into()), "{long:?}");
 }
+
+#[test]
+fn cache_inside_a_directory_never_holds_its_own_files() {
+    let node = Node::new();
+    node.sandbox.write("data", seeded_bytes(1, 4 * MIB));
+    node.shell(ROOT, "chown 4001 source; ln -s source alias").succeed();
+    let read_all = "find source -type f -size +1M -exec cat {} + | wc -c";
+    for (mode, expected) in [("", None), ("", Some(8 * MIB)), ("--immutable", Some(8 * MIB))] {
+        settle(&node.sandbox.source);
+        let read = node.run(ALICE, &format!("source {mode} --cache-dir alias/cache"), read_all).succeed();
+        assert!(expected.is_none_or(|bytes| read.trim().parse::<usize>().unwrap() >= bytes), "{read}");
+        let stored = allocated_bytes(&node.sandbox.source.join("cache")) as usize;
+        assert!((4 * MIB..6 * MIB).contains(&stored), "{stored}");
+    }
+}
