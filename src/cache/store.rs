@@ -1,34 +1,9 @@
-//! What the pipeline asks of a tier that outlives the mount.
+//! What the pipeline gives to a tier that outlives the mount, and what it gets back.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use super::{Address, Block};
-use crate::stats::Tier;
-
-/// A tier. One that is full, damaged, slow or gone answers with a miss, never with an error.
-pub trait Store: Send + Sync {
-    fn tier(&self) -> Tier;
-
-    /// Blocks until the tier has answered.
-    fn get(&self, item: &Item, leasing: Leasing) -> Lookup;
-
-    /// Blocks until the block is stored or refused.
-    fn put(&self, item: &Item, block: &Block) -> Result<(), PutError>;
-
-    /// Whether a put is likely to succeed. Does no I/O.
-    fn would_keep(&self, item: &Item) -> bool;
-
-    /// Whether a call is known to hang, so that another would only queue behind it.
-    fn is_hung(&self) -> bool {
-        false
-    }
-
-    /// Gets a block for our own ends, which should count as neither a hit nor a miss.
-    fn read_back(&self, item: &Item) -> Option<Block> {
-        self.get(item, Leasing::No).block()
-    }
-}
 
 /// One block, and what a tier needs to know to decide on keeping it.
 #[derive(Clone)]

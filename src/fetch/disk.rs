@@ -14,7 +14,7 @@ use super::pipeline::Fetch;
 use super::scheduler::Slot;
 use super::tuning::DISK_DEADLINE;
 use crate::cache::disk::Disk;
-use crate::cache::store::{Lookup, Store};
+use crate::cache::store::Lookup;
 use crate::runtime;
 
 /// How many of the threads that read requests may wait for the disk at once.

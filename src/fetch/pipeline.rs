@@ -12,7 +12,7 @@ use super::scheduler::{Lane, Priority, Slot};
 use super::{CachedFile, Check, FetchError, Fetcher, PutRetry, SourceBytes, Thread, disk};
 use crate::cache::disk::Disk;
 use crate::cache::memory::{Found, Purpose, Reservation};
-use crate::cache::store::{Admission, Item, Lease, Leasing, Lookup, Store};
+use crate::cache::store::{Admission, Item, Lease, Leasing, Lookup};
 use crate::cache::{Address, Block};
 use crate::runtime;
 use crate::source::Errno;

@@ -6,7 +6,7 @@ use super::scheduler::{Lane, Priority};
 use super::{Fetcher, disk};
 use crate::cache::Block;
 use crate::cache::disk::Disk;
-use crate::cache::store::{Item, Leasing, Lookup, PutError, Store};
+use crate::cache::store::{Item, Leasing, Lookup, PutError};
 use crate::runtime;
 
 impl Fetcher {

@@ -10,7 +10,7 @@ use super::CachedFile;
 use crate::cache::disk::Disk;
 use crate::cache::http::Http;
 use crate::cache::memory::Memory;
-use crate::cache::store::{Item, Store};
+use crate::cache::store::Item;
 use crate::cache::{Address, BLOCK_SIZE, Key, Stores};
 
 const DISK_HANGS: &str = "the disk cache does not answer; see `warmfs stats`";

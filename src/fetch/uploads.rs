@@ -13,7 +13,7 @@ use crate::cache::Block;
 use crate::cache::disk::Disk;
 use crate::cache::http::Http;
 use crate::cache::memory::{Memory, Purpose, Reservation};
-use crate::cache::store::{Item, Lease, PutError, Store};
+use crate::cache::store::{Item, Lease, PutError};
 use crate::runtime;
 use crate::stats::Tier;
 

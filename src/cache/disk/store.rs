@@ -8,7 +8,7 @@ use super::health::Direction;
 use super::locks::{Contended, FileLock};
 use super::space::{NoRoom, Written};
 use super::{Disk, Found, has, large, small};
-use crate::cache::store::{Admission, Item, Lease, Leasing, Lookup, PutError, PutErrorKind, Store};
+use crate::cache::store::{Admission, Item, Lease, Leasing, Lookup, PutError, PutErrorKind};
 use crate::cache::{Address, Block};
 use crate::stats::{Op, Tier};
 use crate::trace::Span;
@@ -117,14 +117,9 @@ impl Disk {
     fn is_known_to_need_repair(&self, address: &Address) -> bool {
         self.directory.load().as_ref().is_some_and(|directory| directory.repairs.contains(address.key, address.index))
     }
-}
 
-impl Store for Disk {
-    fn tier(&self) -> Tier {
-        Tier::Disk
-    }
-
-    fn get(&self, item: &Item, leasing: Leasing) -> Lookup {
+    /// Blocks until the disk has answered. A disk that is damaged or failing answers with a miss.
+    pub fn get(&self, item: &Item, leasing: Leasing) -> Lookup {
         if leasing != Leasing::Wait {
             return self.look_up(item, leasing == Leasing::Try);
         }
@@ -137,7 +132,8 @@ impl Store for Disk {
         miss(lease)
     }
 
-    fn put(&self, item: &Item, block: &Block) -> Result<(), PutError> {
+    /// Blocks until the block is stored or refused.
+    pub fn put(&self, item: &Item, block: &Block) -> Result<(), PutError> {
         let mut span = Span::on(Op::DiskPut, &item.path);
         let length = block.data().len();
         let (kind, message) = match self.health.attempt(Direction::Write, || self.store(item, block)) {
@@ -163,15 +159,18 @@ impl Store for Disk {
         Err(PutError { kind, message })
     }
 
-    fn is_hung(&self) -> bool {
+    /// Whether a call is known to hang, so that another would only queue behind it.
+    pub fn is_hung(&self) -> bool {
         self.health.is_hung()
     }
 
-    fn read_back(&self, item: &Item) -> Option<Block> {
+    /// Gets a block for our own ends, which counts as neither a hit nor a miss.
+    pub fn read_back(&self, item: &Item) -> Option<Block> {
         if let Found::Sound(block) = self.find(&item.address)? { Some(block) } else { None }
     }
 
-    fn would_keep(&self, item: &Item) -> bool {
+    /// Whether a put may succeed. No I/O.
+    pub fn would_keep(&self, item: &Item) -> bool {
         if self.health.is_paused(Direction::Write) {
             return false;
         }

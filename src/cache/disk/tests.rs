@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::cache::Block;
 use crate::cache::block::PIECE_SIZE;
-use crate::cache::store::{Admission, Item, Leasing, Lookup, Store};
+use crate::cache::store::{Admission, Item, Leasing, Lookup};
 use crate::clock::wall_ns;
 
 const SIZE: u64 = 100_000;
@@ -31,7 +31,7 @@ fn item(number: u32, size: u64, index: u64, admission: Admission) -> Item {
 }
 
 fn store(disk: &Disk, item: &Item) -> bool {
-    Store::put(disk, item, &Block::from_source(&item.address, vec![7; item.address.length()])).is_ok()
+    disk.put(item, &Block::from_source(&item.address, vec![7; item.address.length()])).is_ok()
 }
 
 fn put(disk: &Disk, number: u32, admission: Admission) -> bool {
@@ -90,7 +90,7 @@ fn miss_brings_a_lease_if_asked_and_anothers_block_is_a_hit() {
     let cache = scratch();
     let (disk, other) = (open(&cache, 8 * CAP), open(&cache, 8 * CAP));
     for item in [(0, SIZE, 0), (1, LARGE, 0), (1, LARGE, 2)].map(|at| item(at.0, at.1, at.2, Admission::ALWAYS)) {
-        let get = |leasing| Store::get(&*disk, &item, leasing);
+        let get = |leasing| disk.get(&item, leasing);
         assert!(matches!(get(Leasing::No), Lookup::Miss(None)));
         assert!([Leasing::Try, Leasing::Wait].into_iter().all(|how| matches!(get(how), Lookup::Miss(Some(_)))));
         assert!(store(&other, &item));
@@ -420,7 +420,7 @@ fn every_call_is_bypassed_during_a_hang_and_what_was_put_off_is_done_after_it() 
     let call = disk.health.enter();
     disk.timed_out();
     let bypassed = || {
-        assert!(matches!(Store::get(&*disk, &item, Leasing::Try), Lookup::Miss(None)));
+        assert!(matches!(disk.get(&item, Leasing::Try), Lookup::Miss(None)));
         assert!(!store(&disk, &item) && !disk.would_keep(&item) && disk.free_bytes() == 0);
         assert!(!disk.has(&item.address) && !disk.has_whole(key(0), SIZE) && disk.pin(&files(0..1, SIZE)).is_err());
         disk.remove(key(1));
