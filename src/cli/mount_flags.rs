@@ -33,9 +33,9 @@ pub struct Flags {
     /// Dataset mode: each file is checked once, so nothing is older than the mount; implies --read-only
     #[arg(long)]
     immutable: bool,
-    /// How long a live mount may miss changes made elsewhere; 0 gives the source's own answer
-    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = values::duration)]
-    ttl: Duration,
+    /// How long a live mount may miss changes made elsewhere [default: the source's own answer]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    ttl: Option<Duration>,
     /// How long an immutable mount trusts a stored listing
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = values::duration)]
     listing_max_age: Duration,
@@ -51,7 +51,7 @@ pub struct Flags {
     /// Let other users in, under the source's permissions
     #[arg(long)]
     allow_other: bool,
-    /// How long a writable mount goes on after SIGTERM, while a process that has used it lives
+    /// How long a writable mount goes on after SIGTERM, so that the job can save
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration)]
     grace: Duration,
     /// Any long flag, as in -o immutable,ttl=5s, and the options of mount(8)

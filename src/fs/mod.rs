@@ -61,7 +61,7 @@ pub struct Config {
     pub allows_only_own_command: bool,
     pub passthrough: bool,
     /// Zero for the source's own answer.
-    pub ttl: Duration,
+    pub ttl: Option<Duration>,
     pub listing_max_age: Duration,
     pub trust_listings: bool,
     pub keys: Keys,

@@ -25,7 +25,7 @@ pub fn context(source: Arc<Source>, disk: &TestDisk, immutable: bool) -> Context
         allow_other: false,
         allows_only_own_command: false,
         passthrough: false,
-        ttl: hour,
+        ttl: Some(hour),
         listing_max_age: hour,
         trust_listings: false,
         keys: Keys { namespace: Namespace::new(b"test"), is_explicit: false },

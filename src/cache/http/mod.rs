@@ -33,7 +33,6 @@ use self::codec::Codec;
 use self::held::HeldLeases;
 use self::privacy::Privacy;
 use super::breaker::Breaker;
-use super::store::Item;
 use super::token::TokenFile;
 use crate::source::Source;
 use crate::stats::Tier;
@@ -117,11 +116,6 @@ impl Http {
 
     fn may_send(&self, is_public: bool) -> bool {
         !self.is_read_only && (is_public || self.accepts_private)
-    }
-
-    /// Whether [`Http::store`] is likely to succeed. Does no I/O.
-    pub fn would_keep(&self, item: &Item) -> bool {
-        self.accepts(item.is_public) && !self.writes.is_paused()
     }
 
     pub fn is_read_only(&self) -> bool {

@@ -15,7 +15,7 @@ use super::lease::{Reply, Verb};
 use super::*;
 use crate::cache::Block;
 use crate::cache::store::Admission;
-use crate::cache::store::Lookup;
+use crate::cache::store::{Item, Lookup};
 use crate::cache::{Address, Key};
 
 const HOUR: Duration = Duration::from_secs(3600);

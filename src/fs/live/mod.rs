@@ -124,7 +124,7 @@ impl Live {
             handles,
             descriptors: Descriptors::new(),
             just_looked_up: Descriptors::of_at_most(MAX_JUST_LOOKED_UP),
-            grants: Grants::new(context.config.ttl.min(LONGEST_GRANT)),
+            grants: Grants::new(context.config.ttl.unwrap_or_default().min(LONGEST_GRANT)),
             snapshots: Snapshots::restore(&saved_state),
             stat_ahead: StatAhead::new(),
             hints: Hints::default(),
@@ -197,7 +197,7 @@ impl Live {
             self.just_looked_up.take(file);
         }
         self.retries.end_older_than(2 * retries::RETRY_WINDOW);
-        self.snapshots.expire(self.context.config.ttl, HOUSEKEEPING_INTERVAL);
+        self.snapshots.expire(self.context.config.ttl.unwrap_or_default(), HOUSEKEEPING_INTERVAL);
         self.stat_ahead.drop_idle(HOUSEKEEPING_INTERVAL);
         self.hints.drop_expired();
         self.timeouts.drop_expired_absences();

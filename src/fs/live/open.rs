@@ -53,7 +53,7 @@ impl Live {
             // That was the stat of this call's own lookup.
             !left.is_zero() && !self.context.source.filesystem(&file.attrs).checks_at_open()
         } else {
-            left >= TIME_TO_READ.max(self.context.config.ttl / 4)
+            left >= TIME_TO_READ.max(self.context.config.ttl.unwrap_or_default() / 4)
         }
     }
 

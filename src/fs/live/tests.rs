@@ -43,10 +43,10 @@ struct Rig {
 impl Rig {
     /// Each file holds its own name.
     fn new(names: &[&str]) -> Self {
-        Self::with_ttl(names, Duration::from_secs(3600))
+        Self::with_ttl(names, Some(Duration::from_secs(3600)))
     }
 
-    fn with_ttl(names: &[&str], ttl: Duration) -> Self {
+    fn with_ttl(names: &[&str], ttl: Option<Duration>) -> Self {
         let source = TestSource::new();
         names.iter().for_each(|name| source.write(name, name));
         let disk = TestDisk::new();
@@ -352,7 +352,7 @@ fn successor_holds_a_lock_until_its_file_is_closed() {
 
 #[test]
 fn only_the_first_open_of_a_hinted_file_does_without_the_source() {
-    let rig = Rig::with_ttl(&["class/file"], Duration::ZERO);
+    let rig = Rig::with_ttl(&["class/file"], None);
     rig.source.describe(Description::NETWORK);
     rig.hint("class/file");
     let before = rig.source_calls();
@@ -365,7 +365,7 @@ fn only_the_first_open_of_a_hinted_file_does_without_the_source() {
 
 #[test]
 fn change_through_the_mount_ends_a_hint() {
-    let rig = Rig::with_ttl(&["written", "removed", "moved/file", "untouched"], Duration::ZERO);
+    let rig = Rig::with_ttl(&["written", "removed", "moved/file", "untouched"], None);
     for path in ["written", "removed", "moved/file", "untouched"] {
         rig.hint(path);
     }

@@ -23,6 +23,7 @@ const ABSENCES_PER_SHARD: usize = 8192;
 pub struct Timeouts {
     /// Zero by default.
     ttl: Duration,
+    is_default: bool,
     /// When a lock was last taken.
     ended: AtomicU64,
     /// Empty by default.
@@ -40,13 +41,19 @@ pub struct Given {
 }
 
 impl Timeouts {
-    pub fn new(ttl: Duration) -> Self {
-        Self { ttl, ended: AtomicU64::new(0), given: Sharded::default(), ending: Mutex::default() }
+    pub fn new(ttl: Option<Duration>) -> Self {
+        Self {
+            ttl: ttl.unwrap_or_default(),
+            is_default: ttl.is_none(),
+            ended: AtomicU64::new(0),
+            given: Sharded::default(),
+            ending: Mutex::default(),
+        }
     }
 
     /// Whether a call that names a file has always just looked it up.
     pub fn is_default(&self) -> bool {
-        self.ttl.is_zero()
+        self.is_default
     }
 
     fn left_of(&self, lifetime: Duration, began: u64) -> Duration {

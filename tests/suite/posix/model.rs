@@ -245,7 +245,7 @@ fn two_default_mounts_and_an_outside_writer_agree_with_a_plain_directory_at_once
 
 #[test]
 fn random_operations_and_outside_changes_agree_at_once_with_the_shortest_ttl() {
-    compare(&["--ttl", "1ns"], Writers::MountAndOutside(Duration::ZERO), 300);
+    compare(&["--ttl", "0"], Writers::MountAndOutside(Duration::ZERO), 300);
 }
 
 #[test]

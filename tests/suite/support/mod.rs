@@ -13,8 +13,8 @@ mod wait;
 
 pub use command::{Finished, Process, Run, User, WARMFS, copy_binary, program, shell, warmfs};
 pub use data::{
-    Dataset, allocated_bytes, assert_despite_reclaim, drop_pages, errno, files_under, is_full_size, names_in,
-    seeded_bytes, settle, sized,
+    Dataset, allocated_bytes, assert_despite_reclaim, drop_pages, errno, files_under, names_in, seeded_bytes, settle,
+    sized,
 };
 pub use mount::{Mount, Stats};
 pub use sandbox::{Sandbox, is_mounted};
