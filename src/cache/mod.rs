@@ -12,6 +12,7 @@ pub mod listing;
 pub mod listing_head;
 pub mod memory;
 pub mod policy;
+pub mod provenance;
 pub mod store;
 pub mod token;
 

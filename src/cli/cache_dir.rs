@@ -89,7 +89,10 @@ fn is_writable_local_disk(path: &Path) -> bool {
 
 /// As under a `sudo` that keeps `$HOME`.
 fn belongs_to_another(path: &Path) -> bool {
-    path.metadata().is_ok_and(|metadata| metadata.uid() != geteuid().as_raw())
+    // Root could make it in anybody's home, so for root the directory that it would be made in counts too.
+    let depth = if geteuid().is_root() { usize::MAX } else { 1 };
+    let nearest = path.ancestors().take(depth).find_map(|ancestor| ancestor.metadata().ok());
+    nearest.is_some_and(|metadata| metadata.uid() != geteuid().as_raw())
 }
 
 /// False if it cannot be made, or if somebody else has put something there first.

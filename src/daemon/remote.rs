@@ -7,7 +7,8 @@ use tokio::sync::oneshot;
 
 use super::Settings;
 use crate::cache::Namespace;
-use crate::cache::http::{Http, HttpOptions, Seal, Secret, own_secret, provenance};
+use crate::cache::http::{Http, HttpOptions, Seal, Secret, own_secret};
+use crate::cache::provenance;
 use crate::cache::token::TokenFile;
 use crate::source::Source;
 

@@ -44,11 +44,6 @@ impl Budget {
         self.bytes.update(Relaxed, Relaxed, |held| held.saturating_sub(signed(bytes)));
     }
 
-    /// For a producer that is further ahead than it needs to be.
-    pub fn spend_all(&self) {
-        self.bytes.fetch_min(0, Relaxed);
-    }
-
     pub fn refund(&self, bytes: u64) {
         // A full budget is only read, so that readers on many cores do not take turns at it.
         let max = signed(self.rule.max);

@@ -74,10 +74,10 @@ pub const UNLIKE_SIZE: u64 = 4;
 
 // Hints.
 
-/// How long a hinted file should lie ready. A live mount trusts its lookup only a little longer.
-pub const HINT_LEAD: Duration = Duration::from_secs(3);
-/// However slow a job's steps are, it reads a batch at once.
-pub const LEAST_HINTS_READY: usize = 64;
+/// Hints are fetched as far ahead as the job reads in this time. A live mount trusts a lookup for twice as long.
+pub const HINT_LEAD: Duration = Duration::from_millis(2500);
+/// And this many more: however slow a job's steps are, it reads a batch at once.
+pub const LEAST_HINTS_AHEAD: usize = 64;
 /// A loader's workers read their batches side by side, so a hint is given up only this long after a later one was read.
 pub const HINT_REORDERING: Duration = Duration::from_secs(2);
 /// How many hints are looked up ahead of those being fetched.

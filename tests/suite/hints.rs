@@ -117,6 +117,29 @@ fn first_open_of_a_hinted_file_on_a_default_mount_needs_no_call_to_the_source() 
 }
 
 #[test]
+fn hint_hides_neither_a_replaced_directory_nor_what_the_last_holder_of_a_lock_wrote() {
+    let sandbox = Sandbox::new();
+    let names = ["replaced/hinted", "guarded"].map(PathBuf::from);
+    for name in &names {
+        sandbox.write(name, "old");
+    }
+    sandbox.write("lock", "");
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&[]);
+    assert!(mount.join(&names[0]).exists());
+    let list = List::new(&mount, 1);
+    list.offer(&names);
+    wait_until("they are fetched", || list.counts() == [0, 2]);
+
+    fs::rename(sandbox.source.join("replaced"), sandbox.source.join("away")).unwrap();
+    sandbox.write("replaced/new", "new");
+    assert_eq!(mount.read("replaced/new"), b"new");
+    sandbox.write("guarded", "new");
+    File::open(mount.join("lock")).unwrap().lock().unwrap();
+    assert_eq!(mount.read("guarded"), b"new");
+}
+
+#[test]
 fn lists_of_several_ranks_are_each_followed() {
     let sandbox = Sandbox::new();
     let data = shuffled_files(&sandbox, 600);

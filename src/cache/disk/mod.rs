@@ -359,6 +359,7 @@ impl Disk {
             return Ok(directory.clone());
         }
         let fresh = Arc::new(Directory::open(&self.cache_dir, &self.health)?);
+        super::provenance::restore(&self.cache_dir)?;
         self.directory.compare_and_swap(&current, Some(fresh.clone()));
         Ok(self.directory.load_full().unwrap_or(fresh))
     }

@@ -11,7 +11,6 @@ mod held;
 pub mod lease;
 pub mod own_secret;
 mod privacy;
-pub mod provenance;
 mod put;
 mod seal;
 #[cfg(test)]

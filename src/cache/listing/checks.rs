@@ -1,6 +1,6 @@
 //! What one machine found under a batch of names in one directory, for the others on its server.
 //!
-//! The key covers the names. The record has a byte for each, and then those that are there as in a listing.
+//! The key covers the names. The record has its time, a byte for each name, and then those that are there as in a listing.
 
 use std::ffi::OsStr;
 
@@ -22,6 +22,17 @@ pub enum Finding<'a> {
         has_acl: bool,
         is_settled: bool,
     },
+}
+
+/// The record of these findings, made at this wall-clock time.
+pub fn dated(made_ns: u64, findings: &[u8]) -> Vec<u8> {
+    [&made_ns.to_le_bytes(), findings].concat()
+}
+
+/// The findings of a record, unless it is older.
+pub fn if_made_since(record: &[u8], earliest_ns: u64) -> Option<&[u8]> {
+    let (made, findings) = record.split_first_chunk()?;
+    (u64::from_le_bytes(*made) >= earliest_ns).then_some(findings)
 }
 
 pub fn encode<'a>(findings: impl Iterator<Item = Finding<'a>>) -> Vec<u8> {
@@ -67,6 +78,13 @@ mod tests {
 
     /// Servers hold such records. Other bytes need another format version.
     const VERSION_1: &[u8] = b"\x00\x01\x0e\x01c\xa4\x83\x02\x05\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01";
+
+    #[test]
+    fn record_from_before_the_earliest_time_is_not_believed() {
+        let record = dated(1000, &[ABSENT]);
+        assert_eq!([1000, 1001].map(|earliest| if_made_since(&record, earliest)), [Some(&[ABSENT][..]), None]);
+        assert_eq!(if_made_since(&record[..7], 0), None);
+    }
 
     #[test]
     fn record_of_version_1_decodes_for_exactly_its_names() {

@@ -63,6 +63,8 @@ const SIZE_VARIABLES: [&str; 5] =
 
 /// Any user can take the name of the socket, so the wait for it to answer is bounded.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Longer than a keeper takes to start or to end. One that is stopped would hold a rank for good.
+const KEEPER_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_WAITING_RANKS: i32 = 4096;
 
 pub struct Job {
@@ -138,6 +140,9 @@ impl Job {
                 rustix::io::ioctl_fionbio(&socket, false)?;
                 let keeper = Link::from(socket);
                 keeper.tell(&FromRank::Join(self.rank.clone()));
+                if !keeper.is_ready(KEEPER_PATIENCE) {
+                    break;
+                }
                 if let Some((Some(ToRank::Joined), namespaces)) = keeper.receive() {
                     return Ok(Standing::Joined { keeper, namespaces });
                 }

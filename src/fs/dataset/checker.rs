@@ -92,7 +92,11 @@ impl Checker {
             let item = self.shared_item(directory, names);
             let earliest = self.directories.freshness.earliest_shared();
             match ask_remote(remote, &item, earliest) {
-                Lookup::Hit(record) => take_shared(directory, names, record.data(), earliest, &mut known),
+                Lookup::Hit(record) => {
+                    if let Some(findings) = checks::if_made_since(record.data(), earliest_wall_time(earliest)) {
+                        take_shared(directory, names, findings, earliest, &mut known);
+                    }
+                }
                 Lookup::Miss(Some(lease)) if self.trust.sees_real_owners() => {
                     // Our earlier checks may be older than the mounts that wait for this one.
                     known.fill(None);
@@ -106,7 +110,7 @@ impl Checker {
         let mut looked_at = self.stat_all(user, directory, &unknown, priority)?.into_iter();
         let found: Vec<_> = known.into_iter().filter_map(|known| known.map(Ok).or_else(|| looked_at.next())).collect();
         if let Some((item, lease)) = leased {
-            self.share(item, lease, encode_shared(directory, names, &found));
+            self.share(item, lease, checks::dated(clock::wall_ns(), &encode_shared(directory, names, &found)));
         }
         Ok(found)
     }
@@ -192,6 +196,12 @@ impl Checker {
             drop(lease);
         });
     }
+}
+
+/// The server's word on a check's age is not sealed, so this bounds a replay. A clock that is further off costs only stats.
+fn earliest_wall_time(earliest: CheckTime) -> u64 {
+    const MAX_CLOCK_SKEW: Duration = Duration::from_secs(3600);
+    clock::wall_ns().saturating_sub((clock::since(earliest.0) + MAX_CLOCK_SKEW).as_nanos() as u64)
 }
 
 fn ask_remote(remote: &Http, item: &Item, earliest: CheckTime) -> Lookup {

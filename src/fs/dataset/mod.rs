@@ -46,7 +46,7 @@ use crate::cache::{BLOCK_SIZE, Key};
 use crate::fetch::scheduler::Priority;
 use crate::profile::Profiles;
 use crate::readahead::prefetch::walk::Tree;
-use crate::source::access::{Grants, Reason, or_as_daemon};
+use crate::source::access::{Grants, Reason, is_for_running, or_as_daemon};
 use crate::source::{Errno, SourceFile, User, Xattrs};
 
 /// In a larger directory, a lookup for each file would cost more than its profile could gain.
@@ -210,7 +210,18 @@ impl Dataset {
             let reason = Reason::HandedOver(&directories_above);
             self.context().source.open_past_directories(user, reason, &node.path, OFlags::RDONLY)
         };
-        let opened = grants.ask(&user, node.key, || or_as_daemon(&user, Reason::Open(flags), open));
+        let open_to_run = |opener: &User| {
+            let file = open(opener)?;
+            if *opener != user {
+                file.check_may_run(&user)?;
+            }
+            Ok(file)
+        };
+        // The right to run a file is not the right to read it.
+        let opened = match is_for_running(flags) {
+            true => or_as_daemon(&user, Reason::Open(flags), open_to_run),
+            false => grants.ask(&user, node.key, || open(&user)),
+        };
         self.retire_if_gone(node.id, opened).map(drop)
     }
 

@@ -79,7 +79,8 @@ impl Live {
     }
 
     pub(super) fn recent_snapshot(&self, node: NodeId) -> Option<Arc<Snapshot>> {
-        if self.timeouts.is_default() {
+        // The source may refuse this user a listing that it gave to another.
+        if self.timeouts.is_default() || self.context.config.checks_hits() {
             return None;
         }
         let changed = self.update(node, |state| state.changed)?;

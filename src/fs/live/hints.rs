@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::fs::OFlags;
@@ -32,6 +32,8 @@ pub struct Hints {
     are_in_use: AtomicBool,
     /// With the time at which each was made.
     notes: Sharded<HashMap<PathBuf, (Note, u64)>>,
+    /// When a lock was last taken, which ends what was expected before.
+    ended: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -53,6 +55,10 @@ impl Hints {
         self.are_in_use.store(true, Relaxed);
     }
 
+    pub fn end_all(&self) {
+        self.ended.store(monotonic_ns(), Relaxed);
+    }
+
     fn are_in_use(&self) -> bool {
         self.are_in_use.load(Relaxed)
     }
@@ -61,6 +67,7 @@ impl Hints {
     fn note(&self, path: &Path) -> Option<(Note, Duration)> {
         let (note, made) = self.notes.lock(path).get(path)?.clone();
         let lifetime = match &note {
+            Note::Expected(_) if made < self.ended.load(Relaxed) => return None,
             Note::Expected(expected) if !expected.attrs.is_dir() => LIFETIME,
             _ => LIFETIME + DIRECTORY_RENEWAL,
         };
@@ -141,7 +148,8 @@ impl Live {
 
     /// Never waits.
     pub(super) fn look_up_hinted(&self, caller: Caller, parent: NodeId, name: &OsStr) -> Option<Entry> {
-        if !self.hints.are_in_use() {
+        // The kernel's second try after ESTALE must find what is there now.
+        if !self.hints.are_in_use() || self.retries.is_retrying(caller) {
             return None;
         }
         let (path, known) = {

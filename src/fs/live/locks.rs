@@ -37,6 +37,7 @@ impl Live {
     /// Whoever takes a lock expects to see what its last holder wrote, wherever that ran and to whichever files.
     fn end_timeouts(&self) {
         let kernel = &self.context.kernel;
+        self.hints.end_all();
         self.timeouts.end(|given, last_end| {
             for (node, state) in self.handles.nodes() {
                 let checked = state.lock().checked;

@@ -184,14 +184,14 @@ impl List {
         let mut order = self.order.lock();
         let Some(file) = file else { return order.discard(position) };
         if is_here || !order.sees_reads() {
-            return order.finish(position, Instant::now());
+            return order.finish(position);
         }
         drop(order);
         let fetched = self.requester.want_range(&file, bytes, place, Some(&self.is_closed));
         let list = self.clone();
         self.spawn(async move {
             fetched.await;
-            list.order.lock().finish(position, Instant::now());
+            list.order.lock().finish(position);
         });
     }
 

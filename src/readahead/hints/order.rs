@@ -1,6 +1,6 @@
 //! One list of hints, and how far its job has read in it. Pure: the caller brings the time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::path::Path;
@@ -10,7 +10,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Hint;
 use crate::fetch::budget::Budget;
-use crate::fetch::tuning::{HINT_LEAD, HINT_REORDERING, HINTS, LEAST_COST, LEAST_HINTS_READY, OPENS_WITHOUT_READ};
+use crate::fetch::tuning::{HINT_LEAD, HINT_REORDERING, HINTS, LEAST_COST, LEAST_HINTS_AHEAD, OPENS_WITHOUT_READ};
 
 /// What a list may take of the daemon's memory: some 8,000 hints.
 const MAX_FOOTPRINT: usize = 2 << 20;
@@ -33,14 +33,14 @@ struct Entry {
 enum Stage {
     Waiting,
     Fetching { cost: u64 },
-    Ready { cost: u64, since: Instant },
+    Ready { cost: u64 },
 }
 
 impl Stage {
     fn cost(self) -> u64 {
         match self {
             Self::Waiting => 0,
-            Self::Fetching { cost } | Self::Ready { cost, .. } => cost,
+            Self::Fetching { cost } | Self::Ready { cost } => cost,
         }
     }
 }
@@ -68,8 +68,11 @@ pub struct Order {
     next_to_look_up: u64,
     footprint: usize,
     ready: usize,
-    /// The cost of the entries that are on their way or ready.
+    /// The cost of the entries that are on their way or ready, and how many of them have one.
     unread: u64,
+    ahead: usize,
+    /// When the job came to each entry, over the [`HINT_LEAD`] before the latest.
+    recent_reads: VecDeque<Instant>,
     budget: Budget,
     /// What an entry that has not been looked up is taken to cost.
     latest_cost: u64,
@@ -97,6 +100,8 @@ impl Order {
             footprint: 0,
             ready: 0,
             unread: 0,
+            ahead: 0,
+            recent_reads: VecDeque::new(),
             budget: Budget::new(HINTS),
             latest_cost: 0,
             progress: Progress { period_began: now, before: 0, furthest_started: None, nearest_waiting: None },
@@ -123,8 +128,7 @@ impl Order {
         }
         while self.footprint + footprint(hint) > MAX_FOOTPRINT {
             // A file that was here already holds nothing back, and its read may never reach us.
-            let Some((&oldest, Entry { stage: Stage::Ready { cost: 0, .. }, .. })) = self.entries.first_key_value()
-            else {
+            let Some((&oldest, Entry { stage: Stage::Ready { cost: 0 }, .. })) = self.entries.first_key_value() else {
                 return false;
             };
             self.remove(oldest);
@@ -157,23 +161,26 @@ impl Order {
         self.positions.insert(start, position);
     }
 
-    /// Pays for an entry, if the budget and `room` bytes of memory allow.
+    /// Pays for an entry, if the budget, the job's pace and `room` bytes of memory allow.
     pub fn begin(&mut self, position: u64, cost: u64, room: u64) -> Begin {
         let Some(entry) = self.entries.get_mut(&position) else { return Begin::Skip };
         self.latest_cost = cost;
         let fits = self.unread == 0 || self.unread + cost <= room;
-        if cost > 0 && !(fits && self.budget.has(1)) {
+        // The job's pace is known once it has begun.
+        let is_due = self.recent_reads.is_empty() || self.ahead < LEAST_HINTS_AHEAD + self.recent_reads.len();
+        if cost > 0 && !(fits && is_due && self.budget.has(1)) {
             return Begin::Wait;
         }
         self.budget.spend(cost);
         self.unread += cost;
+        self.ahead += usize::from(cost > 0);
         entry.stage = Stage::Fetching { cost };
         Begin::Go
     }
 
-    pub fn finish(&mut self, position: u64, now: Instant) {
+    pub fn finish(&mut self, position: u64) {
         if let Some(entry) = self.entries.get_mut(&position) {
-            entry.stage = Stage::Ready { cost: entry.stage.cost(), since: now };
+            entry.stage = Stage::Ready { cost: entry.stage.cost() };
             self.ready += 1;
         }
     }
@@ -189,14 +196,10 @@ impl Order {
         }
         let stage = self.remove(position)?;
         self.note_progress(position, stage, now);
-        // An entry that lay ready for long earns no successor, so the lead shrinks to what the job's pace needs.
-        let came_early = matches!(stage, Stage::Ready { since, .. } if now.duration_since(since) > HINT_LEAD);
-        if !came_early || self.ready <= LEAST_HINTS_READY || self.unread == 0 {
-            let cost = if matches!(stage, Stage::Waiting) { self.latest_cost } else { stage.cost() };
-            self.budget.note_read(cost.max(LEAST_COST));
-        } else {
-            self.budget.spend_all();
-        }
+        self.recent_reads.push_back(now);
+        while self.recent_reads.pop_front_if(|read| now.duration_since(*read) > HINT_LEAD).is_some() {}
+        let cost = if matches!(stage, Stage::Waiting) { self.latest_cost } else { stage.cost() };
+        self.budget.note_read(cost.max(LEAST_COST));
         Some(matches!(stage, Stage::Ready { .. }))
     }
 
@@ -240,6 +243,7 @@ impl Order {
         self.positions.remove(&entry.start);
         self.footprint -= footprint(&entry.hint);
         self.unread -= entry.stage.cost();
+        self.ahead -= usize::from(entry.stage.cost() > 0);
         self.ready -= usize::from(matches!(entry.stage, Stage::Ready { .. }));
         Some(entry.stage)
     }
@@ -279,7 +283,7 @@ mod tests {
             while let Some(position) = self.next.take().or_else(|| Some(self.order.next_to_look_up()?.0)) {
                 match self.order.begin(position, SIZE, ROOM) {
                     Begin::Go => {
-                        self.order.finish(position, self.now);
+                        self.order.finish(position);
                         self.fetched += 1;
                     }
                     Begin::Wait => return self.next = Some(position),
@@ -311,7 +315,16 @@ mod tests {
         let mut rig = Rig::new();
         assert_eq!((rig.read(0..1000, 1), rig.order.unread), (1000, ROOM));
         assert_eq!(rig.read(1000..2000, 200), 1000);
-        assert!(rig.order.unread < 80 * SIZE, "{} files ahead", rig.order.unread / SIZE);
+        assert!(rig.order.unread <= 80 * SIZE, "{} files ahead", rig.order.unread / SIZE);
+    }
+
+    #[test]
+    fn lead_never_passes_what_the_job_reads_in_a_few_seconds() {
+        let mut rig = Rig::new();
+        for file in 0..1000 {
+            rig.read([file], 50);
+            assert!(rig.order.ahead <= LEAST_HINTS_AHEAD + 61, "{} ahead of {file}", rig.order.ahead);
+        }
     }
 
     #[test]

@@ -148,6 +148,22 @@ fn what_a_plain_mount_took_from_a_forger_is_not_believed_by_a_sealed_one() {
 }
 
 #[test]
+fn forged_entry_is_not_believed_though_the_cache_was_deleted_under_the_plain_mount() {
+    let sandbox = with_file();
+    let forged = CONTENT.to_uppercase();
+    let forger = ScriptedServer::start(move |request| Answer::Body(200, forge(&request.path, forged.as_bytes())));
+    let plain = sandbox.mount(&["--remote", &forger.url(), "--remote-plain", "--memory-size=0"]);
+    fs::remove_dir_all(&sandbox.cache).unwrap();
+    wait_until("it is stored", || {
+        drop_pages(&plain.join("file"));
+        plain.read("file");
+        plain.stats().tier("disk", "hits") > 0
+    });
+    plain.unmount();
+    assert_eq!(plain_job(&sandbox, &["--cache-dir=cache", "--remote", &store().url()]).read, CONTENT);
+}
+
+#[test]
 fn plain_mount_keeps_off_a_disk_cache_that_a_sealed_one_is_using() {
     let sandbox = with_file();
     let server = store();

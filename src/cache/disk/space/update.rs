@@ -250,7 +250,8 @@ impl Update<'_> {
             bytes += i128::from(size);
             ControlFlow::Continue(())
         })?;
-        if shortfall.writer.is_some() && bytes < shortfall.bytes {
+        // A full batch goes even if it is not enough, or a cache of small files would never make room.
+        if shortfall.writer.is_some() && bytes < shortfall.bytes && victims.len() < MAX_VICTIMS {
             return Ok(0);
         }
         // All files go before any row does, since on a full disk only that makes room for the journal.

@@ -8,6 +8,7 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
@@ -19,6 +20,20 @@ const LOCK_PAUSE: Duration = Duration::from_millis(10);
 /// A cache disk that hangs must not keep a mount from starting.
 const DEADLINE: Duration = Duration::from_secs(3);
 
+/// Whether this process has marked its cache directory, or is keeping it unmarked.
+static HAS_MARKED: OnceLock<bool> = OnceLock::new();
+
+/// For a cache directory that was deleted in use. Must succeed before the new one is used.
+pub fn restore(cache_dir: &Path) -> io::Result<()> {
+    match HAS_MARKED.get() {
+        Some(true) => mark(cache_dir),
+        Some(false) if !keep_unmarked(cache_dir) => {
+            Err(io::Error::other("a mount with an unsealed remote has used it"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// True if no unsealed remote has fed this cache directory, and none will while this process lives.
 pub fn keep_unmarked(cache_dir: &Path) -> bool {
     let unmarked = with_mark_file(cache_dir, |file| {
@@ -27,6 +42,7 @@ pub fn keep_unmarked(cache_dir: &Path) -> bool {
     });
     let Ok(Some(locked)) = unmarked else { return false };
     std::mem::forget(locked);
+    HAS_MARKED.get_or_init(|| false);
     true
 }
 
@@ -45,7 +61,9 @@ pub fn mark(cache_dir: &Path) -> io::Result<()> {
             }
         }
         Err(io::Error::other("a mount with a sealed remote is using it"))
-    })
+    })?;
+    HAS_MARKED.get_or_init(|| true);
+    Ok(())
 }
 
 fn with_mark_file<T: Send + 'static>(cache_dir: &Path, action: fn(File) -> io::Result<T>) -> io::Result<T> {
