@@ -1,18 +1,14 @@
-//! The worker's async runtime: a few threads that run fetches, and a pool for the calls that block.
+//! The worker's async runtime, which runs fetches and the requests to the remote.
 
 use std::io;
 use std::sync::OnceLock;
-use std::time::Duration;
 
-use rustix::process::{Resource, getrlimit};
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::limits;
 
 /// Tasks only pass buffers on and check them, so a few threads keep up with any network.
-const MAX_TASK_THREADS: usize = 8;
-const STACK_SIZE: usize = 512 << 10;
-const IDLE_LIFETIME: Duration = Duration::from_secs(20);
+const MAX_THREADS: usize = 8;
 
 static RUNTIME: OnceLock<Runtime> = OnceLock::new();
 
@@ -22,13 +18,13 @@ pub fn start() -> io::Result<&'static Handle> {
         return Ok(runtime.handle());
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let task_threads = (cores / 2).min(max_blocking_threads() / 8).clamp(1, MAX_TASK_THREADS);
+    let threads = cores.min(limits::max_threads() / 16).clamp(1, MAX_THREADS);
+    // Its own pool serves only the remote, which resolves names and looks at who may read a directory.
+    let blocking_threads = (limits::max_threads() / 16).clamp(2, 64);
     let runtime = Builder::new_multi_thread()
-        .worker_threads(task_threads)
-        .max_blocking_threads(max_blocking_threads())
-        .thread_stack_size(STACK_SIZE)
-        .thread_keep_alive(IDLE_LIFETIME)
-        .thread_name("worker")
+        .worker_threads(threads)
+        .max_blocking_threads(blocking_threads)
+        .thread_name("fetch")
         .enable_all()
         .build()?;
     Ok(RUNTIME.get_or_init(|| runtime).handle())
@@ -36,11 +32,4 @@ pub fn start() -> io::Result<&'static Handle> {
 
 pub fn handle() -> &'static Handle {
     start().expect("the worker has started the runtime")
-}
-
-pub fn max_blocking_threads() -> usize {
-    // Stacks and blocks in flight count against `ulimit -d` and `-v`, and a failed allocation would abort.
-    let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
-    let fit_memory = memory.map_or(usize::MAX, |bytes| (bytes as usize / (16 * STACK_SIZE)).max(16));
-    fit_memory.min(limits::max_threads() / 2)
 }

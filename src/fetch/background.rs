@@ -19,7 +19,7 @@ impl Background {
 
     pub fn run(&self, work: impl FnOnce() + Send + 'static) {
         let pending = self.pending.clone();
-        self.scheduler.run_as(Priority::ReadAhead, self.lane, move || {
+        self.scheduler.run_as(Priority::Background, self.lane, move || {
             work();
             drop(pending);
         });

@@ -3,15 +3,17 @@
 //! A reader's call runs on the reader's own thread while threads are to spare, since handing a hit to another thread
 //! would cost as much as the hit. If that call hangs, the fetch goes on without it.
 
-use std::sync::Arc;
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
+use super::flights::Urgency;
 use super::pipeline::Fetch;
-use super::scheduler::Slot;
+use super::scheduler::{Lane, Scheduler};
 use super::tuning::DISK_DEADLINE;
 use crate::cache::disk::Disk;
 use crate::cache::store::Lookup;
@@ -26,19 +28,29 @@ pub fn set_request_threads(threads: usize) {
     SPARE_THREADS.store((threads - threads.div_ceil(4)).min(MAX_SPARE_THREADS), Relaxed);
 }
 
-/// Makes the call on the pool, once `slot` has come. `None` if the disk hangs.
+/// Makes the call on a thread of `lane`. `None` if the disk hangs.
 pub(super) async fn call<T: Send + 'static>(
     disk: &Arc<Disk>,
-    slot: impl Future<Output = Slot>,
+    scheduler: &Scheduler,
+    urgency: Urgency<'_>,
+    lane: Lane,
     call: impl FnOnce(&Disk) -> T + Send + 'static,
 ) -> Option<T> {
     if disk.is_hung() {
         return None;
     }
+    let began = Arc::new(OnceLock::new());
+    let (called, call_began) = (disk.clone(), began.clone());
+    let mut result = pin!(urgency.call(scheduler, lane, move || {
+        call_began.get_or_init(Instant::now);
+        call(&called)
+    }));
+    if let Ok(result) = timeout(DISK_DEADLINE, &mut result).await {
+        return result;
+    }
     // A long queue is no fault of the disk's, so only the call itself can count against it.
-    let slot = timeout(DISK_DEADLINE, slot).await.ok()?;
-    let called = disk.clone();
-    timeout(DISK_DEADLINE, slot.call(move || call(&called))).await.inspect_err(|_| disk.timed_out()).ok()?
+    let time_left = DISK_DEADLINE.saturating_sub(began.get()?.elapsed());
+    timeout(time_left, result).await.inspect_err(|_| disk.timed_out()).ok()?
 }
 
 #[derive(Default)]

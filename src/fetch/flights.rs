@@ -11,6 +11,7 @@ use tokio::sync::SetOnce;
 
 use super::CachedFile;
 use super::answer::Reply;
+use super::scheduler::{Lane, Priority, Scheduler};
 use crate::cache::memory::{Found, Memory};
 use crate::cache::store::Admission;
 use crate::cache::{Address, BLOCK_SIZE};
@@ -45,6 +46,37 @@ impl Waiter {
 pub struct Events {
     pub reader_joined: SetOnce<()>,
     pub ended: SetOnce<()>,
+}
+
+/// Whether a reader waits for a blocking call.
+#[derive(Clone, Copy)]
+pub enum Urgency<'a> {
+    Reader,
+    Background,
+    /// Not until one joins this flight.
+    Of(&'a Events),
+}
+
+impl Urgency<'_> {
+    pub async fn call<T: Send + 'static>(
+        self,
+        scheduler: &Scheduler,
+        lane: Lane,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        let priority = if matches!(self, Self::Reader) { Priority::Reader } else { Priority::Background };
+        let mut call = scheduler.call(priority, lane, call);
+        if let Self::Of(events) = self {
+            tokio::select! {
+                result = call.result() => return result,
+                _ = events.reader_joined.wait() => {}
+            }
+            if !call.has_begun() {
+                call.queue(Priority::Reader);
+            }
+        }
+        call.result().await
+    }
 }
 
 struct Flight {

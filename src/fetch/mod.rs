@@ -10,6 +10,7 @@ pub mod budget;
 mod disk;
 mod file;
 mod flights;
+mod lane;
 pub mod listings;
 mod pipeline;
 mod put_retry;
@@ -37,13 +38,13 @@ pub use answer::{Feedback, ReadDone, Served};
 use disk::InlineReads;
 pub use disk::set_request_threads;
 pub use file::{CachedFile, Check, FetchError, Origin, SourceBytes};
-use flights::{Flights, Joined, Waiter};
+use flights::{Flights, Joined, Urgency, Waiter};
 use pipeline::Fetch;
 pub use pipeline::{Cancel, Outcome, Reach, Want};
 pub use put_retry::PutRetry;
 use queue::Queue;
 pub use queue::{Place, Producer};
-use scheduler::{Lane, Priority, Scheduler};
+use scheduler::{Lane, Scheduler};
 pub use tiers::Tiers;
 pub use unread::FetchedAhead;
 use unread::Unread;
@@ -184,14 +185,13 @@ impl Fetcher {
         call: impl FnOnce() -> T + Send + 'static,
     ) -> Option<T> {
         let _turn = self.queue.turn(place).await;
-        self.scheduler.slot(Priority::ReadAhead, Lane::Source).await.call(call).await
+        Urgency::Background.call(&self.scheduler, Lane::Source, call).await
     }
 
     /// Whether the disk has these bytes. Reads none of them.
     pub async fn is_on_disk(&self, file: &CachedFile, address: Address) -> bool {
         let Some(disk) = self.tiers.disk_of(file) else { return false };
-        let has =
-            disk::call(disk, self.scheduler.slot(Priority::ReadAhead, Lane::Disk), move |disk| disk.has(&address));
+        let has = disk::call(disk, &self.scheduler, Urgency::Background, Lane::Disk, move |disk| disk.has(&address));
         has.await == Some(true)
     }
 

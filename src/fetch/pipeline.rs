@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use tokio::task::JoinHandle;
 
-use super::flights::{Events, Waiter};
+use super::flights::{Events, Urgency, Waiter};
 use super::queue::{Place, Producer, Turn};
-use super::scheduler::{Lane, Priority, Slot};
+use super::scheduler::Lane;
 use super::{CachedFile, Check, FetchError, Fetcher, PutRetry, SourceBytes, Thread, disk};
 use crate::cache::disk::Disk;
 use crate::cache::memory::{Found, Purpose, Reservation};
@@ -129,7 +129,7 @@ impl Fetch {
 
     /// A fetch leaves the queue as soon as a reader waits for it.
     async fn wait_for_turn(&self) -> Result<Option<Turn>, FetchError> {
-        if self.priority() == Priority::Reader {
+        if self.is_awaited() {
             return Ok(None);
         }
         tokio::select! {
@@ -139,18 +139,6 @@ impl Fetch {
             }
             _ = self.events.reader_joined.wait() => Ok(None),
         }
-    }
-
-    /// A thread in a lane. Those that are kept for readers are the fetch's too, as soon as one waits for it.
-    async fn slot(&self, lane: Lane) -> Slot {
-        let scheduler = &self.fetcher.scheduler;
-        if self.priority() != Priority::Reader {
-            tokio::select! {
-                slot = scheduler.slot(Priority::ReadAhead, lane) => return slot,
-                _ = self.events.reader_joined.wait() => {}
-            }
-        }
-        scheduler.slot(Priority::Reader, lane).await
     }
 
     async fn ask_disk(&self, answer: Option<Lookup>) -> Lookup {
@@ -168,14 +156,14 @@ impl Fetch {
         let Some(disk) = self.disk() else { return Lookup::Miss(None) };
         let item = self.item(self.want.address);
         let get = move |disk: &Disk| disk.get(&item, leasing);
-        disk::call(disk, self.slot(lane), get).await.unwrap_or(Lookup::Miss(None))
+        disk::call(disk, &self.fetcher.scheduler, self.urgency(), lane, get).await.unwrap_or(Lookup::Miss(None))
     }
 
     /// The memory that the block takes until it is stored. A reader who finds none goes on without storing.
     async fn reserve_memory(&self) -> Option<Arc<Reservation>> {
         let memory = &self.fetcher.tiers.memory;
         let bytes = self.want.address.length();
-        if self.priority() != Priority::Reader {
+        if !self.is_awaited() {
             let purpose = if self.producer() < Producer::Guess { Purpose::Fill } else { Purpose::SpeculativeFill };
             tokio::select! {
                 reservation = memory.reserve_when_free(purpose, bytes) => return Some(Arc::new(reservation)),
@@ -208,14 +196,13 @@ impl Fetch {
 
     /// Lands the block too, from the thread that read it, which spares its readers the way back to this task.
     async fn read_source(self: &Arc<Self>) -> Result<Found, FetchError> {
-        let queued = (self.priority() == Priority::Reader).then(|| Task::on(Op::FetchQueue, &self.want.file.path));
-        let slot = self.slot(Lane::Source).await;
+        let queued = self.is_awaited().then(|| Task::on(Op::FetchQueue, &self.want.file.path));
         let fetch = self.clone();
         let read = move || {
             drop(queued);
             fetch.read_and_land()
         };
-        slot.call(read).await.unwrap_or(Err(Errno::IO.into()))
+        self.urgency().call(&self.fetcher.scheduler, Lane::Source, read).await.unwrap_or(Err(Errno::IO.into()))
     }
 
     fn read_and_land(&self) -> Result<Found, FetchError> {
@@ -227,8 +214,8 @@ impl Fetch {
         let found = Found { address, block: Block::from_source(&address, data), tier: Tier::Source };
         self.note_latency(Tier::Source, &found.block, began);
 
-        // Only a reader's own filesystem could take bytes back from the kernel, so only a reader is answered first.
-        let is_answered_first = self.producer() == Producer::Reader;
+        // Only a reader's own filesystem could take bytes back from the kernel, and only these two have its file.
+        let is_answered_first = matches!(self.producer(), Producer::Reader | Producer::Stream);
         if is_answered_first {
             self.land(&found);
         }
@@ -302,7 +289,7 @@ impl Fetch {
             let _held = (memory, lease);
             disk.put(&item, &block).is_ok()
         };
-        let is_stored = disk::call(disk, self.slot(Lane::DiskWrite), put).await;
+        let is_stored = disk::call(disk, &self.fetcher.scheduler, Urgency::Background, Lane::DiskWrite, put).await;
         if is_stored.is_none() {
             Tier::Disk.count_dropped();
         }
@@ -335,7 +322,7 @@ impl Fetch {
     }
 
     fn note_latency(&self, tier: Tier, block: &Block, began: Instant) {
-        if self.priority() == Priority::Reader || self.producer() == Producer::Prefetch {
+        if self.is_awaited() || self.producer() == Producer::Prefetch {
             self.fetcher.queue.note_wait();
         }
         self.fetcher.queue.note_fetch(tier, block.data().len(), began.elapsed());
@@ -345,9 +332,13 @@ impl Fetch {
         self.want.place.producer
     }
 
-    fn priority(&self) -> Priority {
-        let is_awaited = self.producer() == Producer::Reader || self.events.reader_joined.initialized();
-        if is_awaited { Priority::Reader } else { Priority::ReadAhead }
+    /// Whether a reader waits for it.
+    fn is_awaited(&self) -> bool {
+        self.producer() == Producer::Reader || self.events.reader_joined.initialized()
+    }
+
+    fn urgency(&self) -> Urgency<'_> {
+        if self.is_awaited() { Urgency::Reader } else { Urgency::Of(&self.events) }
     }
 
     /// A lease is a promise to fetch the block.

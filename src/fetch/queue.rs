@@ -118,6 +118,11 @@ impl Queue {
         self.window_size.load(Relaxed).max(MIN_WINDOW)
     }
 
+    /// False while the backend in use is short of bandwidth, when only what is sure to be read is worth its time.
+    pub fn has_time_to_spare(&self) -> bool {
+        self.window_size() > MIN_WINDOW
+    }
+
     /// What a miss costs when the backend in use is not busy.
     pub fn base_latency(&self) -> Duration {
         Duration::from_nanos(self.base_latency_ns.load(Relaxed))

@@ -2,7 +2,8 @@
 //!
 //! Unlike a file's block, a record may be replaced, so its caller decides which tiers to ask.
 
-use super::scheduler::{Lane, Priority};
+use super::flights::Urgency;
+use super::scheduler::Lane;
 use super::{Fetcher, disk};
 use crate::cache::Block;
 use crate::cache::disk::Disk;
@@ -31,6 +32,6 @@ impl Fetcher {
     }
 
     fn call_disk<T: Send + 'static>(&self, lane: Lane, call: impl FnOnce(&Disk) -> T + Send + 'static) -> Option<T> {
-        runtime::handle().block_on(disk::call(self.tiers.disk()?, self.scheduler.slot(Priority::Reader, lane), call))
+        runtime::handle().block_on(disk::call(self.tiers.disk()?, &self.scheduler, Urgency::Reader, lane, call))
     }
 }

@@ -1,132 +1,128 @@
-//! Calls that block, on the runtime's pool, with a limit for each thing that they can wait for.
+//! The threads for calls that block, with a limit for each thing that a call can wait for.
 //!
-//! A stalled backend fills only its own lane. Within a lane, calls that no reader waits for leave room for the others.
+//! A stalled backend fills only its own lane. Within a lane, calls that a reader waits for go first, and the others
+//! leave room for them. Tokio's own pool wakes a cold thread for every call, which costs a small file a third of its speed.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use rustix::process::{Resource, getrlimit};
+use tokio::sync::oneshot;
 
-use crate::runtime;
+use super::lane::LANES;
+pub use super::lane::Lane;
+use crate::limits;
+
+const IDLE_LIFETIME: Duration = Duration::from_secs(20);
+const STACK_SIZE: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
     Reader,
-    ReadAhead,
-    Prefetch,
+    Background,
 }
 
-/// What a call waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
-    /// Data and listings of the source.
-    Source,
-    Disk,
-    /// Apart from `Disk`, since a disk that takes no writes may still serve hits.
-    DiskWrite,
-    /// Another process's fetch, or the calls of other lanes.
-    Wait,
-    /// Requests about names and attributes. They may wait for reads and writes to finish.
-    Metadata,
-    Write,
-    FileLock,
-    /// The kernel, to drop pages and names.
-    Notify,
-}
-
-const LANES: [Lane; 8] = {
-    use Lane::*;
-    [Source, Disk, DiskWrite, Wait, Metadata, Write, FileLock, Notify]
-};
-
-impl Lane {
-    /// How many calls are worth running at once: in all, and of those that no reader waits for.
-    fn limits(self, cores: usize) -> (usize, usize) {
-        let local = cores.clamp(4, 64);
-        match self {
-            Self::Source => (256, 192),
-            Self::Disk => (4 * local, 2 * local),
-            Self::DiskWrite => (local + 1, local),
-            Self::Wait => (128, 64),
-            Self::Metadata => (256.max(4 * cores), 64),
-            Self::Write => (64.max(cores), 16),
-            Self::FileLock => (1024, 16),
-            Self::Notify => (4, 4),
-        }
-    }
-
-    /// Its share of a pool that is too small for that, in sixteenths. The shares never pass the pool, since calls of one
-    /// lane may wait for those of another.
-    fn sixteenths(self) -> usize {
-        match self {
-            Self::Source => 5,
-            Self::Metadata => 3,
-            Self::Disk | Self::FileLock => 2,
-            Self::DiskWrite | Self::Wait | Self::Write | Self::Notify => 1,
-        }
-    }
-
-    fn limits_within(self, cores: usize, threads: usize) -> (usize, usize) {
-        let (all, background) = self.limits(cores);
-        // Each has one thread of its own.
-        let share = 1 + threads.saturating_sub(LANES.len()) * self.sixteenths() / 16;
-        (all.min(share), background.min(share * 3 / 4).max(1))
-    }
-}
-
-struct Slots {
-    all: Arc<Semaphore>,
-    background: Arc<Semaphore>,
-}
-
-/// A call's right to run, until it is dropped.
-pub struct Slot {
-    _of_all: OwnedSemaphorePermit,
-    _of_background: Option<OwnedSemaphorePermit>,
-}
-
-impl Slots {
-    fn try_take(&self, priority: Priority) -> Option<Slot> {
-        let _of_background = match priority {
-            Priority::Reader => None,
-            _ => Some(self.background.clone().try_acquire_owned().ok()?),
-        };
-        Some(Slot { _of_all: self.all.clone().try_acquire_owned().ok()?, _of_background })
-    }
-
-    async fn take(&self, priority: Priority) -> Slot {
-        let acquire = async |semaphore: &Arc<Semaphore>| semaphore.clone().acquire_owned().await.expect("never closed");
-        let _of_background = match priority {
-            Priority::Reader => None,
-            _ => Some(acquire(&self.background).await),
-        };
-        Slot { _of_all: acquire(&self.all).await, _of_background }
-    }
-}
-
-impl Slot {
-    /// `None` if the call panicked.
-    pub async fn call<T: Send + 'static>(self, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-        self.spawn(call).await.ok()
-    }
-
-    fn spawn<T: Send + 'static>(self, call: impl FnOnce() -> T + Send + 'static) -> tokio::task::JoinHandle<T> {
-        runtime::handle().spawn_blocking(move || {
-            let _slot = self;
-            call()
-        })
-    }
-}
+type Work = Box<dyn FnOnce() + Send>;
 
 #[derive(Clone)]
-pub struct Scheduler(Arc<[Slots; LANES.len()]>);
+pub struct Scheduler(Arc<Mutex<State>>);
+
+struct State {
+    lanes: [LaneQueue; LANES.len()],
+    threads: usize,
+    max_threads: usize,
+    /// The last to sleep is woken first: its stack is in the processor's cache, and the others get to end.
+    sleeping: Vec<Arc<Condvar>>,
+    /// Threads that have been woken or started, and have not looked at the queues yet.
+    on_their_way: usize,
+}
+
+#[derive(Default)]
+struct LaneQueue {
+    limit: usize,
+    background_limit: usize,
+    /// By priority.
+    waiting: [VecDeque<Work>; 2],
+    running: usize,
+    running_in_background: usize,
+}
+
+impl LaneQueue {
+    /// How many of the waiting calls could start now.
+    fn runnable(&self) -> usize {
+        let [for_readers, background] = self.waiting.each_ref().map(VecDeque::len);
+        let allowed = for_readers + background.min(self.background_limit - self.running_in_background);
+        allowed.min(self.limit - self.running)
+    }
+}
+
+impl State {
+    fn runnable(&self) -> usize {
+        self.lanes.iter().map(LaneQueue::runnable).sum()
+    }
+
+    /// The most urgent call that its lane has room for, with that lane's index.
+    fn start_next(&mut self) -> Option<(Work, usize, Priority)> {
+        for priority in [Priority::Reader, Priority::Background] {
+            for (index, lane) in self.lanes.iter_mut().enumerate() {
+                if lane.runnable() > 0
+                    && let Some(work) = lane.waiting[priority as usize].pop_front()
+                {
+                    lane.running += 1;
+                    lane.running_in_background += usize::from(priority == Priority::Background);
+                    return Some((work, index, priority));
+                }
+            }
+        }
+        None
+    }
+}
+
+/// A call that a task waits for. Dropping it withdraws a call that has not begun.
+pub struct Call<T> {
+    scheduler: Scheduler,
+    lane: Lane,
+    work: Arc<Mutex<Option<Work>>>,
+    result: oneshot::Receiver<T>,
+}
+
+impl<T> Call<T> {
+    /// Puts it in its lane. A call that is queued again, for a reader who has come meanwhile, still runs once.
+    pub fn queue(&self, priority: Priority) {
+        let shared = self.work.clone();
+        self.scheduler.run_as(priority, self.lane, move || {
+            let work = shared.lock().take();
+            if let Some(work) = work {
+                work();
+            }
+        });
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.work.lock().is_none()
+    }
+
+    pub async fn result(&mut self) -> Option<T> {
+        (&mut self.result).await.ok()
+    }
+}
+
+impl<T> Drop for Call<T> {
+    fn drop(&mut self) {
+        self.work.lock().take();
+    }
+}
 
 impl Default for Scheduler {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = runtime::max_blocking_threads();
+        // Stacks and blocks in flight count against `ulimit -d` and `-v`, and a failed allocation would abort.
+        let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
+        let fit_memory = memory.map_or(usize::MAX, |bytes| (bytes as usize / (16 * STACK_SIZE)).max(16));
+        let threads = fit_memory.min(limits::max_threads() / 2);
         Self::with_limits(|lane| lane.limits_within(cores, threads))
     }
 }
@@ -139,14 +135,12 @@ impl Scheduler {
     }
 
     fn with_limits(limits: impl Fn(Lane) -> (usize, usize)) -> Self {
-        Self(Arc::new(LANES.map(|lane| {
-            let (all, background) = limits(lane);
-            Slots { all: Arc::new(Semaphore::new(all)), background: Arc::new(Semaphore::new(background)) }
-        })))
-    }
-
-    pub async fn slot(&self, priority: Priority, lane: Lane) -> Slot {
-        self.0[lane as usize].take(priority).await
+        let lanes = LANES.map(|lane| {
+            let (limit, background_limit) = limits(lane);
+            LaneQueue { limit, background_limit, ..LaneQueue::default() }
+        });
+        let max_threads = lanes.iter().map(|lane| lane.limit).sum();
+        Self(Arc::new(Mutex::new(State { lanes, threads: 0, max_threads, sleeping: Vec::new(), on_their_way: 0 })))
     }
 
     /// Runs work that a request waits for. Those who submit bound the queue.
@@ -155,13 +149,85 @@ impl Scheduler {
     }
 
     pub fn run_as(&self, priority: Priority, lane: Lane, work: impl FnOnce() + Send + 'static) {
-        // Going through a task would cost each request one more thread's wake-up.
-        if let Some(slot) = self.0[lane as usize].try_take(priority) {
-            slot.spawn(work);
+        let work = Box::new(work);
+        let mut state = self.0.lock();
+        state.lanes[lane as usize].waiting[priority as usize].push_back(work);
+        self.call_for_help(&mut state);
+    }
+
+    /// The same for a task that wants the result.
+    pub fn call<T: Send + 'static>(
+        &self,
+        priority: Priority,
+        lane: Lane,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> Call<T> {
+        let (sender, result) = oneshot::channel();
+        let work: Work = Box::new(move || drop(sender.send(call())));
+        let call = Call { scheduler: self.clone(), lane, work: Arc::new(Mutex::new(Some(work))), result };
+        call.queue(priority);
+        call
+    }
+
+    /// Gets one more thread going, if a call could run and no thread is on its way. That one calls the next, so
+    /// that quick calls are done by a few threads, and only those that wait bring in many.
+    fn call_for_help(&self, state: &mut MutexGuard<State>) {
+        if state.on_their_way > 0 || state.runnable() == 0 {
             return;
         }
+        if let Some(sleeper) = state.sleeping.pop() {
+            sleeper.notify_one();
+            state.on_their_way += 1;
+            return;
+        }
+        if state.threads == state.max_threads {
+            return;
+        }
+        state.threads += 1;
+        state.on_their_way += 1;
         let scheduler = self.clone();
-        runtime::handle().spawn(async move { drop(scheduler.slot(priority, lane).await.spawn(work)) });
+        let thread = std::thread::Builder::new().name("worker".into()).stack_size(STACK_SIZE);
+        if let Err(error) = MutexGuard::unlocked(state, || thread.spawn(move || scheduler.work())) {
+            log::error!("cannot start a thread: {error}");
+            state.threads -= 1;
+            state.on_their_way -= 1;
+            // A request that is never answered would hang its caller.
+            if let Some(sleeper) = state.sleeping.pop() {
+                sleeper.notify_one();
+                state.on_their_way += 1;
+            } else if state.threads == 0 {
+                self.run_queued(state);
+            }
+        }
+    }
+
+    fn work(&self) {
+        let work_arrived = Arc::new(Condvar::new());
+        let mut state = self.0.lock();
+        loop {
+            state.on_their_way -= 1;
+            self.run_queued(&mut state);
+            state.sleeping.push(work_arrived.clone());
+            // It may have been called between its timeout and getting the lock.
+            if work_arrived.wait_for(&mut state, IDLE_LIFETIME).timed_out()
+                && let Some(place) = state.sleeping.iter().position(|other| Arc::ptr_eq(other, &work_arrived))
+            {
+                state.sleeping.remove(place);
+                state.threads -= 1;
+                return;
+            }
+        }
+    }
+
+    fn run_queued(&self, state: &mut MutexGuard<State>) {
+        while let Some((work, lane, priority)) = state.start_next() {
+            if state.threads > 0 {
+                self.call_for_help(state);
+            }
+            MutexGuard::unlocked(state, work);
+            state.lanes[lane].running -= 1;
+            state.lanes[lane].running_in_background -= usize::from(priority == Priority::Background);
+        }
     }
 
     /// Maps `items` in order. Other threads of the lane join only once the calls turn out to wait, so a fast
@@ -243,23 +309,30 @@ mod tests {
     #[test]
     fn stalled_background_leaves_room_for_a_reader_and_a_stalled_lane_for_the_others() {
         let scheduler = Scheduler::with_limits(|_| (2, 1));
-        let background = occupy(&scheduler, Lane::Source, Priority::ReadAhead);
+        let background = occupy(&scheduler, Lane::Source, Priority::Background);
         let (ran, has_run) = mpsc::channel();
-        scheduler.run_as(Priority::ReadAhead, Lane::Source, move || _ = ran.send(()));
+        scheduler.run_as(Priority::Background, Lane::Source, move || _ = ran.send(()));
         let _reader = occupy(&scheduler, Lane::Source, Priority::Reader);
-        let _other_lane = occupy(&scheduler, Lane::Disk, Priority::ReadAhead);
+        let _other_lane = occupy(&scheduler, Lane::Disk, Priority::Background);
         assert!(has_run.try_recv().is_err());
         drop(background);
         has_run.recv_timeout(PATIENCE).unwrap();
     }
 
     #[test]
-    fn every_lane_can_be_full_at_once_in_a_pool_of_any_size() {
-        for threads in LANES.len()..3000 {
-            let limits = LANES.map(|lane| lane.limits_within(64, threads));
-            assert!(limits.iter().map(|(all, _)| all).sum::<usize>() <= threads);
-            assert!(limits.iter().all(|(all, background)| (1..=*all).contains(background)));
-        }
+    fn call_that_a_reader_comes_for_passes_the_background_and_runs_once_and_a_dropped_one_never() {
+        let scheduler = Scheduler::with_limits(|_| (2, 1));
+        let background = occupy(&scheduler, Lane::Source, Priority::Background);
+        let (ran, has_run) = mpsc::channel();
+        let [dropped, wanted, last] = ["dropped", "wanted", "last"].map(|name| {
+            let ran = ran.clone();
+            scheduler.call(Priority::Background, Lane::Source, move || ran.send(name))
+        });
+        drop(dropped);
+        wanted.queue(Priority::Reader);
+        assert_eq!((has_run.recv_timeout(PATIENCE), last.has_begun()), (Ok("wanted"), false));
+        drop(background);
+        assert_eq!(has_run.recv_timeout(PATIENCE), Ok("last"));
     }
 
     #[test]

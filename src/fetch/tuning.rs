@@ -9,14 +9,14 @@ const MIB: u64 = 1 << 20;
 
 // The window rule: see `window.rs`.
 
-/// Few enough to be polite to a source that is short of bandwidth, and enough to be of use on any other.
+/// Few enough to be polite to a source that is short of bandwidth. No other file is guessed at this size.
 pub const MIN_WINDOW: usize = 8;
 /// A job's first batch is waited for, so the window does not start at its least.
 pub const FIRST_WINDOW: usize = 16;
 /// Hides 30 ms a file at 5,000 files a second, and leaves the source's lane room for readers.
 pub const MAX_WINDOW: usize = 160;
-/// Latency holds while it stays below this multiple of the baseline. Less would be within the noise of a busy machine.
-pub const LATENCY_HOLDS: f64 = 1.5;
+/// Trying a window that was too wide costs readers one slow round, which should be a small share of their time.
+pub const ROUNDS_AFTER_HALVING: u32 = 8;
 /// The source's window rules for as long as it served one of this many fetches; after that the remote's does.
 pub const SOURCE_IN_USE_FOR: u32 = 16;
 

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 
 use super::disk;
-use super::scheduler::{Lane, Priority, Scheduler};
+use super::flights::Urgency;
+use super::scheduler::{Lane, Scheduler};
 use crate::cache::Block;
 use crate::cache::disk::Disk;
 use crate::cache::http::Http;
@@ -82,7 +83,7 @@ impl Uploads {
     async fn read_and_put(&self, remote: &Http, disk: &Arc<Disk>, item: Item) {
         let stored = item.clone();
         let read = move |disk: &Disk| disk.read_back(&stored);
-        match disk::call(disk, self.scheduler.slot(Priority::ReadAhead, Lane::Disk), read).await.flatten() {
+        match disk::call(disk, &self.scheduler, Urgency::Background, Lane::Disk, read).await.flatten() {
             Some(block) => drop(remote.store(&item, &block).await),
             None => Tier::Http.count_dropped(),
         }

@@ -2,11 +2,12 @@
 //!
 //! Fetches are judged in rounds, a window's worth at a time, against the lowest latency that the backend has shown for
 //! their size. The window doubles after a round in which it was full, someone waited and latency held. It halves after
-//! a round in which latency doubled: the backend is then short of bandwidth, and more would only take from readers.
+//! a round in which latency doubled: the backend is then short of bandwidth, and more would only take from readers. It
+//! stays so for some rounds before it tries again.
 
 use std::time::Duration;
 
-use super::tuning::{FIRST_WINDOW, LATENCY_HOLDS, MAX_WINDOW, MIN_WINDOW};
+use super::tuning::{FIRST_WINDOW, MAX_WINDOW, MIN_WINDOW, ROUNDS_AFTER_HALVING};
 
 /// Up to 16 KiB, 64 KiB, 256 KiB and a block.
 const SIZE_CLASSES: usize = 4;
@@ -17,6 +18,7 @@ pub struct Window {
     size: usize,
     baselines: [Option<Duration>; SIZE_CLASSES],
     round: Round,
+    rounds_to_stay: u32,
 }
 
 #[derive(Default)]
@@ -34,7 +36,7 @@ fn size_class(bytes: usize) -> usize {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: FIRST_WINDOW, baselines: [None; SIZE_CLASSES], round: Round::default() }
+        Self { size: FIRST_WINDOW, baselines: [None; SIZE_CLASSES], round: Round::default(), rounds_to_stay: 0 }
     }
 }
 
@@ -71,7 +73,10 @@ impl Window {
             self.compare_with_baselines(&round);
         } else if slowdown >= 2.0 {
             self.size = (self.size / 2).max(MIN_WINDOW);
-        } else if slowdown < LATENCY_HOLDS && round.was_full && round.someone_waited {
+            self.rounds_to_stay = ROUNDS_AFTER_HALVING;
+        } else if self.rounds_to_stay > 0 {
+            self.rounds_to_stay -= 1;
+        } else if round.someone_waited && (round.was_full || self.size < FIRST_WINDOW) {
             self.size = (self.size * 2).min(MAX_WINDOW);
         }
     }
@@ -95,7 +100,7 @@ impl Window {
 mod tests {
     use super::*;
 
-    /// The sizes after each of 20 rounds, at a backend whose latency in microseconds depends on its load.
+    /// The sizes after each of 40 rounds, at a backend whose latency in microseconds depends on its load.
     fn sizes(window: &mut Window, someone_waits: bool, latency: impl Fn(u64) -> u64) -> Vec<usize> {
         let round = |_| {
             let size = window.size();
@@ -105,19 +110,19 @@ mod tests {
             }
             window.size()
         };
-        (0..20).map(round).collect()
+        (0..40).map(round).collect()
     }
 
     #[test]
     fn backend_with_time_to_spare_gets_the_widest_window_if_someone_waits() {
         assert_eq!(sizes(&mut Window::default(), true, |_| 10_000)[..5], [32, 64, 128, MAX_WINDOW, MAX_WINDOW]);
-        assert_eq!(sizes(&mut Window::default(), false, |_| 10_000), [FIRST_WINDOW; 20]);
+        assert_eq!(sizes(&mut Window::default(), false, |_| 10_000), [FIRST_WINDOW; 40]);
     }
 
     #[test]
     fn window_stays_near_the_load_at_which_latency_begins_to_rise() {
         let sizes = sizes(&mut Window::default(), true, |load| 250 * load.max(40));
-        assert!(sizes[2..].iter().all(|size| (32..=64).contains(size)), "{sizes:?}");
+        assert!(sizes.iter().filter(|size| **size == 64).count() >= 34, "{sizes:?}");
     }
 
     #[test]
@@ -131,7 +136,7 @@ mod tests {
         let mut window = Window::default();
         sizes(&mut window, true, |_| 100);
         let sizes = sizes(&mut window, true, |_| 10_000);
-        assert!(sizes.contains(&MIN_WINDOW) && sizes[19] == MAX_WINDOW, "{sizes:?}");
+        assert!(sizes.contains(&MIN_WINDOW) && sizes[39] == MAX_WINDOW, "{sizes:?}");
         assert_eq!(window.base_latency(), Some(Duration::from_millis(10)));
     }
 }

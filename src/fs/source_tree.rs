@@ -80,7 +80,7 @@ impl Tree for SourceTree<'_> {
                 .context
                 .fetcher
                 .scheduler
-                .map(Lane::Source, Priority::Prefetch, batch, |name| dir.stat_child(name));
+                .map(Lane::Source, Priority::Background, batch, |name| dir.stat_child(name));
             for (name, found) in batch.iter().zip(found) {
                 each(name, found);
             }

@@ -57,7 +57,7 @@ pub fn replay(replayer: &dyn Replayer, read_ahead: &ReadAhead, user: &User, due:
             }
             replayer.look_up(user, &directory, &Vec::from_iter(visit.names.iter().copied())).unwrap_or_default()
         };
-        for file in Scheduler::global().map(Lane::Source, Priority::ReadAhead, &visits, visit).into_iter().flatten() {
+        for file in Scheduler::global().map(Lane::Source, Priority::Background, &visits, visit).into_iter().flatten() {
             files.0.put(file.path.to_path_buf(), file);
         }
     }

@@ -154,7 +154,8 @@ impl Guesses {
             && job.last_read.elapsed() < JOB_PAUSED
             && !self.hints.are_holding()
             && !self.requester.is_stopped();
-        let is_worth_it = is_wanted && job.earned.has(cost) && fetcher.queue.base_latency() >= LATENCY_WORTH_A_GUESS;
+        let is_worth_it =
+            is_wanted && fetcher.queue.has_time_to_spare() && fetcher.queue.base_latency() >= LATENCY_WORTH_A_GUESS;
         // Some are being stored and hold no turn, so that twice the window keeps it full.
         let has_room = || {
             job.running < 2 * fetcher.queue.window_size()

@@ -99,7 +99,7 @@ impl LargeFiles {
             let depth = self.depth(stream, reach, file.size - read.end, now);
             blocks = stream.advance(read, depth, file.blocks());
         } else {
-            reads.sampling.note_read(read.end - read.start);
+            reads.sampling.note_read(file, read.end - read.start, &self.requester);
         }
 
         let admission = Admission::Policy { pass: *began };
@@ -137,8 +137,8 @@ impl LargeFiles {
         }
         if reads.model.is_model() {
             self.models.note_read(file, user, &mut reads.model, Admission::Policy { pass: reads.pass.began });
-        } else if feedback.missed > 0 {
-            reads.sampling.note_miss(file, feedback.missed, &self.requester);
+        } else {
+            reads.sampling.note_miss(feedback.missed);
         }
     }
 

@@ -13,7 +13,7 @@ use crate::fetch::{CachedFile, Producer};
 use crate::runtime;
 
 /// So that a budget which was saved up for long does not flood the queue.
-const MAX_GUESSES_PER_MISS: usize = 16;
+const MAX_GUESSES_PER_READ: usize = 4;
 
 pub struct Sampling {
     budget: Arc<Budget>,
@@ -27,18 +27,19 @@ impl Sampling {
         Self { budget: Arc::new(Budget::new(SAMPLING)), bytes_missed: 0, unguessed_blocks }
     }
 
-    pub fn note_read(&self, bytes: u64) {
-        self.budget.note_read(bytes);
-    }
-
-    pub fn note_miss(&mut self, file: &Arc<CachedFile>, bytes: u64, requester: &Arc<Requester>) {
+    pub fn note_miss(&mut self, bytes: u64) {
         self.budget.spend(bytes);
         self.bytes_missed += bytes;
-        let has_room = requester.fetcher.tiers.free_bytes_for(file.size) >= BLOCK_SIZE;
-        if self.bytes_missed < file.size / SAMPLED_SHARE || !has_room {
+    }
+
+    pub fn note_read(&mut self, file: &Arc<CachedFile>, bytes: u64, requester: &Arc<Requester>) {
+        self.budget.note_read(bytes);
+        if self.bytes_missed < file.size / SAMPLED_SHARE
+            || requester.fetcher.tiers.free_bytes_for(file.size) < BLOCK_SIZE
+        {
             return;
         }
-        for _ in 0..MAX_GUESSES_PER_MISS {
+        for _ in 0..MAX_GUESSES_PER_READ {
             if !self.budget.has(BLOCK_SIZE) {
                 return;
             }

@@ -45,7 +45,7 @@ pub struct Args {
     /// Also keep them on the disk, across remounts, until `warmfs evict`; refused if they cannot all fit
     #[arg(long)]
     pin: bool,
-    /// How many blocks to fetch at once
+    /// The most blocks to fetch at once
     #[arg(short, long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: u16,
     #[command(flatten)]

@@ -95,7 +95,7 @@ impl Guesses {
                 self.listings.background.run(move || {
                     // Whoever lists it tries again, and gets the error.
                     if let Ok(directory) = listings.directory(&user, &path) {
-                        let _ = listings.load(&user, &directory, Priority::ReadAhead);
+                        let _ = listings.load(&user, &directory, Priority::Background);
                     }
                 });
             }
@@ -112,7 +112,7 @@ impl Siblings for Weak<Files> {
         let directory = listings.directory(user, path).ok().filter(|directory| user.may_read(&directory.attrs))?;
         listings.load_if_quick(user, &directory);
         if directory.loaded().is_none() && directory.is_stored() {
-            listings.load(user, &directory, Priority::ReadAhead).ok()?;
+            listings.load(user, &directory, Priority::Background).ok()?;
         }
         let names = match directory.loaded() {
             Some(_) => None,

@@ -79,7 +79,7 @@ impl Listings {
         if directory.note(Event::LoadQueued) {
             let (listings, user, directory) = (self.clone(), user.clone(), directory.clone());
             // Whoever needs the listing tries again, and gets the error.
-            self.background.run(move || _ = listings.load(&user, &directory, Priority::ReadAhead));
+            self.background.run(move || _ = listings.load(&user, &directory, Priority::Background));
         }
     }
 
@@ -274,7 +274,7 @@ impl Listings {
     /// For prefetch: returns once the listing is in every tier. Waits for young files to settle.
     pub fn publish(self: &Arc<Self>, user: &User, path: &Path) -> Result<PutResult> {
         let directory = self.directory(user, path)?;
-        let loaded = self.load(user, &directory, Priority::Prefetch)?;
+        let loaded = self.load(user, &directory, Priority::Background)?;
         if !self.checker.trust.may_store(&self.context, path, &directory.attrs, &loaded.listing) {
             return Ok(Ok(()));
         }
@@ -288,7 +288,7 @@ impl Listings {
                 offered => return Ok(offered.and_then(|_| self.write_acls(&directory, loaded))),
             }
         }
-        Ok(self.rebuild(user, path, Priority::Prefetch)?.1)
+        Ok(self.rebuild(user, path, Priority::Background)?.1)
     }
 
     pub fn drain(&self, deadline: Instant) -> bool {

@@ -44,7 +44,7 @@ impl Lookups {
         if self.listings.checker.known(directory, name).is_none()
             && let Some((count, position)) = directory.count().zip(directory.position(name))
         {
-            self.run(user, directory, &directory.batches.take(count, position), Priority::ReadAhead);
+            self.run(user, directory, &directory.batches.take(count, position), Priority::Background);
         }
         self.find_or_check(user, directory, name, false)
     }
@@ -92,7 +92,7 @@ impl Lookups {
     fn start_earned(&self, user: &User, directory: &Arc<Directory>, near: Option<usize>) {
         for batch in directory.batches.take_earned(directory.count().unwrap_or(0), near) {
             let (this, user, directory) = (self.clone(), user.clone(), directory.clone());
-            self.listings.background.run(move || this.run(&user, &directory, &batch, Priority::ReadAhead));
+            self.listings.background.run(move || this.run(&user, &directory, &batch, Priority::Background));
         }
     }
 

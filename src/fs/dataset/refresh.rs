@@ -57,9 +57,9 @@ impl<'a> Refresh<'a> {
         let mut pending = Vec::from_iter(top);
         while !pending.is_empty() {
             let batch = pending.split_off(pending.len().saturating_sub(16));
-            let rebuild = |path: &PathBuf| listings.rebuild(&User::default(), path, Priority::ReadAhead);
+            let rebuild = |path: &PathBuf| listings.rebuild(&User::default(), path, Priority::Background);
             for (path, rebuilt) in
-                batch.iter().zip(context.fetcher.scheduler.map(Lane::Source, Priority::ReadAhead, &batch, rebuild))
+                batch.iter().zip(context.fetcher.scheduler.map(Lane::Source, Priority::Background, &batch, rebuild))
             {
                 match rebuilt {
                     Ok((directory, stored)) => {
@@ -89,7 +89,7 @@ impl<'a> Refresh<'a> {
         let user = User::default();
         let mut names: HashSet<Box<OsStr>> = nodes.names_in(node).into_iter().collect();
         let loaded = listings.directory(&user, &node.path).and_then(|directory| {
-            listings.load(&user, &directory, Priority::ReadAhead)?;
+            listings.load(&user, &directory, Priority::Background)?;
             Ok(directory)
         });
         match loaded {

@@ -36,7 +36,7 @@ impl Replayer for Weak<Files> {
             && user.may_read(&directory.attrs)
         {
             // The job tries again, and gets the error.
-            let _ = files.listings.load(user, &directory, Priority::ReadAhead);
+            let _ = files.listings.load(user, &directory, Priority::Background);
         }
     }
 
@@ -44,7 +44,7 @@ impl Replayer for Weak<Files> {
         let files = self.upgrade()?;
         let directory = enter(&files, user, path)?;
         files.listings.load_if_quick(user, &directory);
-        files.lookups.check(user, &directory, names, Priority::ReadAhead);
+        files.lookups.check(user, &directory, names, Priority::Background);
         let file = |name: &&OsStr| {
             let child = files.listings.checker.known(&directory, name)??;
             files.unread_file(user, &directory, name, &child)

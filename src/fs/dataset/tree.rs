@@ -38,8 +38,8 @@ impl Tree for ListedTree<'_> {
         let Files { listings, lookups, .. } = self.files;
         let user = &self.source.user;
         let directory = listings.directory(user, path)?;
-        listings.load(user, &directory, Priority::Prefetch)?;
-        lookups.check_all(user, &directory, Priority::Prefetch);
+        listings.load(user, &directory, Priority::Background)?;
+        lookups.check_all(user, &directory, Priority::Background);
         for entry in directory.entries_from(0) {
             let child = lookups.find_with_batch(user, &directory, entry.name());
             each(entry.name(), child.and_then(|child| Ok(child.ok_or(Errno::NOENT)?.attrs)));

@@ -92,7 +92,7 @@ impl Live {
         dir.list(|name, _| names.push(name.to_owned()))?;
         for batch in names.chunks(4096) {
             let scheduler = &self.context.fetcher.scheduler;
-            let found = scheduler.map(Lane::Source, Priority::ReadAhead, batch, |name| dir.stat_child(name));
+            let found = scheduler.map(Lane::Source, Priority::Background, batch, |name| dir.stat_child(name));
             for (name, found) in batch.iter().zip(found) {
                 each(name, found);
             }

@@ -91,7 +91,7 @@ impl Replayer for SourceReplayer {
             // Before a file goes to a public remote, that tier looks at the directories above it.
             tree.file(&Located { path: path.join(name).into(), attrs, is_reachable: true }).ok()
         };
-        let files = self.context.fetcher.scheduler.map(Lane::Source, Priority::ReadAhead, &present, file);
+        let files = self.context.fetcher.scheduler.map(Lane::Source, Priority::Background, &present, file);
         Some(files.into_iter().flatten().collect())
     }
 }

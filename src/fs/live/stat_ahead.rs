@@ -98,12 +98,12 @@ impl Live {
     pub(super) fn stat_ahead_of(&self, user: &User, directory: NodeId, name: &OsStr) {
         let Some((snapshot, batch)) = self.stat_ahead.advance(directory, name) else { return };
         let (live, user) = (self.shared(), user.clone());
-        self.context.fetcher.scheduler.run_as(Priority::ReadAhead, Lane::Source, move || {
+        self.context.fetcher.scheduler.run_as(Priority::Background, Lane::Source, move || {
             let Some((last, others)) = snapshot.names[batch].split_last() else { return };
             let Ok(dir) = live.open_dir(&user, directory) else { return };
             if live.is_worth_asking_ahead(&dir, directory, &last.name) {
                 let scheduler = &live.context.fetcher.scheduler;
-                scheduler.map(Lane::Source, Priority::ReadAhead, others, |entry| dir.stat_child(&entry.name).is_ok());
+                scheduler.map(Lane::Source, Priority::Background, others, |entry| dir.stat_child(&entry.name).is_ok());
             }
         });
     }

@@ -99,7 +99,7 @@ impl ReadAhead {
             prefetch.find_all(&walk, paths, queue)
         })?;
         // Publishing waits for other lanes, and for young files to settle.
-        fetcher.scheduler.map(Lane::Wait, Priority::Prefetch, &walk.directories(), |path| prefetch.publish(path));
+        fetcher.scheduler.map(Lane::Wait, Priority::Background, &walk.directories(), |path| prefetch.publish(path));
         if let Some(message) = prefetch.link_out.into_inner() {
             let mut progress = handle.progress.lock();
             progress.failed_paths += u64::from(progress.files_found == 0);

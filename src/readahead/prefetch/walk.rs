@@ -122,7 +122,7 @@ pub struct Walk<'a> {
 }
 
 fn in_parallel<T: Sync, R: Send>(items: &[T], call: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    Scheduler::global().map(Lane::Source, Priority::Prefetch, items, call)
+    Scheduler::global().map(Lane::Source, Priority::Background, items, call)
 }
 
 impl<'a> Walk<'a> {

@@ -87,8 +87,12 @@ fn job_that_goes_on_sampling_a_file_ends_up_with_all_of_it_for_less_than_two_cop
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[SIZE]);
     let mount = sandbox.mount(&["--immutable"]);
-    // By themselves, so many reads would leave a twentieth of the pieces out.
-    read_rows(&mount, "d00/f00000", SIZE as u64 / 2048, 4500);
+    // By themselves, so many reads would leave a fiftieth of the pieces out.
+    read_rows(&mount, "d00/f00000", SIZE as u64 / 2048, 6000);
+    wait_until("all of it is cached", || {
+        let status = warmfs().arg("status").arg(&mount.path).arg("--json").run().json();
+        status["cached_bytes"] == SIZE
+    });
     let fetched = source_bytes(&mount);
     mount.unmount();
     assert!(fetched < 2 * SIZE as u64, "{fetched}");

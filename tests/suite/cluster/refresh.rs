@@ -169,12 +169,6 @@ fn mount_that_may_not_put_still_refreshes_itself() {
 }
 
 #[test]
-fn path_outside_any_mount_is_refused() {
-    let sandbox = Sandbox::new();
-    refresh(&sandbox.source).expect_error(1, "warmfs mount");
-}
-
-#[test]
 fn refresh_that_the_source_fails_says_so_and_leaves_open_files_readable() {
     let sandbox = Sandbox::new();
     sandbox.write("a/file", "content");

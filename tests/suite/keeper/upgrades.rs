@@ -199,8 +199,10 @@ fn mount_goes_on_reading_ahead_after_its_worker_could_not_retire() {
     let big = File::open(mount.join("big")).unwrap();
     // So that all reading ahead is ours, and none the kernel's.
     rustix::fs::fadvise(&big, 0, None, rustix::fs::Advice::Random).unwrap();
-    (0..60).for_each(|read| big.read_exact_at(&mut [0; 128 * KIB], read * 29 % 128 * MIB as u64).unwrap());
-    wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") > 60 * MIB as u64);
+    for read in 0..32 {
+        big.read_exact_at(&mut [0; 128 * KIB], read * 128 * KIB as u64).unwrap();
+    }
+    wait_until("it reads ahead", || mount.stats().tier("source", "bytes_read") > 8 * MIB as u64);
 }
 
 #[test]

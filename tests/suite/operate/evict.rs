@@ -75,7 +75,7 @@ fn prefetch_into_a_full_cache_waits_until_a_new_mount_has_listed_it() {
         if loses_index {
             shell("rm mount-v1/index*").current_dir(&sandbox.cache).succeed();
         }
-        let disk = SlowSource::mount(&sandbox.cache, &sandbox.directory("disk"), SlowOptions::delay_ms(10)).unwrap();
+        let disk = SlowSource::mount(&sandbox.cache, &sandbox.directory("disk"), SlowOptions::delay_ms(1)).unwrap();
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, disk.path(), &["--disk-size=2500KiB"]);
         on(&mount.join("new"), "prefetch").succeed();
         assert_eq!(status(&mount.join("new")), [2, 2 * MIB, 2, 2 * MIB, 0], "{loses_index}");

@@ -22,6 +22,8 @@ use crate::clock::wall_ns;
 const COUNT_PATIENCE: Duration = Duration::from_secs(1);
 /// The ranks of a job that all read one file at once make one pass over it between them.
 const SAME_PASS_NS: u64 = 1_000_000_000;
+/// A prefetch is one pass over all its files.
+const ANY_FILE: Key = Key([0; 16]);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NoRoom {
@@ -126,6 +128,8 @@ impl Space {
         }
         let oldest_use = self.summary.load().oldest_use;
         let cutoff = match admission {
+            // What is old enough to yield may be too little, which only a write finds out.
+            Admission::Displace { before } if self.refused_passes.contains(ANY_FILE, before) => return false,
             Admission::Displace { before } => before,
             Admission::Policy { pass } if self.refused_passes.contains(key, pass) => UNREAD_GUESS + 1,
             Admission::Policy { .. } => u64::MAX,
@@ -147,8 +151,12 @@ impl Space {
             Some(refusal) => refusal,
             None => self.update(&mut writer, IfMissing::Create, |update, grant| self.admit(update, grant, request))?,
         };
-        if let (Answer::Full(_), Admission::Policy { pass }) = (&answer, request.admission) {
-            self.refused_passes.insert(request.key, pass);
+        match (&answer, request.admission) {
+            (Answer::Full(_), Admission::Policy { pass }) => self.refused_passes.insert(request.key, pass),
+            (Answer::Full(_), Admission::Displace { before }) if before < u64::MAX => {
+                self.refused_passes.insert(ANY_FILE, before)
+            }
+            _ => {}
         }
         Ok(answer)
     }
