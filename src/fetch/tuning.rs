@@ -11,8 +11,8 @@ const MIB: u64 = 1 << 20;
 
 /// Few enough to be polite to a source that is short of bandwidth. No other file is guessed at this size.
 pub const MIN_WINDOW: usize = 8;
-/// A job's first batch is waited for, so the window does not start at its least.
-pub const FIRST_WINDOW: usize = 16;
+/// A job's first batch is waited for, and one noisy round should not bring the window to its least.
+pub const FIRST_WINDOW: usize = 32;
 /// Hides 30 ms a file at 5,000 files a second, and leaves the source's lane room for readers.
 pub const MAX_WINDOW: usize = 160;
 /// Trying a window that was too wide costs readers one slow round, which should be a small share of their time.

@@ -115,7 +115,7 @@ mod tests {
 
     #[test]
     fn backend_with_time_to_spare_gets_the_widest_window_if_someone_waits() {
-        assert_eq!(sizes(&mut Window::default(), true, |_| 10_000)[..5], [32, 64, 128, MAX_WINDOW, MAX_WINDOW]);
+        assert_eq!(sizes(&mut Window::default(), true, |_| 10_000)[..4], [64, 128, MAX_WINDOW, MAX_WINDOW]);
         assert_eq!(sizes(&mut Window::default(), false, |_| 10_000), [FIRST_WINDOW; 40]);
     }
 

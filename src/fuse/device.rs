@@ -18,10 +18,6 @@ use rustix::process::{getgid, getuid};
 
 use crate::descriptors;
 
-/// Twice the kernel's usual, which halves a sequential reader's requests. A page fault reads as much around itself, so
-/// any more would make a sampled mapping cost many times its bytes.
-const READ_AHEAD_KIB: u32 = 256;
-
 /// An option of mount(8) that the kernel acts on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "lower")]
@@ -189,9 +185,4 @@ pub fn device_number(device: &OwnedFd) -> Option<String> {
     let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", device.as_raw_fd())).ok()?;
     let number: u32 = info.lines().find_map(|line| line.strip_prefix("fuse_connection:"))?.trim().parse().ok()?;
     Some(format!("{}:{}", number >> 20, number & 0xf_ffff))
-}
-
-/// Call it once INIT is answered. Only root may, and the daemon reads ahead either way.
-pub fn widen_read_ahead(device_number: &str) {
-    let _ = std::fs::write(format!("/sys/class/bdi/{device_number}/read_ahead_kb"), READ_AHEAD_KIB.to_string());
 }

@@ -34,6 +34,13 @@ pub struct LargeFiles {
     models: Arc<Models>,
 }
 
+/// What a read has shown, once it is answered.
+pub struct Learned {
+    pub feedback: Feedback,
+    pub is_from_source: bool,
+    pub begins_model: bool,
+}
+
 struct FileReads {
     /// Nothing is fetched from beyond the disk for a job whose own reads never go there.
     reach: Reach,
@@ -112,8 +119,8 @@ impl LargeFiles {
         admission
     }
 
-    /// `begins_model` says that the read's bytes were the start of a model.
-    pub fn after_read(&self, file: &Arc<CachedFile>, user: &User, feedback: Feedback, begins_model: bool) {
+    pub fn after_read(&self, file: &Arc<CachedFile>, user: &User, learned: Learned) {
+        let Learned { feedback, is_from_source, begins_model } = learned;
         // A profile has the job's ranges already, so what it brings calls for nothing more.
         let was_ahead = feedback.ahead.is_some_and(|ahead| ahead.producer != Producer::Profile);
         let went_past_disk = feedback.missed > 0 || was_ahead;
@@ -137,7 +144,8 @@ impl LargeFiles {
         }
         if reads.model.is_model() {
             self.models.note_read(file, user, &mut reads.model, Admission::Policy { pass: reads.pass.began });
-        } else {
+        } else if is_from_source {
+            // A job whose pieces are on the remote is no reason to take the rest from the source.
             reads.sampling.note_miss(feedback.missed);
         }
     }

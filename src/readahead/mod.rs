@@ -34,7 +34,7 @@ use serde::{Deserialize, Serialize};
 pub use frontier::{Folder, Siblings};
 use guesses::Guesses;
 use hints::Hints;
-use large_files::LargeFiles;
+use large_files::{LargeFiles, Learned};
 use prefetch::walk::Trees;
 pub use prefetch::{PrefetchHandle, Progress};
 use requester::Requester;
@@ -43,6 +43,7 @@ use crate::cache::store::Admission;
 use crate::clock::wall_ns;
 use crate::fetch::{CachedFile, Feedback, FetchError, Fetcher, Producer, Served};
 use crate::source::User;
+use crate::stats::Tier;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -107,11 +108,14 @@ impl ReadAhead {
 
         let (read_ahead, user, read) = (self.clone(), user.clone(), file.clone());
         let then = move |served: Result<Served, FetchError>, feedback: Feedback| {
-            let first_bytes = served.as_ref().ok().and_then(|served| served.parts.first()).filter(|_| offset == 0);
-            let begins_model = is_large && first_bytes.is_some_and(|bytes| models::is_model_header(bytes));
+            let learned = served.as_ref().ok().filter(|_| is_large).map(|served| Learned {
+                feedback,
+                is_from_source: served.tier == Tier::Source,
+                begins_model: offset == 0 && served.parts.first().is_some_and(|bytes| models::is_model_header(bytes)),
+            });
             done(served);
-            if is_large {
-                read_ahead.large_files.after_read(&read, &user, feedback, begins_model);
+            if let Some(learned) = learned {
+                read_ahead.large_files.after_read(&read, &user, learned);
             }
             read_ahead.guesses.note_read(&read, &user, feedback);
         };

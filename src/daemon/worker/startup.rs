@@ -172,9 +172,6 @@ impl Startup<'_> {
         };
         let session =
             Session::join(&fs, connection, server.tunnels()?).context("cannot join the kernel's connection")?;
-        if let Some(number) = state.device_number.filter(|_| self.is_new) {
-            fuse::device::widen_read_ahead(&number);
-        }
         Ok((Served { fs, session, server }, negotiated))
     }
 }
