@@ -39,9 +39,11 @@ use prefetch::walk::Trees;
 pub use prefetch::{PrefetchHandle, Progress};
 use requester::Requester;
 
+use crate::cache::BLOCK_SIZE;
 use crate::cache::store::Admission;
 use crate::clock::wall_ns;
 use crate::fetch::{CachedFile, Feedback, FetchError, Fetcher, Producer, Served};
+use crate::runtime;
 use crate::source::User;
 use crate::stats::Tier;
 
@@ -124,8 +126,19 @@ impl ReadAhead {
 
     /// Queues bytes that a start-up profile names, and returns at once.
     pub fn replay(&self, file: Arc<CachedFile>, range: Range<u64>) {
-        let place = self.requester.place(Producer::Profile);
-        drop(self.requester.want_range(&file, range, place, None));
+        let requester = self.requester.clone();
+        let place = requester.place(Producer::Profile);
+        if file.blocks() == 1 || !requester.fetcher.tiers.may_be_on_disk(&file) {
+            drop(requester.want_range(&file, range, place, None));
+            return;
+        }
+        // The range covers all the job's reads of a block, and gaps between them, which the disk need not have.
+        let first_piece = file.address(range.start / BLOCK_SIZE).part(&(range.start..range.start + 1));
+        runtime::handle().spawn(async move {
+            if !requester.fetcher.is_on_disk(&file, first_piece).await {
+                drop(requester.want_range(&file, range, place, None));
+            }
+        });
     }
 
     /// Drops what is queued, for a worker that is ending.

@@ -18,7 +18,7 @@ use crate::daemon::settings::{Parse, Settings};
 use crate::daemon::state::{MountState, Origin, State};
 use crate::fs::table::Table;
 use crate::fs::{Fs, Handover};
-use crate::fuse::{self, Connection, Journal, Negotiated, Session};
+use crate::fuse::{Connection, Journal, Negotiated, Session};
 use crate::service::within;
 use crate::source::Source;
 use crate::{logging, stats, trace};
