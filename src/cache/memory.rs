@@ -1,7 +1,7 @@
 //! The memory tier, and the budget that it shares with blocks on their way somewhere.
 //!
 //! A block is *staged* from its fetch until the kernel has taken all of it, since the kernel reads in
-//! smaller pieces and a stream's read-ahead runs before it. Only then is it *kept*, as the tier proper. Staged
+//! smaller pieces and a stream's read-ahead runs before it. Only then is it *cached*, in the tier proper. Staged
 //! blocks and [`Reservation`]s use a working allowance first, then take room from the kept ones. A *speculative*
 //! block, which no reader has come near yet, gets free room only.
 //!
@@ -47,10 +47,10 @@ pub enum Purpose {
 enum Class {
     Staged,
     Speculative,
-    Kept,
+    Cached,
 }
 
-const CLASSES: [Class; 3] = [Class::Staged, Class::Speculative, Class::Kept];
+const CLASSES: [Class; 3] = [Class::Staged, Class::Speculative, Class::Cached];
 
 pub struct Memory {
     size: usize,
@@ -156,7 +156,7 @@ impl Memory {
 
     /// How much of a file of this size could be held without evicting anything. Nothing, if it could never fit.
     pub fn free_bytes_for(&self, file_size: u64) -> u64 {
-        let free = self.room().saturating_sub(self.bytes(Class::Kept) + self.bytes(Class::Speculative));
+        let free = self.room().saturating_sub(self.bytes(Class::Cached) + self.bytes(Class::Speculative));
         if file_size <= self.size as u64 { free as u64 } else { 0 }
     }
 
@@ -174,7 +174,7 @@ impl Memory {
             }
             return None;
         };
-        if class == Class::Kept {
+        if class == Class::Cached {
             let held = shard.lists[class as usize].get_mut(&address)?;
             held.used = monotonic_ns();
             let block = held.block.clone();
@@ -250,8 +250,9 @@ impl Memory {
         if held.delivered < held.block.data().len() {
             return self.insert(shard, class, address, held);
         }
-        let is_passed_over =
-            held.is_spare && self.bytes(Class::Kept) >= KEEP_ALL_BELOW && shard.passed_over.put(address, ()).is_none();
+        let is_passed_over = held.is_spare
+            && self.bytes(Class::Cached) >= KEEP_ALL_BELOW
+            && shard.passed_over.put(address, ()).is_none();
         if !is_passed_over {
             self.keep(shard, address, held);
         }
@@ -260,7 +261,7 @@ impl Memory {
     fn keep(&self, shard: &mut Shard, address: Address, held: Held) {
         if self.size > 0 {
             Tier::Memory.count_written(held.block.data().len());
-            self.insert(shard, Class::Kept, address, Held { used: monotonic_ns(), ..held });
+            self.insert(shard, Class::Cached, address, Held { used: monotonic_ns(), ..held });
         }
     }
 
@@ -325,14 +326,14 @@ impl Memory {
 
     fn trim(&self) {
         while self.bytes(Class::Staged) > self.staging_capacity() && self.demote_oldest(Class::Staged) {}
-        while self.bytes(Class::Kept) + self.bytes(Class::Speculative) > self.room() {
+        while self.bytes(Class::Cached) + self.bytes(Class::Speculative) > self.room() {
             let speculative = self.oldest(Class::Speculative).0.saturating_add(SPECULATIVE_GRACE_NS);
-            let class = if speculative < self.oldest(Class::Kept).0 { Class::Speculative } else { Class::Kept };
+            let class = if speculative < self.oldest(Class::Cached).0 { Class::Speculative } else { Class::Cached };
             if !self.demote_oldest(class) {
                 break;
             }
         }
-        Tier::Memory.set_used((self.bytes(Class::Kept) + self.bytes(Class::Speculative)) as u64);
+        Tier::Memory.set_used((self.bytes(Class::Cached) + self.bytes(Class::Speculative)) as u64);
     }
 }
 

@@ -86,6 +86,7 @@ struct Flight {
     landed: Option<Found>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is only returned, and a box would cost a hit an allocation")]
 pub enum Joined {
     /// The bytes are here after all.
     Found(Waiter, Found),

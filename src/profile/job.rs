@@ -19,7 +19,7 @@ const IDLE: Duration = Duration::from_secs(10);
 /// Waking the replay for each step would cost more than the step.
 const STEPS_PER_WAKING: usize = 4;
 
-pub struct Job {
+pub struct StartUp {
     pub user: User,
     /// `None` if the job is in a PID namespace that we cannot see.
     first_thread: Option<Pid>,
@@ -43,7 +43,7 @@ struct Progress {
     is_finished: bool,
 }
 
-impl Job {
+impl StartUp {
     pub fn new(user: User, thread: u32) -> Self {
         Self {
             user,

@@ -22,7 +22,7 @@ use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
 use follower::Follower;
-use job::Job;
+use job::StartUp;
 use replay::FoundFiles;
 pub use replay::Replayer;
 use steps::{Action, Step};
@@ -59,7 +59,7 @@ pub struct Profiles {
     store: Store,
     replayer: Box<dyn Replayer>,
     read_ahead: Arc<ReadAhead>,
-    jobs: RwLock<FxHashMap<ProcessGroup, Arc<Job>>>,
+    jobs: RwLock<FxHashMap<ProcessGroup, Arc<StartUp>>>,
     replays: Background,
     saves: Background,
 }
@@ -87,7 +87,7 @@ impl Profiles {
         if is_on {
             let weak = Arc::downgrade(&profiles);
             std::thread::Builder::new().name("profiles".into()).spawn(move || {
-                while weak.upgrade().inspect(|profiles| profiles.save_and_forget(Job::has_ended)).is_some() {
+                while weak.upgrade().inspect(|profiles| profiles.save_and_forget(StartUp::has_ended)).is_some() {
                     std::thread::sleep(HOUSEKEEPING_INTERVAL);
                 }
             })?;
@@ -130,14 +130,14 @@ impl Profiles {
         }
     }
 
-    fn note(self: &Arc<Self>, job: &Arc<Job>, step: Step) {
+    fn note(self: &Arc<Self>, job: &Arc<StartUp>, step: Step) {
         if job.take_step(step) {
             let (this, job) = (self.clone(), job.clone());
             self.replays.run(move || this.replay(&job));
         }
     }
 
-    fn job_of(self: &Arc<Self>, requester: Requester) -> Option<Arc<Job>> {
+    fn job_of(self: &Arc<Self>, requester: Requester) -> Option<Arc<StartUp>> {
         if !self.is_on {
             return None;
         }
@@ -148,7 +148,7 @@ impl Profiles {
         let known = self.jobs.read().get(&key).cloned();
         match known {
             Some(job) if job.goes_on_in(thread) => return Some(job),
-            Some(_) => self.save_and_forget(Job::has_ended),
+            Some(_) => self.save_and_forget(StartUp::has_ended),
             None if self.jobs.read().len() >= MAX_GROUPS => return None,
             None => {}
         }
@@ -156,11 +156,11 @@ impl Profiles {
         let mut jobs = self.jobs.write();
         // Ranks that start together are in groups of their own, but the kernel asks us only for whichever comes first.
         let starting = jobs.iter().find(|((owner, _), job)| *owner == uid && job.is_starting());
-        let job = starting.map_or_else(|| Arc::new(Job::new(user, thread)), |(_, job)| job.clone());
+        let job = starting.map_or_else(|| Arc::new(StartUp::new(user, thread)), |(_, job)| job.clone());
         Some(jobs.entry(key).or_insert(job).clone())
     }
 
-    fn replay(&self, job: &Job) {
+    fn replay(&self, job: &StartUp) {
         let mut state = job.replay.lock();
         let start = || (Follower::new(&self.store.index(), self.replayer.max_lead()), FoundFiles::default());
         let (follower, files) = state.get_or_insert_with(start);
@@ -176,7 +176,7 @@ impl Profiles {
     }
 
     /// Stores what is due, and forgets the jobs that have ended.
-    fn save_and_forget(self: &Arc<Self>, has_ended: impl Fn(&Job) -> bool) {
+    fn save_and_forget(self: &Arc<Self>, has_ended: impl Fn(&StartUp) -> bool) {
         let jobs: Vec<_> = self.jobs.read().values().cloned().collect();
         for job in jobs {
             let has_ended = has_ended(&job);
@@ -190,7 +190,7 @@ impl Profiles {
         }
     }
 
-    fn save(&self, job: &Job, recorded: &[Step], is_final: bool) {
+    fn save(&self, job: &StartUp, recorded: &[Step], is_final: bool) {
         let Some(steps) = recording::start_up_of(recorded) else { return };
         let mut saved = job.saved.lock();
         *saved = self.store.save(&Draft { steps: &steps, is_final, replaces: *saved }).or(*saved);

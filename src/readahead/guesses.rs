@@ -28,11 +28,11 @@ pub struct Guesses {
     hints: Arc<Hints>,
     siblings: OnceLock<Box<dyn Siblings>>,
     /// Guesses are made as the user whose reads paid for them, so that they fetch nothing that user may not read.
-    jobs: RwLock<LruCache<User, Arc<Mutex<Job>>>>,
+    jobs: RwLock<LruCache<User, Arc<Mutex<UserReads>>>>,
 }
 
 /// The reads of one user's processes.
-struct Job {
+struct UserReads {
     frontier: Frontier,
     /// A guess must be paid from both.
     earned: Budget,
@@ -45,7 +45,7 @@ struct Job {
     running_bytes: u64,
 }
 
-impl Job {
+impl UserReads {
     fn new() -> Self {
         Self {
             frontier: Frontier::default(),
@@ -119,19 +119,20 @@ impl Guesses {
         self.start_guesses(&job, user);
     }
 
-    fn job_of(&self, user: &User) -> Arc<Mutex<Job>> {
+    fn job_of(&self, user: &User) -> Arc<Mutex<UserReads>> {
         let known = self.jobs.read().peek(user).cloned();
-        let job = known
-            .unwrap_or_else(|| self.jobs.write().get_or_insert(user.clone(), || Mutex::new(Job::new()).into()).clone());
+        let job = known.unwrap_or_else(|| {
+            self.jobs.write().get_or_insert(user.clone(), || Mutex::new(UserReads::new()).into()).clone()
+        });
         let mut state = job.lock();
         if state.last_read.elapsed() > JOB_ENDED && state.running == 0 {
-            *state = Job::new();
+            *state = UserReads::new();
         }
         drop(state);
         job
     }
 
-    fn start_guesses(self: &Arc<Self>, job: &Arc<Mutex<Job>>, user: &User) {
+    fn start_guesses(self: &Arc<Self>, job: &Arc<Mutex<UserReads>>, user: &User) {
         while let Some((guess, paid)) = self.next_guess(job) {
             let (guesses, job, user) = (self.clone(), job.clone(), user.clone());
             runtime::handle().spawn(async move {
@@ -146,7 +147,7 @@ impl Guesses {
     }
 
     /// With what was paid for it.
-    fn next_guess(&self, job: &Mutex<Job>) -> Option<(Guess, u64)> {
+    fn next_guess(&self, job: &Mutex<UserReads>) -> Option<(Guess, u64)> {
         let fetcher = &self.requester.fetcher;
         let mut job = job.lock();
         let cost = job.usual_cost();
@@ -173,7 +174,7 @@ impl Guesses {
         Some((guess, cost))
     }
 
-    async fn follow(self: &Arc<Self>, guess: Guess, paid: u64, job: &Mutex<Job>, user: &User) {
+    async fn follow(self: &Arc<Self>, guess: Guess, paid: u64, job: &Mutex<UserReads>, user: &User) {
         let place = self.requester.place(Producer::Guess);
         let cost = match guess {
             Guess::Open(path) => {
@@ -198,7 +199,7 @@ impl Guesses {
         index: usize,
         place: Place,
         paid: u64,
-        job: &Mutex<Job>,
+        job: &Mutex<UserReads>,
         user: &User,
     ) -> u64 {
         let fetcher = &self.requester.fetcher;
@@ -214,11 +215,12 @@ impl Guesses {
         }
 
         job.lock().earned.spend(extra);
-        let fetch = async |index| {
-            let is_fetched = self.requester.guess_block(&file, index, place, Admission::FREE_ROOM, Pace::Limited).await;
+        let file = &file;
+        let fetch = |index| async move {
+            let is_fetched = self.requester.guess_block(file, index, place, Admission::FREE_ROOM, Pace::Limited).await;
             if is_fetched { (file.address(index).length() as u64).max(LEAST_COST) } else { 0 }
         };
-        let blocks = stream::iter(0..file.blocks()).map(|index| fetch(index)).buffer_unordered(MIN_WINDOW);
+        let blocks = stream::iter(0..file.blocks()).map(fetch).buffer_unordered(MIN_WINDOW);
         let fetched = blocks.fold(0, async |sum, bytes| sum + bytes).await;
         job.lock().earned.refund(extra);
         fetched.max(lookup_cost)

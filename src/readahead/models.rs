@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use lru::LruCache;
 use parking_lot::Mutex;
 
@@ -120,8 +120,8 @@ impl Models {
         }
         let place = self.requester.place(Producer::Guess);
         let blocks = rotation::from(first_block, file.blocks()).take_while(|_| self.is_wanted());
-        let fetch = async |index| _ = self.requester.guess_block(file, index, place, admission, pace).await;
-        stream::iter(blocks).for_each_concurrent(MAX_WINDOW, |index| fetch(index)).await;
+        let fetch = |index| self.requester.guess_block(file, index, place, admission, pace).map(drop);
+        stream::iter(blocks).for_each_concurrent(MAX_WINDOW, fetch).await;
         self.being_fetched.lock().pop(&file.key);
         true
     }

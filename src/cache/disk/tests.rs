@@ -239,6 +239,17 @@ fn guesses_that_nobody_read_go_first() {
 }
 
 #[test]
+fn write_that_needs_more_than_one_batch_of_victims_gets_in_at_last() {
+    let cache = scratch();
+    let disk = open(&cache, 14 << 20);
+    for number in 0..3000 {
+        store(&disk, &item(number, 1, 0, Admission::ALWAYS));
+    }
+    let reserve = || disk.space.reserve(key(u32::MAX), 12 << 20, Admission::ALWAYS).is_ok();
+    assert_eq!([reserve(), reserve()], [false, true]);
+}
+
+#[test]
 fn hits_and_refusals_write_nothing_until_their_batch() {
     let cache = scratch();
     let disk = full(&cache);

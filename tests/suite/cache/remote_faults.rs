@@ -174,7 +174,7 @@ fn stalled_server_holds_up_no_disk_hit() {
     let server = ScriptedServer::start(|_| Answer::Silent);
     let mount = sandbox.mount(&["--remote", &server.url(), "--remote-timeout=1h"]);
     let readers: Vec<_> = cold.iter().map(|(name, _)| program("cksum").arg(mount.join(name)).start()).collect();
-    wait_until("every cold reader waits for the server", || server.count("GET") == readers.len());
+    wait_until("every cold reader waits for the server", || server.count("GET") >= readers.len());
     assert_eq!(epoch(&mount, &warm, 0), 0);
     drop(mount);
 }

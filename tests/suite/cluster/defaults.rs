@@ -285,6 +285,15 @@ fn default_cache_is_never_what_another_user_has_put_there() {
 }
 
 #[test]
+fn root_makes_no_cache_in_another_users_home() {
+    let sandbox = with_file();
+    let home = sandbox.directory("theirs");
+    chown(&home, Some(4001), None).unwrap();
+    job(&sandbox, sandbox.warmfs().env("XDG_CACHE_HOME", home.join(".cache")), &[]);
+    assert!(names_in(&home).is_empty());
+}
+
+#[test]
 fn job_with_a_read_only_home_runs_and_sends_nothing_unsealed() {
     let sandbox = with_file();
     let home = sandbox.directory("home");

@@ -144,6 +144,25 @@ fn second_job_and_new_machine_wait_for_no_call_once_they_have_begun_alike() {
 }
 
 #[test]
+fn second_job_fetches_nothing_between_the_ranges_that_it_reads_of_a_library() {
+    let environment = Environment::new(&["first", "last"]);
+    let sandbox = &environment.sandbox;
+    let library = sandbox.write("native/library.so", vec![1; 20 * MIB]);
+    let reads = "for offset in 9 << 20, (9 << 20) + 900_000:\n    os.pread(library, 100, offset)";
+    let code = format!("import os\nlibrary = os.open(__path__[0] + '/library.so', os.O_RDONLY)\n{reads}\ntotal = 0\n");
+    fs::write(library.with_file_name("__init__.py"), code).unwrap();
+    settle(&sandbox.source);
+    environment.import_once("one", &["--immutable"], &["first", "native", "last"]);
+
+    let mount = environment.mount("one", &["--immutable"]);
+    let import = start(sandbox, &mount, &["first", "pause", "native", "last"]);
+    wait_until("the profile is replayed", || environment.has_checked("last", "module"));
+    environment.wait_until_quiet();
+    assert_eq!(import.total(), 2 * MODULES);
+    assert_eq!(environment.slow.bytes_read_under("native/library.so"), 0);
+}
+
+#[test]
 fn programs_that_begin_alike_each_get_their_own_profile() {
     let environment = Environment::new(&["common", "a1", "a2", "b1", "b2"]);
     let programs = [["common", "a1", "a2"], ["common", "b1", "b2"]];
