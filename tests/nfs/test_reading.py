@@ -148,7 +148,7 @@ class StoppedServer(Case):
         warm, cold = self.put("warm", 2 * MIB), self.put("cold", 2 * MIB)
         mount, doomed = self.mount("--immutable"), self.directory()
         self.addCleanup(run, "umount", "--lazy", "--force", doomed, check=False)
-        daemon = self.spawn("warmfs", "mount", "--foreground", self.source, doomed, "--disk-size", "0")
+        daemon = self.spawn("warmfs", "mount", "--foreground", self.source, doomed, "--disk-size", "0", "--grace", "2s")
         wait_for(doomed.is_mount)
         run("warmfs", "prefetch", mount / "warm")
         os.listdir(mount)
