@@ -180,7 +180,8 @@ fn crashes_during_fills_keep_finished_blocks_and_leave_nothing_behind() {
 
         let mount = sandbox.mount(&flags);
         wait_until("the leftover is reclaimed", || !leftover.exists());
-        assert!(epoch(&mount, &data, round) <= data.bytes() - written);
+        // The start of each large file may have been written twice: in pieces, and then as a block.
+        assert!(epoch(&mount, &data, round) + written <= data.bytes() + 3 * MIB as u64);
         assert_eq!(mount.stats().tier("disk", "errors"), 0);
         mount.unmount();
         cache_command(&sandbox.cache, "verify").expect_code(0);

@@ -95,8 +95,14 @@ def change_names() -> None:
         here, there = mount / f"n{step}", source / f"n{step}"
         with tolerating(IN_A_CHANGE):
             here.mkdir()
-            with open(here / "new", "xb", 0) as file:
-                file.write(b"%d" % step)
+            try:
+                with open(here / "new", "xb", 0) as file:
+                    file.write(b"%d" % step)
+            except FileExistsError:
+                # On ESTALE the kernel repeats the whole of an open, even one that has made its file.
+                if tolerance != "old-kernel":
+                    raise
+                continue
             (here / "new").rename(here / "old")
             assert (here / "old").read_bytes() == (there / "old").read_bytes() == b"%d" % step
             (here / "old").unlink()

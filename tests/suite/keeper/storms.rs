@@ -21,6 +21,13 @@ enum Blow {
     Upgrade,
 }
 
+/// Without resending, an upgrade that meets a lock being taken is refused, and says to try again.
+fn upgrade(attempt: impl Fn() -> Finished, can_resend: bool) {
+    let is_put_off = |finished: &Finished| !can_resend && finished.stderr.contains("waiting for a lock");
+    let outcome = std::iter::repeat_with(attempt).take(5).find(|finished| !is_put_off(finished));
+    outcome.expect("an upgrade finds a moment without a lock").expect_code(0);
+}
+
 fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
     let sandbox = Sandbox::new();
     Dataset::create(&sandbox.source, 1, 100, 0..=100 * KIB);
@@ -70,7 +77,7 @@ fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
         sleep(Duration::from_millis(random.random_range(0..120)));
         match blow {
             Blow::Kill => end_worker(&mount, Signal::KILL),
-            Blow::Upgrade => drop(warmfs("upgrade mount").succeed()),
+            Blow::Upgrade => upgrade(|| warmfs("upgrade mount").run(), can_resend),
         }
         // Otherwise the next kill may well hit a worker that is starting.
         if index % 4 != 1 || !can_resend {
