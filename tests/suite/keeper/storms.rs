@@ -21,13 +21,6 @@ enum Blow {
     Upgrade,
 }
 
-/// Without resending, an upgrade that meets a lock being taken is refused, and says to try again.
-fn upgrade(attempt: impl Fn() -> Finished, can_resend: bool) {
-    let is_put_off = |finished: &Finished| !can_resend && finished.stderr.contains("waiting for a lock");
-    let outcome = std::iter::repeat_with(attempt).take(5).find(|finished| !is_put_off(finished));
-    outcome.expect("an upgrade finds a moment without a lock").expect_code(0);
-}
-
 fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
     let sandbox = Sandbox::new();
     Dataset::create(&sandbox.source, 1, 100, 0..=100 * KIB);
@@ -58,6 +51,10 @@ fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
     if !flags.contains("--immutable") {
         roles.extend(WRITERS.iter().chain((tolerance != "old-kernel").then_some(&"write_mapping")));
     }
+    if blow == Blow::Upgrade && !can_resend {
+        // There an upgrade is refused while a lock is being taken, which this role does without a pause.
+        roles.retain(|role| *role != "lock");
+    }
     let start = |role: &&str| {
         let places = [&mount.path, &sandbox.source, &sandbox.path("stop")];
         user.program("/usr/bin/python3").args(["-c", include_str!("load.py"), role]).args(places).arg(tolerance).start()
@@ -77,7 +74,7 @@ fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
         sleep(Duration::from_millis(random.random_range(0..120)));
         match blow {
             Blow::Kill => end_worker(&mount, Signal::KILL),
-            Blow::Upgrade => upgrade(|| warmfs("upgrade mount").run(), can_resend),
+            Blow::Upgrade => drop(warmfs("upgrade mount").succeed()),
         }
         // Otherwise the next kill may well hit a worker that is starting.
         if index % 4 != 1 || !can_resend {
