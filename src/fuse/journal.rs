@@ -188,8 +188,17 @@ impl Journal {
 
     /// The effects of this worker's requests.
     pub fn running(&self) -> impl Iterator<Item = Effect> {
+        self.own_states().map(|state| state.effect)
+    }
+
+    /// Whether this worker has a request of this kind.
+    pub fn is_running(&self, op: u8) -> bool {
+        self.own_states().any(|state| state.op == op)
+    }
+
+    fn own_states(&self) -> impl Iterator<Item = State> {
         let states = self.words.chunks_exact(LINE).skip(1).map(|entry| State::unpack(entry[1].load(SeqCst)));
-        states.filter(|state| state.generation == self.generation).map(|state| state.effect)
+        states.filter(|state| state.generation == self.generation)
     }
 
     /// For a kernel that cannot resend: hands each lost request to `answer`, and forgets it.

@@ -26,6 +26,7 @@ use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::table::Table;
 use crate::fs::{Fs, HandleId, Kernel, NodeId};
 use crate::source::Errno;
+use crate::stats::Op;
 
 /// How far from the highest id that was noted a request can be that was read but not yet recorded.
 const UNRECORDED_BEHIND: u64 = 1 << 17;
@@ -168,10 +169,13 @@ impl Session {
                 session.dispatcher.gate.set(position);
             }
         };
+        // A lock waits for other requests: its holder's unlock, and those that hold a directory whose names it expires.
+        let must_let_lock_finish =
+            || !can_resend && sessions.iter().any(|session| session.dispatcher.journal.is_running(Op::Lock as u8));
         for _ in 0..RETIRE_ROUNDS {
-            set_gates(Position::Closing);
             let deadline = Instant::now() + RETIRE_ROUND;
             while Instant::now() < deadline {
+                set_gates(if must_let_lock_finish() { Position::Open } else { Position::Closing });
                 thread::sleep(Duration::from_millis(1));
                 if running().any(is_awaited) {
                     continue;
@@ -180,7 +184,6 @@ impl Session {
                 if !running().any(would_fail) && (can_resend || Self::stop_reading(sessions)) {
                     return Ok(());
                 }
-                set_gates(Position::Closing);
             }
             set_gates(Position::Shut);
             if can_resend && !running().any(would_fail) {

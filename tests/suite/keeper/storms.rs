@@ -51,10 +51,6 @@ fn storm(blow: Blow, user: User, flags: &str, can_resend: bool) {
     if !flags.contains("--immutable") {
         roles.extend(WRITERS.iter().chain((tolerance != "old-kernel").then_some(&"write_mapping")));
     }
-    if blow == Blow::Upgrade && !can_resend {
-        // There an upgrade is refused while a lock is being taken, which this role does without a pause.
-        roles.retain(|role| *role != "lock");
-    }
     let start = |role: &&str| {
         let places = [&mount.path, &sandbox.source, &sandbox.path("stop")];
         user.program("/usr/bin/python3").args(["-c", include_str!("load.py"), role]).args(places).arg(tolerance).start()
