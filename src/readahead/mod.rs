@@ -115,10 +115,11 @@ impl ReadAhead {
                 is_from_source: served.tier == Tier::Source,
                 begins_model: offset == 0 && served.parts.first().is_some_and(|bytes| models::is_model_header(bytes)),
             });
-            done(served);
+            // Before the answer, or the next read could find a stream that still stops at the disk.
             if let Some(learned) = learned {
                 read_ahead.large_files.after_read(&read, &user, learned);
             }
+            done(served);
             read_ahead.guesses.note_read(&read, &user, feedback);
         };
         self.requester.fetcher.read(&file, range, admission, Box::new(then));

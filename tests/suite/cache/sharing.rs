@@ -1,5 +1,7 @@
 //! Many readers of one block, and many processes on one cache.
 
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
 use std::thread;
 
 use rustix::process::Signal;
@@ -14,18 +16,53 @@ fn read_together(mounts: &[&Mount], readers: usize, data: &Dataset) {
     });
 }
 
+/// Past the page cache, so that every reader asks the daemon for every block.
+fn read_blocks_directly(root: &Path, data: &Dataset) {
+    let mut buffer = vec![0; 2 * MIB];
+    let aligned = buffer.as_ptr().align_offset(MIB);
+    let block = &mut buffer[aligned..][..MIB];
+    for (name, content) in &data.files {
+        let mut file = File::options().read(true).custom_flags(libc::O_DIRECT).open(root.join(name)).unwrap();
+        for expected in content.chunks(MIB) {
+            let length = file.read(block).unwrap();
+            assert!(block[..length] == *expected, "wrong bytes in {name:?}");
+        }
+    }
+}
+
+/// What the source sends to 64 readers on one mount, and on two.
+fn bytes_for_herds(sandbox: &Sandbox, read: impl Fn(&Path, u64) + Sync) -> [u64; 3] {
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(5));
+    [(1, &[][..]), (2, &[]), (2, &NO_MEMORY)].map(|(count, flags)| {
+        let mounts: Vec<_> =
+            (0..count).map(|index| mount_beside(sandbox, slow.path(), &format!("m{index}"), flags)).collect();
+        thread::scope(|scope| {
+            for (mount, seed) in mounts.iter().cycle().zip(0..64) {
+                let read = &read;
+                scope.spawn(move || read(&mount.path, seed));
+            }
+        });
+        let bytes = mounts.iter().map(source_bytes).sum();
+        mounts.into_iter().for_each(|mount| drop(mount.unmount()));
+        cache_command(&sandbox.cache, "clear").expect_code(0);
+        bytes
+    })
+}
+
 #[test]
 fn herd_reads_the_source_once_on_one_mount_and_on_two() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[100 * KIB, 100 * KIB, 3 * MIB]);
-    let slow = sandbox.slow_source(SlowOptions::delay_ms(5));
-    for (count, flags) in [(1, &[][..]), (2, &[]), (2, &NO_MEMORY)] {
-        let mounts: Vec<_> =
-            (0..count).map(|index| mount_beside(&sandbox, slow.path(), &format!("m{index}"), flags)).collect();
-        read_together(&mounts.iter().collect::<Vec<_>>(), 64, &data);
-        assert_eq!(mounts.iter().map(source_bytes).sum::<u64>(), data.bytes(), "{count} mounts with {flags:?}");
-        mounts.into_iter().for_each(|mount| drop(mount.unmount()));
-        cache_command(&sandbox.cache, "clear").expect_code(0);
+    assert_eq!(bytes_for_herds(&sandbox, |root, _| read_blocks_directly(root, &data)), [data.bytes(); 3]);
+}
+
+#[test]
+fn herd_behind_the_page_cache_repeats_only_pieces_of_a_large_file() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[100 * KIB, 100 * KIB, 3 * MIB]);
+    // The kernel cuts a herd's reads anywhere, and pieces that came alone come again with the rest of their block.
+    for bytes in bytes_for_herds(&sandbox, |root, seed| data.read_epoch(root, seed)) {
+        assert!((data.bytes()..data.bytes() + 3 * MIB as u64).contains(&bytes), "{bytes}");
     }
 }
 
