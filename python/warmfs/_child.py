@@ -101,6 +101,14 @@ class Child:
         return os.getpid() == self._parent
 
     def _reap(self) -> None:
+        self._end()
+        # On a busy machine it may take long to die, and nobody would come for it later.
+        if not self._has_ended():
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+            self._has_ended()
+
+    def _end(self) -> None:
         if not self._wait():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
@@ -131,4 +139,4 @@ def _stop_all() -> None:
     for child in children:
         child.progress.should_stop = True
     for child in children:
-        child._reap()
+        child._end()

@@ -272,7 +272,8 @@ fn ghosts_of_a_huge_dataset_do_not_crowd_out_the_entries() {
         disk.flush();
     }
     assert!(fs::metadata(index_file(&cache)).unwrap().len() < 160 << 10);
-    assert!(stored(&disk, 0..50).len() >= 40 && allocated(&cache) <= 4 * CAP);
+    let (kept, bytes) = (stored(&disk, 0..8000), allocated(&cache));
+    assert!(kept.iter().filter(|n| **n < 50).count() >= 40 && bytes <= 4 * CAP, "{bytes} bytes for {kept:?}");
 }
 
 #[test]

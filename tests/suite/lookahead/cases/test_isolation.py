@@ -10,6 +10,7 @@ import signal
 import socket
 import sqlite3
 import subprocess
+from unittest import mock
 
 import torch
 from support import COUNT, NAMES, SCRATCH, Calling, Case, children, hinted, wait_until
@@ -131,6 +132,13 @@ class SideEffects(Case):
         os.kill(child, signal.SIGKILL)
         self.assertEqual([next(batches).item() for _ in range(3)], [1, 2, 3])
         self.assertEqual(self.said(), [])
+
+    def test_a_child_that_is_slow_to_die_leaves_no_zombie(self):
+        batches, child = self.begin_endless_epoch()
+        with mock.patch("warmfs._child._STOP_SECONDS", 0):
+            os.kill(child, signal.SIGSTOP)
+            del batches
+            wait_until(lambda: not children())
 
     def begin_endless_epoch(self):
         wait_until(lambda: not children())
