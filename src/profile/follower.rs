@@ -205,7 +205,7 @@ mod tests {
 
     #[test]
     fn bytes_are_fetched_ahead_only_as_the_job_reads_them() {
-        let block = |number: u64| step("library", Action::Read(number << 20..(number + 1) << 20));
+        let block = |number: u64| step("library", Action::read(number << 20..(number + 1) << 20));
         let profile = [program(&[("python", 300)]), (0..300).map(block).collect()].concat();
         let summary = Summary { slot: 0, used: 0, hash: [0; 32], is_shared: true, sample: Sample::of(&profile) };
         let mut follower = Follower::new(&Index::new([summary]), 512);

@@ -7,6 +7,7 @@
 mod follower;
 pub mod index;
 mod job;
+mod reads;
 mod recording;
 mod replay;
 pub mod steps;
@@ -122,7 +123,7 @@ impl Profiles {
         let mut start = range.start;
         loop {
             let end = range.end.min(start.saturating_add(BLOCK_SIZE - start % BLOCK_SIZE));
-            self.note(&job, Step { path: path.clone(), action: Action::Read(start..end) });
+            self.note(&job, Step { path: path.clone(), action: Action::read(start..end) });
             if end == range.end {
                 return;
             }

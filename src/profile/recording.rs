@@ -4,6 +4,7 @@
 //! beside its bytecode. An epoch only reads one file after another, in an order that will not come again.
 
 use std::collections::hash_map::Entry;
+use std::ffi::OsStr;
 use std::path::Path;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -39,7 +40,7 @@ impl Recording {
         let is_full = self.is_full();
         match self.positions.entry(fingerprint) {
             Entry::Occupied(known) => {
-                widen(&mut self.steps[*known.get()].action, &step.action);
+                self.steps[*known.get()].merge(&step);
                 return false;
             }
             Entry::Vacant(_) if is_full => return false,
@@ -77,13 +78,14 @@ impl Recording {
     }
 }
 
-fn widen(known: &mut Action, new: &Action) {
-    let (Action::Read(known), Action::Read(new)) = (known, new) else { return };
-    if known.start == known.end {
-        *known = new.clone();
-    } else if !new.is_empty() {
-        *known = known.start.min(new.start)..known.end.max(new.end);
-    }
+/// Whether a run of many files is a program going through its own code, a directory at a time, as one does that looks
+/// for plugins. Unlike an epoch's, that order comes again.
+fn is_scan_of_code(run: &[Step], searched_kinds: &FxHashSet<&OsStr>) -> bool {
+    let is_code = |step: &Step| step.path.extension().is_some_and(|kind| searched_kinds.contains(kind));
+    let (code, data): (Vec<_>, Vec<_>) = run.iter().filter(|step| step.is_read()).partition(|step| is_code(step));
+    let reads_few = |part: &[Step]| part.iter().filter(|step| step.is_read()).count() < EPOCH_FILES;
+    let parts: Vec<_> = run.split(|step| step.action == Action::List).collect();
+    data.len() < FINAL_EPOCH_READS.min(code.len()) && parts.len() > MIN_SEARCHES && parts.into_iter().all(reads_few)
 }
 
 /// The steps that are worth replaying, if any are.
@@ -96,13 +98,15 @@ pub fn start_up_of(steps: &[Step]) -> Option<Vec<Step>> {
         }
     }
     let is_search = |step: &Step| step.action == Action::LookUp && !used.contains(&*step.path);
+    let searched_kinds = steps.iter().filter(|step| is_search(step)).filter_map(|step| step.path.extension()).collect();
     let mut kept: Vec<Step> = Vec::new();
     let mut files = FxHashSet::<&Path>::default();
     for run in steps.split_inclusive(is_search) {
         let new_reads: Vec<_> = run.iter().filter(|step| step.is_read() && !files.contains(&*step.path)).collect();
         let new_files: FxHashSet<&Path> = new_reads.iter().map(|step| &*step.path).collect();
         let is_final = !run.last().is_some_and(is_search);
-        if new_files.len() >= EPOCH_FILES || (is_final && new_reads.len() >= FINAL_EPOCH_READS) {
+        let is_long = new_files.len() >= EPOCH_FILES || (is_final && new_reads.len() >= FINAL_EPOCH_READS);
+        if is_long && !is_scan_of_code(run, &searched_kinds) {
             kept.extend(run.iter().filter(|step| files.contains(&*step.path)).cloned());
         } else {
             kept.extend_from_slice(run);
@@ -120,7 +124,7 @@ mod tests {
     use super::*;
 
     fn read(path: String) -> [Step; 2] {
-        [step(&path, Action::LookUp), step(&path, Action::Read(0..10))]
+        [step(&path, Action::LookUp), step(&path, Action::read(0..10))]
     }
 
     fn imports(count: usize) -> Vec<Step> {
@@ -149,11 +153,26 @@ mod tests {
     }
 
     #[test]
-    fn reads_of_one_block_are_one_step_that_covers_them() {
+    fn scan_of_code_is_kept_and_samples_that_are_directories_are_not() {
+        let scan = |kind: &str| -> Vec<Step> {
+            let directory = |number| {
+                let files = (0..5).flat_map(move |file| read(format!("scanned/{number}/{file}.{kind}")));
+                [step(format!("scanned/{number}"), Action::List)].into_iter().chain(files)
+            };
+            (0..100).flat_map(directory).collect()
+        };
+        let with_code = [imports(200), scan("py")].concat();
+        assert_eq!(start_up_of(&with_code), Some(with_code));
+        assert!(imports(200).starts_with(&start_up_of(&[imports(200), scan("jpg")].concat()).unwrap()));
+    }
+
+    #[test]
+    fn reads_of_one_block_are_one_step_that_has_each_of_them() {
         let mut recording = Recording::default();
-        let added =
-            [0..0, 50..60, 10..20, 1 << 20..(1 << 20) + 1].map(|range| recording.add(step("a", Action::Read(range))));
-        assert_eq!(added, [true, false, false, true]);
-        assert_eq!(recording.steps()[0].action, Action::Read(10..60));
+        let ranges = [0..0, 50..60, 10..20, 52..54, 1 << 20..(1 << 20) + 1];
+        let added = ranges.map(|range| recording.add(step("a", Action::read(range))));
+        assert_eq!(added, [true, false, false, false, true]);
+        let Action::Read(reads) = &recording.steps()[0].action else { panic!("it is no read") };
+        assert_eq!(reads.ranges(), [50..60, 10..20]);
     }
 }

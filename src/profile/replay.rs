@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -62,12 +63,10 @@ pub fn replay(replayer: &dyn Replayer, read_ahead: &ReadAhead, user: &User, due:
         }
     }
     for step in &due.reads {
-        if let (Action::Read(range), Some(file)) = (&step.action, files.0.get(&*step.path)) {
+        if let (Action::Read(reads), Some(file)) = (&step.action, files.0.get(&*step.path)) {
             // A file that was only opened will be read from its start, on a machine whose kernel does not hold it.
-            let end = if range.is_empty() { range.start + PIECE_SIZE } else { range.end };
-            if range.start < file.size {
-                read_ahead.replay(file.clone(), range.start..end.min(file.size));
-            }
+            let or_start = |range: &Range<u64>| if range.is_empty() { 0..PIECE_SIZE } else { range.clone() };
+            read_ahead.replay(file.clone(), reads.ranges().iter().map(or_start).collect());
         }
     }
 }

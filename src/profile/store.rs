@@ -162,9 +162,7 @@ fn covers(stored: &[Step], new: &[Step]) -> bool {
     let (stored_names, new_names) = (names(stored), names(new));
     let actions: FxHashMap<_, _> = stored.iter().map(|step| (step.fingerprint(), &step.action)).collect();
     let is_covered = |step: &&Step| match (actions.get(&step.fingerprint()), &step.action) {
-        (Some(Action::Read(stored)), Action::Read(new)) => {
-            new.is_empty() || (stored.start <= new.start && new.end <= stored.end)
-        }
+        (Some(Action::Read(stored)), Action::Read(new)) => stored.cover(new),
         (stored, _) => stored.is_some(),
     };
     new_names.is_subset(&stored_names)

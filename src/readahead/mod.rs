@@ -125,19 +125,16 @@ impl ReadAhead {
         self.requester.fetcher.read(&file, range, admission, Box::new(then));
     }
 
-    /// Queues bytes that a start-up profile names, and returns at once.
-    pub fn replay(&self, file: Arc<CachedFile>, range: Range<u64>) {
+    /// Queues the ranges of one block that a start-up profile names, and returns at once.
+    pub fn replay(&self, file: Arc<CachedFile>, mut ranges: Vec<Range<u64>>) {
         let requester = self.requester.clone();
         let place = requester.place(Producer::Profile);
-        if file.blocks() == 1 || !requester.fetcher.tiers.may_be_on_disk(&file) {
-            drop(requester.want_range(&file, range, place, None));
-            return;
-        }
-        // The range covers all the job's reads of a block, and gaps between them, which the disk need not have.
-        let first_piece = file.address(range.start / BLOCK_SIZE).part(&(range.start..range.start + 1));
+        // A small file has no parts.
+        ranges.dedup_by_key(|range| file.address(range.start / BLOCK_SIZE).part(range));
         runtime::handle().spawn(async move {
-            if !requester.fetcher.is_on_disk(&file, first_piece).await {
-                drop(requester.want_range(&file, range, place, None));
+            // In turn, since the remote may answer the first with the whole block.
+            for range in ranges {
+                requester.want_range(&file, range, place, None).await;
             }
         });
     }

@@ -144,7 +144,7 @@ fn second_job_and_new_machine_wait_for_no_call_once_they_have_begun_alike() {
 }
 
 #[test]
-fn second_job_fetches_nothing_between_the_ranges_that_it_reads_of_a_library() {
+fn later_jobs_fetch_nothing_between_the_ranges_that_they_read_of_a_library() {
     let environment = Environment::new(&["first", "last"]);
     let sandbox = &environment.sandbox;
     let library = sandbox.write("native/library.so", vec![1; 20 * MIB]);
@@ -152,14 +152,39 @@ fn second_job_fetches_nothing_between_the_ranges_that_it_reads_of_a_library() {
     let code = format!("import os\nlibrary = os.open(__path__[0] + '/library.so', os.O_RDONLY)\n{reads}\ntotal = 0\n");
     fs::write(library.with_file_name("__init__.py"), code).unwrap();
     settle(&sandbox.source);
-    environment.import_once("one", &["--immutable"], &["first", "native", "last"]);
+    let nginx = Nginx::start(sandbox);
+    let flags = ["--immutable", "--remote", &nginx.url()];
+    environment.import_once("one", &flags, &["first", "native", "last"]);
+
+    for machine in ["one", "new"] {
+        let mount = environment.mount(machine, &flags);
+        let import = start(sandbox, &mount, &["first", "pause", "native", "last"]);
+        wait_until("the profile is replayed", || environment.has_checked("last", "module"));
+        environment.wait_until_quiet();
+        assert_eq!(import.total(), 2 * MODULES);
+        mount.unmount();
+        assert_eq!(environment.slow.bytes_read_under("native/library.so"), 0, "{machine}");
+    }
+}
+
+#[test]
+fn package_that_reads_all_its_own_modules_has_them_checked_ahead() {
+    let environment = Environment::new(&["first"]);
+    let sandbox = &environment.sandbox;
+    let plugins: Vec<_> = (0..150).map(|number| format!("scanner/{}/plugin{number}.py", number / 10)).collect();
+    for plugin in &plugins {
+        sandbox.write(plugin, "pass\n");
+    }
+    let scan = "[open(f'{top}/{name}').read() for top, _, names in os.walk(__path__[0]) for name in names]";
+    sandbox.write("scanner/__init__.py", format!("import os\n{scan}\ntotal = 0\n"));
+    settle(&sandbox.source);
+    environment.import_once("one", &["--immutable"], &["first", "scanner"]);
 
     let mount = environment.mount("one", &["--immutable"]);
-    let import = start(sandbox, &mount, &["first", "pause", "native", "last"]);
-    wait_until("the profile is replayed", || environment.has_checked("last", "module"));
-    environment.wait_until_quiet();
-    assert_eq!(import.total(), 2 * MODULES);
-    assert_eq!(environment.slow.bytes_read_under("native/library.so"), 0);
+    let import = start(sandbox, &mount, &["first", "pause", "scanner"]);
+    let is_checked = |plugin: &String| environment.slow.count_under(Call::Stat, plugin) > 0;
+    wait_until("the plugins are checked", || plugins.iter().all(is_checked));
+    assert_eq!(import.total(), MODULES);
 }
 
 #[test]
