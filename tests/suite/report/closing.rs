@@ -208,7 +208,8 @@ for _ in torch.utils.data.DataLoader(Files(glob.glob('d0*/*')), 4, shuffle=True)
 #[test]
 fn hints_that_come_late_from_a_narrow_source_are_in_time_after_a_prefetch() {
     let site = Site::with_files(1, 40, 100 * KIB);
-    site.slow.set_bandwidth(2 * MIB as u64);
+    // So narrow that the hints are still on their way when a busy machine has started the reader.
+    site.slow.set_bandwidth(600 * KIB as u64);
     let job = format!(
         r#"ls d00/* >../list; {WARMFS} prefetch . --files-from ../list --follow &
         until {WARMFS} stats --json . | grep -q 'hinted_files": [1-9]'; do sleep 0.02; done
