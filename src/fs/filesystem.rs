@@ -6,10 +6,10 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use rustix::fs::{OFlags, RenameFlags, SeekFrom};
+use tokio::sync::Notify;
 
 use super::{
     Caller, Config, Context, DirEntry, Entry, HandleId, LockRequest, NodeId, Opened, Result, SourceTree, Stat, Touched,
@@ -182,11 +182,19 @@ pub trait Filesystem: Send + Sync {
     fn paths_open_for_writing(&self) -> Vec<PathBuf> {
         Vec::new()
     }
-    /// With `interrupted`, waits until the lock is free or that is set. Otherwise EAGAIN if it is not free.
-    fn lock(&self, _: LockRequest, _interrupted: Option<&AtomicBool>) -> Result<()> {
+    /// For a caller who will not wait. EAGAIN if the lock is not free.
+    fn lock_now(&self, request: LockRequest) -> Result<()> {
+        self.try_lock(request)
+    }
+    /// The same for one who will try again.
+    fn try_lock(&self, _: LockRequest) -> Result<()> {
         Err(Errno::NOLCK)
     }
-    /// Undoes a `lock` whose caller will never hear that it succeeded.
+    /// Tells of each lock that is given up through this mount. `None` if it has no locks.
+    fn lock_releases(&self) -> Option<Arc<Notify>> {
+        None
+    }
+    /// Undoes a lock whose caller will never hear that it succeeded.
     fn abandon_lock(&self, _: LockRequest) {}
     /// The lock that stands in the way of `range`.
     fn test_lock(&self, _: HandleId, _owner: u64, _range: RangeLock) -> Result<RangeLock> {

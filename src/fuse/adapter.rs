@@ -16,6 +16,7 @@ use rustix::fs::{OFlags, SeekFrom, Timespec, Timestamps};
 use super::answer::{Answer, Reply, UnchangingDirectory};
 use super::dispatch::{Dispatcher, Subject, caller_of};
 use super::journal::Effect;
+use super::lock_wait::LockWait;
 use super::negotiated::Negotiated;
 use super::owners::ACL;
 use crate::fetch::scheduler::{Lane, Scheduler};
@@ -124,15 +125,8 @@ impl Adapter {
         let subject =
             Subject::node(node).with_effect(if may_wait { Effect::LockWait } else { Effect::Repeatable }, 0, 0);
         self.dispatcher.begin(Op::Lock, request, subject, reply, |call| match lock {
-            Ok(lock) if may_wait => {
-                let fs = self.fs.clone();
-                let pending = call.defer();
-                Scheduler::global().run(Lane::FileLock, move || {
-                    let result = fs.lock(lock, Some(pending.interrupted()));
-                    pending.answer(result.map(|()| lock));
-                });
-            }
-            _ => call.offload(move |fs, _| fs.lock(lock?, None).and(lock)),
+            Ok(lock) if may_wait => LockWait::begin(self.fs.clone(), lock, call.defer()),
+            _ => call.offload(move |fs, _| fs.lock_now(lock?).and(lock)),
         });
     }
 }

@@ -9,6 +9,7 @@ mod dispatch;
 mod gate;
 pub mod journal;
 mod kernel;
+mod lock_wait;
 pub mod mounts;
 mod negotiated;
 mod owners;

@@ -136,7 +136,7 @@ impl Source {
             [known, found].iter().all(|attrs| !self.filesystem(attrs).has_stable_inodes)
                 && (found.is_dir() || self.version(known) == self.version(found))
         };
-        // A link's target never changes, and the kernel keeps it for as long as the node.
+        // A link's target never changes, so this is another that has got its number.
         let is_relinked = known.kind() == Kind::Symlink && (known.size, known.mtime) != (found.size, found.mtime);
         known.kind() == found.kind()
             && !is_relinked

@@ -4,10 +4,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use rustix::fs::{OFlags, RenameFlags, SeekFrom};
+use tokio::sync::Notify;
 
 use super::Live;
 use super::reach::Intent;
@@ -93,6 +93,11 @@ impl Filesystem for Live {
             Some(link) => link,
             None => Arc::new(self.open_node(caller, &self.user(caller, &[node]), node, OFlags::PATH, Intent::Look)?.0),
         };
+        self.update(node, |state| {
+            if !self.is_settled(state) {
+                state.pages.note_uncached_read();
+            }
+        });
         Ok(self.by_name(caller, node, link.read_link())?.into_vec())
     }
 
@@ -228,8 +233,16 @@ impl Filesystem for Live {
         written.filter_map(|(node, _)| self.nodes.read().path(node).ok()).collect()
     }
 
-    fn lock(&self, request: LockRequest, interrupted: Option<&AtomicBool>) -> Result<()> {
-        self.set_lock(request, interrupted)
+    fn lock_now(&self, request: LockRequest) -> Result<()> {
+        self.set_lock_after_releases(request)
+    }
+
+    fn try_lock(&self, request: LockRequest) -> Result<()> {
+        self.set_lock(request)
+    }
+
+    fn lock_releases(&self) -> Option<Arc<Notify>> {
+        Some(self.lock_owners.released.clone())
     }
 
     fn abandon_lock(&self, request: LockRequest) {

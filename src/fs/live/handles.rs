@@ -74,7 +74,11 @@ impl FileHandle {
     /// The process that may have dirtied pages through it. One that is closed at once writes its own back.
     pub fn mapper(&self) -> Option<u32> {
         let is_mappable = self.writer.is_some() && self.is_readable;
-        (is_mappable && self.opened.elapsed() > Duration::from_secs(1)).then_some(self.process)
+        (is_mappable && self.is_lasting()).then_some(self.process)
+    }
+
+    pub fn is_lasting(&self) -> bool {
+        self.opened.elapsed() > Duration::from_secs(1)
     }
 
     pub fn has_written(&self) -> bool {

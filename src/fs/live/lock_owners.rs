@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
 use super::handles::Handles;
 use super::saved::{InheritedDescriptors, SavedRecord, SavedState};
@@ -19,8 +18,7 @@ pub struct LockOwners {
     saved_state: Arc<SavedState>,
     by_node: Sharded<HashMap<NodeId, Vec<LockOwner>>>,
     /// Wakes waiters when a lock of this mount goes.
-    released: Arc<Condvar>,
-    waiting: Mutex<()>,
+    pub released: Arc<Notify>,
 }
 
 /// A holder as the table holds it.
@@ -39,7 +37,7 @@ pub struct LockOwner {
     file: Arc<SourceFile>,
     /// How many requests have given it a lock, since it last surely had none.
     grants: u32,
-    released: Arc<Condvar>,
+    released: Arc<Notify>,
     saved: SavedRecord,
 }
 
@@ -51,7 +49,7 @@ impl Drop for LockOwner {
         } else {
             self.file.try_lock_range(RangeLock::RELEASE_ALL)
         };
-        self.released.notify_all();
+        self.released.notify_waiters();
     }
 }
 
@@ -64,7 +62,7 @@ impl LockOwner {
 impl LockOwners {
     pub fn restore(saved_state: &Arc<SavedState>, inherited: &mut InheritedDescriptors, handles: &Handles) -> Self {
         let by_node = Sharded::<HashMap<_, Vec<_>>>::default();
-        let released = Arc::<Condvar>::default();
+        let released = Arc::<Notify>::default();
         for (mut saved, record, _) in saved_state.inherit::<Record>(Kind::LOCK_HOLDER) {
             if let Ok(handle) = handles.get(HandleId(record.handle))
                 && let Some(file) = inherited.claim(&mut saved, Path::new("").into(), handle.user.clone())
@@ -73,7 +71,7 @@ impl LockOwners {
                 by_node.lock(&handle.node).entry(handle.node).or_default().push(holder);
             }
         }
-        Self { saved_state: saved_state.clone(), by_node, released, waiting: Mutex::default() }
+        Self { saved_state: saved_state.clone(), by_node, released }
     }
 
     pub fn exist_on(&self, node: NodeId) -> bool {
@@ -116,7 +114,7 @@ impl LockOwners {
             lock => holder.grants = holder.grants.saturating_add((lock.kind() != LockKind::Unlock).into()),
         });
         if request.lock.kind() == LockKind::Unlock {
-            self.released.notify_all();
+            self.released.notify_waiters();
         }
     }
 
@@ -128,10 +126,6 @@ impl LockOwners {
             .iter()
             .find(|holder| !holder.makes(request))
             .map(|holder| holder.record.pid)
-    }
-
-    pub fn wait_for_release(&self, at_most: Duration) {
-        self.released.wait_for(&mut self.waiting.lock(), at_most);
     }
 
     pub fn take_those_of(&self, node: NodeId, handle: HandleId) -> Vec<LockOwner> {

@@ -1,11 +1,7 @@
 //! `flock` and `fcntl` locks, taken on the source so that they exclude processes outside the mount.
-//!
-//! A lock that must wait is tried again and again rather than slept on, since only a signal could wake a thread
-//! from that.
 
 use std::ffi::OsStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
@@ -15,15 +11,28 @@ use super::timeouts::Given;
 use crate::fs::{HandleId, Kernel, Lock, LockRequest, NodeId, Result};
 use crate::source::{Errno, LockKind, RangeLock, SourceFile};
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// `close` returns before we hear of the release, so a lock of ours may be on its way out.
 const RELEASE_GRACE: Duration = Duration::from_millis(20);
 
 impl Live {
-    pub(super) fn set_lock(&self, request: LockRequest, interrupted: Option<&AtomicBool>) -> Result<()> {
+    pub(super) fn set_lock_after_releases(&self, request: LockRequest) -> Result<()> {
+        let node = self.handles.get(request.handle)?.node;
+        let began = Instant::now();
+        loop {
+            let result = self.set_lock(request);
+            let may_be_released =
+                || began.elapsed() < RELEASE_GRACE && self.lock_owners.rival(node, &request).is_some();
+            if result != Err(Errno::AGAIN) || !may_be_released() {
+                return result;
+            }
+            std::thread::sleep(RELEASE_GRACE / 20);
+        }
+    }
+
+    pub(super) fn set_lock(&self, request: LockRequest) -> Result<()> {
         let handle = self.handles.get(request.handle)?;
         let node = handle.node;
-        self.while_open(node, request.handle, || self.ask_for_lock(node, &request, interrupted))?;
+        self.while_open(node, request.handle, || self.ask_for_lock(node, &request))?;
         if request.lock.kind() != LockKind::Unlock {
             // Now, since a drop that came during the next request for attributes would void its reply.
             self.drop_stale_pages(node, &handle.state);
@@ -77,30 +86,18 @@ impl Live {
         result
     }
 
-    fn ask_for_lock(&self, node: NodeId, request: &LockRequest, interrupted: Option<&AtomicBool>) -> Result<()> {
-        let began = Instant::now();
-        let mut pause = Duration::from_micros(200);
-        loop {
-            // Anew for each try, since another thread's `close` takes the owner's descriptor away.
-            let file = match self.lock_owners.file_of(node, request) {
-                Some(file) => file?,
-                None if request.lock.kind() == LockKind::Unlock => return Ok(()),
-                None => self.add_lock_owner(node, request)?,
-            };
-            let result = match request.lock {
-                Lock::Whole(kind) => file.try_flock(kind),
-                Lock::Range(range) => file.try_lock_range(range),
-            };
-            match (result, interrupted) {
-                (Err(Errno::AGAIN), Some(interrupted)) if interrupted.load(Relaxed) => return Err(Errno::INTR),
-                (Err(Errno::AGAIN), Some(_)) => {}
-                (Err(Errno::AGAIN), None)
-                    if began.elapsed() < RELEASE_GRACE && self.lock_owners.rival(node, request).is_some() => {}
-                (result, _) => return result.map(|()| self.lock_owners.note_done(node, request)),
-            }
-            self.lock_owners.wait_for_release(pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
+    fn ask_for_lock(&self, node: NodeId, request: &LockRequest) -> Result<()> {
+        let file = match self.lock_owners.file_of(node, request) {
+            Some(file) => file?,
+            None if request.lock.kind() == LockKind::Unlock => return Ok(()),
+            None => self.add_lock_owner(node, request)?,
+        };
+        match request.lock {
+            Lock::Whole(kind) => file.try_flock(kind)?,
+            Lock::Range(range) => file.try_lock_range(range)?,
         }
+        self.lock_owners.note_done(node, request);
+        Ok(())
     }
 
     pub(super) fn undo_lock(&self, request: LockRequest) {

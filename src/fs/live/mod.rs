@@ -201,6 +201,7 @@ impl Live {
         self.stat_ahead.drop_idle(HOUSEKEEPING_INTERVAL);
         self.hints.drop_expired();
         self.timeouts.drop_expired_absences();
+        self.hold_lasting_readers();
         self.back_up_readers();
     }
 }

@@ -15,6 +15,7 @@ use super::node::{FileId, NodeState};
 use super::open_files::Cacheable;
 use super::reach::Intent;
 use super::saved::SavedRecord;
+use crate::cache::BLOCK_SIZE;
 use crate::clock::{self, monotonic_ns};
 use crate::fs::{Caller, HandleId, Kernel, NodeId, Opened, Result, is_writing};
 use crate::source::access::{Reason, is_for_running, or_as_daemon};
@@ -110,7 +111,7 @@ impl Live {
     fn open_from_cache(&self, user: User, node: NodeId, flags: OFlags, file: Arc<Cacheable>) -> Option<Opened> {
         let source = &self.context.source;
         let shared = self.state(node).ok()?;
-        let handle = FileHandle::new(node, shared.clone(), user, None, flags);
+        let handle = FileHandle::new(node, shared.clone(), user.clone(), None, flags);
         let saved = self.handles.save(&handle, Some(&file.path)).ok()?;
         let needs_flush = self.lock_owners.exist_on(node);
 
@@ -122,7 +123,13 @@ impl Live {
         let opened = self.register(&mut state, handle, saved);
         let open = state.open.get_or_insert_default();
         open.cached_as = Some((file.path.clone(), file.attrs));
+        // It is read in several steps, and each must find the same file.
+        let needs_descriptor = file.attrs.size > BLOCK_SIZE && self.timeouts.is_default() && open.begin_holding();
         open.cacheable = Some(file);
+        drop(state);
+        if needs_descriptor {
+            self.hold_soon(&user, node);
+        }
         Some(Opened { needs_flush, ..opened })
     }
 

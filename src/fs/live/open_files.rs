@@ -20,6 +20,8 @@ pub struct OpenState {
     pub backup: Option<SavedRecord>,
     /// Opened from the cache alone, as this, which still finds its blocks once the name is gone.
     pub cached_as: Option<(Arc<Path>, Attrs)>,
+    /// Whether it has been opened in the source since, or that has been tried.
+    has_sought_descriptor: bool,
     /// Its latest version that is no longer in the source, to be evicted first once nobody reads it.
     pub outdated: Option<(Arc<Path>, Attrs)>,
     pub cacheable: Option<Arc<Cacheable>>,
@@ -51,6 +53,11 @@ impl OpenState {
         self.dirty_handles = self.dirty_handles.saturating_sub(handle.has_written().into());
         self.writers.retain(|writer| handle.writer.as_ref().is_none_or(|own| !Arc::ptr_eq(own, writer)));
         self.handles == 0
+    }
+
+    /// True once, and only for a file that was opened from the cache alone.
+    pub fn begin_holding(&mut self) -> bool {
+        self.cached_as.is_some() && !std::mem::replace(&mut self.has_sought_descriptor, true)
     }
 
     pub fn note_first_write(&mut self) {

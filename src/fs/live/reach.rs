@@ -13,6 +13,7 @@ use super::handles::FileHandle;
 use super::node::FileId;
 use super::nodes::is_same_node;
 use crate::clock::monotonic_ns;
+use crate::fetch::scheduler::{Lane, Priority};
 use crate::fs::table::Kind;
 use crate::fs::{Caller, NodeId, Result};
 use crate::source::access::{Reason, or_as_daemon};
@@ -140,7 +141,10 @@ impl Live {
         let is_nameless = self.nodes.read().path(node).is_err();
         // With the thread id 0 it may be another caller's first try, whose write would go to a file that has no name.
         let is_by_descriptor = (caller.tid != 0 || intent == Intent::Look) && self.retries.is_retrying_on(caller, node);
-        let meant = self.just_found(node).or_else(|| self.held(node).filter(|_| is_nameless || is_by_descriptor));
+        // `fchmod` and its like get no second try. Without a TTL, a call that did name the file has just found it.
+        let is_on_attributes = flags == OFlags::PATH && self.timeouts.is_default();
+        let may_use_held = is_nameless || is_by_descriptor || is_on_attributes;
+        let meant = self.just_found(node).or_else(|| self.held(node).filter(|_| may_use_held));
         let opened = meant.map_or(opened, |held| with_attrs(held.reopen(user, flags)?));
         self.by_name(caller, node, opened)
     }
@@ -172,6 +176,29 @@ impl Live {
         let file = Arc::new(file);
         self.descriptors.put(id, file.clone());
         Ok(file)
+    }
+
+    /// Gets a descriptor for a file that was opened from the cache, so that it can be followed wherever it is moved, and
+    /// no later file can take its inode number. If that fails, the cache still has it.
+    pub(super) fn hold_soon(&self, user: &User, node: NodeId) {
+        let (live, user) = (self.shared(), user.clone());
+        self.context.fetcher.scheduler.run_as(Priority::Background, Lane::Source, move || {
+            if live.update(node, |state| state.is_open()) == Some(true)
+                && let (Ok(id), Ok(_)) = (live.file_id(node), live.reader(&user, node))
+            {
+                live.close_unless_open(id);
+            }
+        });
+    }
+
+    /// The same for the small files that have stayed open. Most are closed at once, and should cost the source no open.
+    pub(super) fn hold_lasting_readers(&self) {
+        for handle in self.handles.all().into_iter().filter(|handle| handle.is_lasting()) {
+            let needs_descriptor = handle.state.lock().open.as_mut().is_some_and(|open| open.begin_holding());
+            if needs_descriptor {
+                self.hold_soon(&handle.user, handle.node);
+            }
+        }
     }
 
     /// Takes the file's descriptor out of the pool, unless a reader may need it.

@@ -268,7 +268,7 @@ fn lock_that_is_granted_after_its_file_was_closed_is_released() {
     for op in [Op::SourceOpen, Op::SourceLock] {
         let rig = Rig::new(&["file"]);
         let handle = rig.open(rig.node("file"), OFlags::RDONLY);
-        let lock = || rig.live.lock(exclusive(handle), None);
+        let lock = || rig.live.lock_now(exclusive(handle));
         race(rig.source.pause(op, "file"), lock, || drop(rig.live.release(handle))).unwrap();
         wait_until("the lock is free", || !rig.is_locked("file"));
         wait_until("the keeper holds nothing", || rig.keeper.0.lock().is_empty());
@@ -279,7 +279,7 @@ fn lock_that_is_granted_after_its_file_was_closed_is_released() {
 fn abandoned_lock_is_released_though_its_file_stays_open() {
     let rig = Rig::new(&["file"]);
     let request = exclusive(rig.open(rig.node("file"), OFlags::RDWR));
-    rig.live.lock(request, None).unwrap();
+    rig.live.try_lock(request).unwrap();
     assert!(rig.is_locked("file"));
     rig.live.abandon_lock(request);
     assert!(!rig.is_locked("file"));
@@ -342,12 +342,12 @@ fn successor_holds_a_lock_until_its_file_is_closed() {
     let mut rig = Rig::new(&["file"]);
     let node = rig.node("file");
     let holder = rig.open(node, OFlags::RDONLY);
-    rig.live.lock(exclusive(holder), None).unwrap();
+    rig.live.lock_now(exclusive(holder)).unwrap();
     rig.hand_over();
     let rival = exclusive(rig.open(node, OFlags::RDONLY));
-    assert_eq!(rig.live.lock(rival, None), Err(Errno::AGAIN));
+    assert_eq!(rig.live.lock_now(rival), Err(Errno::AGAIN));
     drop(rig.live.release(holder));
-    assert_eq!(rig.live.lock(rival, None), Ok(()));
+    assert_eq!(rig.live.lock_now(rival), Ok(()));
 }
 
 #[test]

@@ -17,6 +17,7 @@ fn make_image(sandbox: &Sandbox, label: &str) -> PathBuf {
     let tree = sandbox.directory(label);
     fs::write(tree.join("labels"), label).unwrap();
     fs::write(tree.join(format!("{label}.jpg")), "").unwrap();
+    std::os::unix::fs::symlink(format!("{label}.jpg"), tree.join("latest")).unwrap();
     let image = sandbox.path(format!("{label}.sqsh"));
     program("mksquashfs")
         .args([&tree, &image])
@@ -46,7 +47,7 @@ fn each_image_shows_its_own_bytes_and_names() {
                 with_image(&sandbox, how, image, || {
                     let mount = sandbox.mount(flags);
                     assert_eq!(mount.read("labels"), label.as_bytes(), "{how} {flags:?}");
-                    assert_eq!(names_in(&mount.path), [&format!("{label}.jpg"), "labels"], "{how} {flags:?}");
+                    assert_eq!(names_in(&mount.path), [&format!("{label}.jpg"), "labels", "latest"], "{how} {flags:?}");
                     mount.unmount();
                 });
             }
@@ -78,6 +79,7 @@ fn image_that_is_swapped_below_a_running_mount_shows_its_own_bytes() {
     for label in ["cat", "dog"] {
         program("mount").args(["-o", "loop,ro"]).args([&make_image(&sandbox, label), &inside]).succeed();
         assert_eq!(mount.read("image/labels"), label.as_bytes());
+        assert_eq!(fs::read_link(mount.join("image/latest")).unwrap(), Path::new(&format!("{label}.jpg")));
         wait_until("the image is no longer busy", || program("umount").arg(&inside).run().status.success());
     }
 }

@@ -132,6 +132,30 @@ print('held')";
 }
 
 #[test]
+fn more_waiters_than_the_daemon_has_threads_hold_up_neither_the_unlock_nor_another_lock() {
+    let sandbox = Sandbox::new();
+    for name in ["wanted", "free"] {
+        sandbox.write(name, "");
+    }
+    let mount = sandbox.mount(&[]);
+    let script = "import threading
+threading.stack_size(1 << 18)
+def take(name):
+    with open(name) as file: fcntl.flock(file, fcntl.LOCK_SH)
+def is_blocked(thread): return open(f'/proc/self/task/{thread.native_id}/syscall').read().split()[0] == sys.argv[2]
+os.chdir(sys.argv[1])
+held = open('wanted')
+fcntl.flock(held, fcntl.LOCK_EX)
+threads = [threading.Thread(target=take, args=['wanted']) for _ in range(400)]
+for thread in threads: thread.start()
+while not all(map(is_blocked, threads)): pass
+take('free')
+fcntl.flock(held, fcntl.LOCK_UN)
+for thread in threads: thread.join()";
+    python(script).arg(&mount.path).arg(libc::SYS_flock.to_string()).succeed();
+}
+
+#[test]
 fn blocked_lock_is_interrupted_by_a_signal_and_leaves_no_lock() {
     let sandbox = Sandbox::new();
     let outside = sandbox.write("file", "");

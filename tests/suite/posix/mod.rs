@@ -11,6 +11,7 @@ mod locks;
 mod lost_replies;
 mod mappings;
 mod model;
+mod outside_moves;
 mod permissions;
 mod programs;
 mod races;

@@ -251,8 +251,9 @@ impl Nodes {
         state.image = image;
         state.checked = began;
         state.is_expired = false;
-        let is_open = state.is_open();
-        state.pages.note_stat(is_open, is_changed, known.size, attrs.size);
+        // The kernel keeps a link's target in a page, which no open would ever drop.
+        let is_in_use = state.is_open() || attrs.kind() == Kind::Symlink;
+        state.pages.note_stat(is_in_use, is_changed, known.size, attrs.size);
         state.acl.note_stat(is_changed);
         if *attrs != (Attrs { atime: attrs.atime, ..known }) {
             self.save_state(id, &state);
