@@ -93,6 +93,7 @@ impl LargeFiles {
 
         let Pass { began, first_blocks, streams, .. } = &mut reads.pass;
         let stream = streams.note_read(read);
+        let admission = Admission::Policy { pass: *began };
         let mut blocks = 0..0;
         let mut reach = reads.reach;
         if let Some(start) = self.pay_for_start(file, read, *first_blocks) {
@@ -105,11 +106,13 @@ impl LargeFiles {
         } else if stream.is_sequential() {
             let depth = self.depth(stream, reach, file.size - read.end, now);
             blocks = stream.advance(read, depth, file.blocks());
+        } else if reads.model.is_being_fetched() && self.would_keep(file, read, admission) {
+            // Its pieces alone would come a second time with their block.
+            blocks = file.blocks_of(read);
         } else {
             reads.sampling.note_read(file, read.end - read.start, &self.requester);
         }
 
-        let admission = Admission::Policy { pass: *began };
         // The reader gets a block from the disk sooner by itself than through the queue.
         let has_no_use = |index: &u64| reach == Reach::Disk && file.blocks_of(read).contains(index);
         for index in blocks.filter(|index| !has_no_use(index)) {
@@ -148,6 +151,11 @@ impl LargeFiles {
             // A job whose pieces are on the remote is no reason to take the rest from the source.
             reads.sampling.note_miss(feedback.missed);
         }
+    }
+
+    fn would_keep(&self, file: &CachedFile, read: &Range<u64>, admission: Admission) -> bool {
+        let block = file.address(read.start / BLOCK_SIZE);
+        self.requester.fetcher.tiers.would_keep(file, &file.item(block, admission))
     }
 
     /// The blocks to ask for at once, past the first `asked`, if the read looks like the start of reading it all.

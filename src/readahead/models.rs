@@ -65,6 +65,10 @@ impl ModelReads {
         self.is_model
     }
 
+    pub fn is_being_fetched(&self) -> bool {
+        self.is_fetched
+    }
+
     pub fn note_read(&mut self, file: &CachedFile, read: &Range<u64>) {
         let continues_header = read.start <= self.header_end + STREAM_SLACK / 2;
         if continues_header {

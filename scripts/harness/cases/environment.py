@@ -71,11 +71,13 @@ def import_job(rig: Rig, statement: str) -> Job:
     return job
 
 
-def start_together(job: Job, statement: str, url: str) -> float:
+def start_together(job: Job, statement: str) -> float:
     """The seconds of the slowest of several new machines. Each has its own client of the source."""
     rig = job.rig
-    flags = [*IMMUTABLE, *job.fill_server(rig.build, url)]
     with contextlib.ExitStack() as stack:
+        # Machines cannot share their checks through nginx.
+        url = stack.enter_context(servers.warmfs_serve(rig.build.binary, stack.enter_context(rig.empty_directory())))
+        flags = [*IMMUTABLE, *job.fill_server(rig.build, url)]
         sources, commands = [], []
         for index in range(MACHINES):
             client = programs.slow_source(rig.slowfs, ENVIRONMENT, rig.scratch / f"client{index}", DELAY)
@@ -123,7 +125,7 @@ def starting(statement: str, rig: Rig, packed: Dataset | None, *, has_variants: 
         if has_variants:
             trusting = partial(job.on_new_machine, rig.build, url, [*IMMUTABLE, "--trust-listings"])
             contenders[f"{BEST_FLAGS}, new machine with `--trust-listings`"] = trusting
-            contenders[f"{BEST_FLAGS}, {MACHINES} new machines at once"] = partial(start_together, job, statement, url)
+            contenders[f"{BEST_FLAGS}, {MACHINES} new machines at once"] = partial(start_together, job, statement)
         yield contenders
 
 

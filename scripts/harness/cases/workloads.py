@@ -39,7 +39,7 @@ class Job:
     execute: Callable[[Path, Sequence[Argument]], tuple[float, int]]
     counts_stats: bool = False
     digest: int | None = None
-    served_builds: set[Build] = field(default_factory=set)
+    filled_servers: set[str] = field(default_factory=set)
 
     def seconds(self, path: Path, launcher: Sequence[Argument] = ()) -> float:
         seconds, digest = self.execute(path, launcher)
@@ -68,17 +68,17 @@ class Job:
             return self.seconds(path, self.rig.launcher(build, path, cache, *flags))
 
     def on_new_machine(self, build: Build, url: str, flags: Sequence[Argument]) -> float:
-        remote = self.fill_server(build, url)
+        remote = self.fill_server(build, f"{url}/{build.name}")
         with self.rig.empty_directory() as cache:
             return self.through(build, cache, [*flags, *remote], is_cold=False)
 
     def fill_server(self, build: Build, url: str) -> list[str]:
         """Has a first machine run the job, unless one has. Gives the flags that name the server."""
-        remote = self.rig.remote_flags(f"{url}/{build.name}")
-        if build not in self.served_builds:
+        remote = self.rig.remote_flags(url)
+        if url not in self.filled_servers:
             with self.rig.empty_directory() as cache, self.source("0s") as source:
                 self.seconds(source.path, self.rig.launcher(build, source.path, cache, *IMMUTABLE, *remote))
-            self.served_builds.add(build)
+            self.filled_servers.add(url)
         return remote
 
     def in_each_state(self, home: Path, url: str, best: Sequence[str]) -> Contenders:
