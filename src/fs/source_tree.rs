@@ -10,6 +10,7 @@ use rustix::fs::OFlags;
 
 use super::{Context, Opener, Result};
 use crate::cache::BLOCK_SIZE;
+use crate::cache::store::PutError;
 use crate::fetch::CachedFile;
 use crate::fetch::scheduler::{Lane, Priority, Scheduler};
 use crate::readahead::prefetch::walk::{Located, Tree};
@@ -54,7 +55,13 @@ impl Opener for ByPath {
     }
 }
 
+// The lowest tree: a method that it left to the default would call itself.
+#[deny(clippy::missing_trait_methods)]
 impl Tree for SourceTree<'_> {
+    fn below(&self) -> &dyn Tree {
+        self
+    }
+
     fn roots(&self) -> [&Path; 2] {
         [&self.context.config.mountpoint, self.context.source.path()]
     }
@@ -101,5 +108,11 @@ impl Tree for SourceTree<'_> {
 
     fn recheck(&self, _: &Located) -> std::result::Result<Attrs, &'static str> {
         Err("it changed while it was read")
+    }
+
+    fn expect_open(&self, _: &Located) {}
+
+    fn publish(&self, _: &Path) -> std::result::Result<(), PutError> {
+        Ok(())
     }
 }

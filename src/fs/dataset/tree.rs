@@ -3,12 +3,10 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::child::may_hold_same_bytes;
 use super::files::Files;
 use super::listings::PutResult;
-use crate::fetch::CachedFile;
 use crate::fetch::scheduler::Priority;
 use crate::fs::{Result, SourceTree};
 use crate::readahead::prefetch::walk::{Located, Tree};
@@ -20,8 +18,8 @@ pub struct ListedTree<'a> {
 }
 
 impl Tree for ListedTree<'_> {
-    fn roots(&self) -> [&Path; 2] {
-        self.source.roots()
+    fn below(&self) -> &dyn Tree {
+        &self.source
     }
 
     fn stat_directory(&self, path: &Path) -> Result<Attrs> {
@@ -45,14 +43,6 @@ impl Tree for ListedTree<'_> {
             each(entry.name(), child.and_then(|child| Ok(child.ok_or(Errno::NOENT)?.attrs)));
         }
         Ok(())
-    }
-
-    fn file(&self, located: &Located) -> std::result::Result<Arc<CachedFile>, String> {
-        self.source.file(located)
-    }
-
-    fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool {
-        self.source.is_settled(attrs, seen_for)
     }
 
     fn recheck(&self, Located { path, attrs, .. }: &Located) -> std::result::Result<Attrs, &'static str> {

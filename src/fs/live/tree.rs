@@ -1,15 +1,9 @@
 //! A live mount as a tree to walk: the source's own, which also takes note of hinted files.
 
-use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
-
 use super::Live;
-use crate::fetch::CachedFile;
-use crate::fs::{Result, SourceTree};
+use crate::fs::SourceTree;
 use crate::readahead::prefetch::walk::{Located, Tree};
-use crate::source::{Attrs, User};
+use crate::source::User;
 
 pub struct LiveTree<'a> {
     live: &'a Live,
@@ -24,32 +18,8 @@ impl<'a> LiveTree<'a> {
 }
 
 impl Tree for LiveTree<'_> {
-    fn roots(&self) -> [&Path; 2] {
-        self.source.roots()
-    }
-
-    fn stat_directory(&self, path: &Path) -> Result<Attrs> {
-        self.source.stat_directory(path)
-    }
-
-    fn child(&self, parent: &Path, name: &OsStr) -> Result<(Attrs, Option<PathBuf>)> {
-        self.source.child(parent, name)
-    }
-
-    fn children(&self, path: &Arc<Path>, each: &mut dyn FnMut(&OsStr, Result<Attrs>)) -> Result<()> {
-        self.source.children(path, each)
-    }
-
-    fn file(&self, located: &Located) -> std::result::Result<Arc<CachedFile>, String> {
-        self.source.file(located)
-    }
-
-    fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool {
-        self.source.is_settled(attrs, seen_for)
-    }
-
-    fn recheck(&self, located: &Located) -> std::result::Result<Attrs, &'static str> {
-        self.source.recheck(located)
+    fn below(&self) -> &dyn Tree {
+        &self.source
     }
 
     fn expect_open(&self, located: &Located) {

@@ -18,27 +18,59 @@ use crate::source::{Attrs, Errno, Kind, Result, User};
 const MAX_LINKS: usize = 40;
 
 /// A filesystem as one user sees it. Paths are relative to the source and have no links in them.
+///
+/// Trees are layers over the source's own, and each leaves to the one below what it does not change.
 pub trait Tree: Send + Sync {
+    /// The lowest tree answers every call itself, so this is never asked of it.
+    fn below(&self) -> &dyn Tree;
+
     /// The mount point, and the source.
-    fn roots(&self) -> [&Path; 2];
-    /// A directory's own attributes, since those in its parent's listing may be old.
-    fn stat_directory(&self, path: &Path) -> Result<Attrs>;
-    /// What is under a name, and its target if it is a link.
-    fn child(&self, parent: &Path, name: &OsStr) -> Result<(Attrs, Option<PathBuf>)>;
-    fn children(&self, path: &Arc<Path>, each: &mut dyn FnMut(&OsStr, Result<Attrs>)) -> Result<()>;
-    /// An error says why the file cannot be cached.
-    fn file(&self, located: &Located) -> std::result::Result<Arc<CachedFile>, String>;
-    fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool;
-    /// For a file that turned out to differ: its attributes, if only those have changed. Otherwise what to say.
-    fn recheck(&self, located: &Located) -> std::result::Result<Attrs, &'static str>;
-    /// The job has said that it will open this file soon, and its attributes have just been read.
-    fn expect_open(&self, _located: &Located) {}
-    /// Returns once whatever is stored of a directory is in every tier.
-    fn publish(&self, _directory: &Path) -> std::result::Result<(), PutError> {
-        Ok(())
+    fn roots(&self) -> [&Path; 2] {
+        self.below().roots()
     }
+
+    /// A directory's own attributes, since those in its parent's listing may be old.
+    fn stat_directory(&self, path: &Path) -> Result<Attrs> {
+        self.below().stat_directory(path)
+    }
+
+    /// What is under a name, and its target if it is a link.
+    fn child(&self, parent: &Path, name: &OsStr) -> Result<(Attrs, Option<PathBuf>)> {
+        self.below().child(parent, name)
+    }
+
+    fn children(&self, path: &Arc<Path>, each: &mut dyn FnMut(&OsStr, Result<Attrs>)) -> Result<()> {
+        self.below().children(path, each)
+    }
+
+    /// An error says why the file cannot be cached.
+    fn file(&self, located: &Located) -> std::result::Result<Arc<CachedFile>, String> {
+        self.below().file(located)
+    }
+
+    fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool {
+        self.below().is_settled(attrs, seen_for)
+    }
+
+    /// For a file that turned out to differ: its attributes, if only those have changed. Otherwise what to say.
+    fn recheck(&self, located: &Located) -> std::result::Result<Attrs, &'static str> {
+        self.below().recheck(located)
+    }
+
+    /// The job has said that it will open this file soon, and its attributes have just been read.
+    fn expect_open(&self, located: &Located) {
+        self.below().expect_open(located);
+    }
+
+    /// Returns once whatever is stored of a directory is in every tier.
+    fn publish(&self, directory: &Path) -> std::result::Result<(), PutError> {
+        self.below().publish(directory)
+    }
+}
+
+impl dyn Tree + '_ {
     /// A message about a path, which names it as the user does.
-    fn describe(&self, path: &Path, reason: &dyn Display) -> String {
+    pub fn describe(&self, path: &Path, reason: &dyn Display) -> String {
         let in_mount: PathBuf = self.roots()[0].join(path).components().collect();
         format!("{}: {reason}", in_mount.display())
     }
