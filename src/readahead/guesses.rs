@@ -10,13 +10,11 @@ use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
 
 use super::frontier::{Folder, Frontier, Guess, Siblings};
+use super::guess_budget::GuessBudget;
 use super::hints::Hints;
 use super::requester::{Pace, Requester};
 use crate::cache::store::Admission;
-use crate::fetch::budget::Budget;
-use crate::fetch::tuning::{
-    GUESSES, JOB_ENDED, JOB_PAUSED, LATENCY_WORTH_A_GUESS, LEAST_COST, MIN_WINDOW, PROVEN_GUESSES,
-};
+use crate::fetch::tuning::{JOB_ENDED, JOB_PAUSED, LATENCY_WORTH_A_GUESS, LEAST_COST, MIN_WINDOW};
 use crate::fetch::{CachedFile, Feedback, FetchedAhead, Place, Producer};
 use crate::runtime;
 use crate::source::User;
@@ -34,9 +32,7 @@ pub struct Guesses {
 /// The reads of one user's processes.
 struct UserReads {
     frontier: Frontier,
-    /// A guess must be paid from both.
-    earned: Budget,
-    proven: Budget,
+    budget: GuessBudget,
     last_read: Instant,
     files_read: u64,
     bytes_read: u64,
@@ -49,8 +45,7 @@ impl UserReads {
     fn new() -> Self {
         Self {
             frontier: Frontier::default(),
-            earned: Budget::new(GUESSES),
-            proven: Budget::new(PROVEN_GUESSES),
+            budget: GuessBudget::new(),
             last_read: Instant::now(),
             files_read: 0,
             bytes_read: 0,
@@ -69,31 +64,16 @@ impl UserReads {
         self.files_read += u64::from(is_first_read);
         self.bytes_read += cost;
         if self.frontier.is_worth_guessing() {
-            self.earned.note_read(cost);
+            self.budget.note_read(cost);
         }
         if was_guessed {
-            self.proven.note_read(cost);
+            self.budget.note_guess_read(cost);
         }
     }
 
     /// A guess is paid for before its size is known.
     fn usual_cost(&self) -> u64 {
         self.bytes_read / self.files_read.max(1)
-    }
-
-    fn try_spend(&self, bytes: u64) -> bool {
-        // One guess may overdraw, or files larger than the start would never get the chance to be read.
-        let has_enough = self.earned.has(bytes) && self.proven.has(1);
-        if has_enough {
-            self.earned.spend(bytes);
-            self.proven.spend(bytes);
-        }
-        has_enough
-    }
-
-    fn refund(&self, bytes: u64) {
-        self.earned.refund(bytes);
-        self.proven.refund(bytes);
     }
 }
 
@@ -162,11 +142,11 @@ impl Guesses {
             job.running < 2 * fetcher.queue.window_size()
                 && fetcher.tiers.free_bytes_for(cost) >= job.running_bytes + cost
         };
-        if !is_worth_it || !has_room() || !job.try_spend(cost) {
+        if !is_worth_it || !has_room() || !job.budget.try_spend(cost) {
             return None;
         }
         let Some(guess) = job.frontier.next() else {
-            job.refund(cost);
+            job.budget.refund(cost);
             return None;
         };
         job.running += 1;
@@ -186,10 +166,7 @@ impl Guesses {
             }
             Guess::Entry(folder, index) => self.fetch_entry(folder, index, place, paid, job, user).await,
         };
-        let job = job.lock();
-        job.refund(paid);
-        job.earned.spend(cost);
-        job.proven.spend(cost);
+        job.lock().budget.settle(paid, cost);
     }
 
     /// Returns what it cost.
@@ -214,7 +191,7 @@ impl Guesses {
             return lookup_cost;
         }
 
-        job.lock().earned.spend(extra);
+        job.lock().budget.hold(extra);
         let file = &file;
         let fetch = |index| async move {
             let is_fetched = self.requester.guess_block(file, index, place, Admission::FREE_ROOM, Pace::Limited).await;
@@ -222,7 +199,7 @@ impl Guesses {
         };
         let blocks = stream::iter(0..file.blocks()).map(fetch).buffer_unordered(MIN_WINDOW);
         let fetched = blocks.fold(0, async |sum, bytes| sum + bytes).await;
-        job.lock().earned.refund(extra);
+        job.lock().budget.release(extra);
         fetched.max(lookup_cost)
     }
 }

@@ -12,6 +12,7 @@
 
 pub mod directories;
 mod frontier;
+mod guess_budget;
 mod guesses;
 pub mod hints;
 mod large_files;
