@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::frontier::{Frontier, Guess};
 use super::*;
 use crate::fetch::testing::*;
-use crate::fetch::tuning::{FREE_MISSES, PROVEN_GUESSES};
+use crate::fetch::tuning::{FREE_MISSES, GUESSES, PROVEN_GUESSES};
 use crate::source::Kind;
 
 const SIZE: u64 = 100_000;
@@ -106,6 +106,8 @@ fn guessed_for(mode: ReadAheadMode, memory_size: u64, paths: impl Iterator<Item 
     read_ahead.attach(Box::new(Images(source.clone())));
     let mut files_read = 0;
     for path in paths {
+        // These outweigh the real fetches of each round, so that a busy machine cannot shrink the window.
+        read_ahead.requester.fetcher.queue.note_fetch(Tier::Source, 1, Duration::from_secs(3600));
         let (done, served) = Pending::new();
         read_ahead.read(source.file(path, SIZE), &User::default(), 0, SIZE, Box::new(done));
         assert!(bytes_of(&served.wait().unwrap()) == content(0..SIZE));
@@ -120,17 +122,23 @@ fn unlisted(count: usize) -> impl Iterator<Item = String> {
     (0..count).map(|number| format!("{}/other{number}.jpg", number % 10))
 }
 
+/// Opening the directories costs two files, and a stall after the last read may forgo what that read earned.
+#[track_caller]
+fn assert_nearly(guessed: u64, most: u64) {
+    assert!((most - 2 - GUESSES.factor..=most).contains(&guessed), "{guessed} of {most}");
+}
+
 #[test]
 fn few_files_cost_their_own_bytes_and_more_at_most_nine_times_as_much() {
     assert_eq!(guessed_for(ReadAheadMode::Auto, 1 << 30, unlisted(FREE_MISSES)), 0);
     let guessed = guessed_for(ReadAheadMode::Auto, 1 << 30, unlisted(FREE_MISSES + 8));
-    assert!((1..=64).contains(&guessed), "{guessed}");
+    assert_nearly(guessed, 64);
 }
 
 #[test]
 fn guesses_stop_when_none_is_read() {
     let guessed = guessed_for(ReadAheadMode::Auto, 1 << 30, unlisted(100));
-    assert!((1..=PROVEN_GUESSES.start.div_ceil(SIZE)).contains(&guessed), "{guessed}");
+    assert_nearly(guessed, PROVEN_GUESSES.start.div_ceil(SIZE));
 }
 
 #[test]
