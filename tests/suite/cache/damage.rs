@@ -107,7 +107,7 @@ fn limit_outlives_damage_to_the_index() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[100 * KIB; 40]);
     let (flags, index_file) = (["--memory-size", "0", "--disk-size", "2MiB"], sandbox.cache.join("mount-v1/index-v1"));
-    mounted_epoch(&sandbox, &data, &flags);
+    capped_epoch(&sandbox, &data, &flags);
     for (index, (name, damage)) in DAMAGES.iter().enumerate() {
         (index % 2 == 0).then(|| damage(&index_file));
         let mount = sandbox.mount(&flags);

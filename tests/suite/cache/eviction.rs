@@ -60,9 +60,10 @@ fn guesses_do_not_crowd_out_the_files_that_a_job_reads() {
     let sandbox = Sandbox::new();
     let mut data = files_of(&sandbox, &[16_000; 1000]);
     data.files = data.files.into_iter().step_by(10).collect();
-    let slow = sandbox.slow_source(SlowOptions::delay_ms(1));
+    let slow = sandbox.slow_source(SlowOptions::delay_ms(5));
     let job = |read_ahead| {
         let mount = sandbox.mount_source(slow.path(), &["--immutable", "--disk-size=3MiB", read_ahead]);
+        mount.wait_until_indexed();
         let fetched = epoch(&mount, &data, 0);
         mount.unmount();
         fetched
@@ -79,6 +80,7 @@ fn lru_admits_at_once_and_spares_what_was_just_used() {
     let mut files = files_of(&sandbox, &[500 * KIB; 5]).files.into_iter().map(|file| Dataset { files: vec![file] });
     let files: [Dataset; 5] = std::array::from_fn(|_| files.next().unwrap());
     let mount = sandbox.mount(&["--memory-size", "0", "--disk-size", "2200KiB", "--eviction", "lru"]);
+    mount.wait_until_indexed();
     let is_hit = |index: usize| {
         let is_hit = epoch(&mount, &files[index], 0) == 0;
         wait_until_written(&mount, "disk", source_bytes(&mount));
@@ -95,12 +97,12 @@ fn residents_of_an_earlier_mount_stay_for_a_day_and_then_yield_at_once() {
     settle(&sandbox.source);
     let cap = (old.bytes() * 11 / 10).to_string();
     let flags = ["--memory-size", "0", "--disk-size", &cap];
-    let fetched = [&old, &new, &old].map(|data| mounted_epoch(&sandbox, data, &flags));
+    let fetched = [&old, &new, &old].map(|data| capped_epoch(&sandbox, data, &flags));
     assert_eq!(fetched, [old.bytes(), new.bytes(), 0]);
 
     // A new index takes the files' times for their last uses, and has no ghosts.
     shell(r#"rm "$1"/mount-v1/index-v1; find "$1" -type f -exec touch -d '25 hours ago' {} +"#)
         .arg(&sandbox.cache)
         .succeed();
-    assert_eq!([&new, &new].map(|data| mounted_epoch(&sandbox, data, &flags)), [new.bytes(), 0]);
+    assert_eq!([&new, &new].map(|data| capped_epoch(&sandbox, data, &flags)), [new.bytes(), 0]);
 }

@@ -118,14 +118,14 @@ os.kill(os.getpid(), signal.SIGSTOP)
     let mut old = files_of(&sandbox, &[100 * KIB; 30]);
     let new = Dataset { files: old.files.split_off(15) };
     let flags = ["--memory-size=0", "--disk-size=2MiB", "--eviction=lru"];
-    mounted_epoch(&sandbox, &old, &flags);
+    capped_epoch(&sandbox, &old, &flags);
     let holder = program("python3").args(["-c", HOLD]).arg(sandbox.cache.join("mount-v1/index-v1")).start();
     wait_until("the index is held", || holder.stdout().contains("held"));
 
     let mount = sandbox.mount(&flags);
     assert_eq!(epoch(&mount, &old, 0), 0);
     wait_until("the index is replaced", || mount.log().contains("making a new index"));
-    epoch(&mount, &new, 0);
+    wait_until_cached(&mount, &new);
     assert_short(&mount.unmount());
     assert_eq!(mounted_epoch(&sandbox, &new, &flags), 0);
     assert!(allocated_bytes(&sandbox.cache) <= 2 * MIB as u64);

@@ -60,8 +60,15 @@ fn one_byte_files_count_by_what_they_allocate() {
     settle(&sandbox.source);
     let cap = count * KIB;
     let mount = sandbox.mount(&no_memory_and(&["--disk-size", &cap.to_string()]));
-    let peak = peak_usage(&sandbox.cache, || data.read_epoch(&mount.path, 0));
-    assert!((cap * 8 / 10..=cap * 11 / 10).contains(&peak), "{peak} bytes for a cap of {cap}");
+    let peak = peak_usage(&sandbox.cache, || {
+        wait_until("the cache is nearly full", || {
+            epoch(&mount, &data, 0);
+            allocated_bytes(&sandbox.cache) as usize >= cap * 8 / 10
+        });
+        // Whatever would pass the cap gets its chance.
+        epoch(&mount, &data, 1);
+    });
+    assert!(peak <= cap * 11 / 10, "{peak} bytes for a cap of {cap}");
 }
 
 #[test]

@@ -68,6 +68,16 @@ fn mounted_epoch(sandbox: &Sandbox, data: &Dataset, flags: &[&str]) -> u64 {
     fetched
 }
 
+/// The same under a cap, which leaves no room until the cache has been counted.
+#[track_caller]
+fn capped_epoch(sandbox: &Sandbox, data: &Dataset, flags: &[&str]) -> u64 {
+    let mount = sandbox.mount(flags);
+    mount.wait_until_indexed();
+    let fetched = epoch(&mount, data, 0);
+    mount.unmount();
+    fetched
+}
+
 #[track_caller]
 fn wait_until_cached(mount: &Mount, data: &Dataset) {
     wait_until("an epoch reads nothing from the source", || epoch(mount, data, 0) == 0);

@@ -47,7 +47,8 @@ fn readers_and_read_ahead_open_a_file_of_several_blocks_once_between_them() {
     read_together(&mount, &data.files);
     // On a busy machine, a descriptor may be closed as idle before its last block is wanted.
     assert!((64..=70).contains(&slow.count(Call::Open)), "{} opens", slow.count(Call::Open));
-    assert_eq!(slow.bytes_read(), data.bytes());
+    // The source would also count what its kernel read ahead, and dropped at such an open.
+    assert_eq!(source_bytes(&mount), data.bytes());
 }
 
 /// Reads the files in shuffled order, with eight readers.

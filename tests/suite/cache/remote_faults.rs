@@ -72,7 +72,7 @@ fn entries_that_fail_for_good_do_not_keep_the_rest_from_use() {
     let good = Dataset { files: bad.files.split_off(3) };
     let server = ScriptedServer::start(|_| Answer::Store);
     let url = server.url();
-    mounted_epoch(&sandbox, &good, &remote_only(&url));
+    mounted_epoch(&sandbox, &good, &["--disk-size=0", "--remote-timeout=30s", "--remote", &url]);
     for fault in [Answer::Status(500), Answer::Silent] {
         let stored = server.stored();
         server

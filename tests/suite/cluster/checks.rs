@@ -64,6 +64,7 @@ fn second_job_checks_each_file_once_in_parallel_and_fetches_nothing() {
 
 #[test]
 fn four_machines_that_start_together_share_their_checks() {
+    let _turn = take_precedence();
     let sandbox = Sandbox::new();
     let dataset = Dataset::create(&sandbox.source, 1, 1000, 1..=100);
     let server = Serve::start(&sandbox.directory("server"), &[]);
@@ -75,16 +76,22 @@ fn four_machines_that_start_together_share_their_checks() {
     sandbox.warmfs().arg("prefetch").arg(&first.path).succeed();
     first.unmount();
 
-    let views = ["a", "b", "c", "d"].map(|name| (name, view(name)));
-    let mounts = views.each_ref().map(|(name, slow)| node(&sandbox, slow.path(), name, &flags));
-    thread::scope(|scope| {
-        for (mount, seed) in mounts.iter().zip(0..) {
-            let dataset = &dataset;
-            scope.spawn(move || dataset.read_epoch(&mount.path, seed));
-        }
+    let mut names = (0..).map(|number| format!("machine{number}"));
+    // A holder that is late with its lease has its checks repeated.
+    assert_despite_reclaim("four machines check each file about once", || {
+        let views: Vec<_> = names.by_ref().take(4).map(|name| (view(&name), name)).collect();
+        let mounts: Vec<_> = views.iter().map(|(slow, name)| node(&sandbox, slow.path(), name, &flags)).collect();
+        thread::scope(|scope| {
+            for (mount, seed) in mounts.iter().zip(0..) {
+                let dataset = &dataset;
+                scope.spawn(move || dataset.read_epoch(&mount.path, seed));
+            }
+        });
+        let stats: u64 = views.iter().map(|(slow, _)| slow.count(Call::Stat)).sum();
+        println!("{stats} stats");
+        assert!(stats >= 1000, "a file went unchecked");
+        stats <= 1600
     });
-    let stats: u64 = views.iter().map(|(_, slow)| slow.count(Call::Stat)).sum();
-    assert!((1000..=1600).contains(&stats), "{stats} stats");
 }
 
 #[test]

@@ -100,6 +100,7 @@ fn jobs_that_start_together_make_one_secret() {
     let jobs: Vec<_> = (0..8).map(start).collect();
     let outputs: Vec<_> = jobs.into_iter().map(|job| job.finish().expect_code(0)).collect();
     assert_eq!(outputs.iter().filter(|output| output.stderr.contains("made the secret")).count(), 1);
+    sandbox.wait_until_jobs_end();
     assert_eq!(server.stored().len(), 1);
 }
 
@@ -236,6 +237,7 @@ fn default_cache_leaves_the_job_half_of_the_room() {
     settle(&sandbox.source);
     let script = "cat source/*/* >/dev/null";
     sandbox.warmfs().args(["run", "source", "--", "sh", "-c", script]).succeed();
+    sandbox.wait_until_jobs_end();
     assert!(allocated_bytes(&home.join("warmfs")) > 4 * MIB as u64);
     fs::write(home.join("checkpoint"), vec![1; 14 * MIB]).unwrap();
 }
@@ -303,6 +305,7 @@ fn job_with_a_read_only_home_runs_and_sends_nothing_unsealed() {
     command.env_remove("XDG_CACHE_HOME").env_remove("XDG_CONFIG_HOME").env("HOME", &home);
     let done = command.args(["run", "source", "--remote", &server.url(), "--", "cat", "source/file"]).run();
     assert_eq!(done.expect_error(0, "without the remote").stdout, CONTENT);
+    sandbox.wait_until_jobs_end();
     assert!(holds_content(Path::new("/var/tmp/warmfs-0")) && server.requests().is_empty());
 }
 
@@ -339,6 +342,7 @@ fn job_may_cache_the_home_that_holds_its_secret() {
     command.env_remove("XDG_CACHE_HOME").env_remove("XDG_CONFIG_HOME").env("HOME", &sandbox.source);
     command.args(["run", "source", "--remote-timeout=30s", "--remote", &server.url(), "--", "cat", "source/file"]);
     assert_eq!(command.succeed(), CONTENT);
+    sandbox.wait_until_jobs_end();
     assert!(holds_content(Path::new("/var/tmp/warmfs-0")) && !sandbox.source.join(".cache").exists());
     assert!(!server.stored().is_empty() && !has_seen(&server, CONTENT));
 }

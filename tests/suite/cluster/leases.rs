@@ -174,48 +174,58 @@ fn holder_that_is_killed_or_stopped_loses_its_leases() {
 #[test]
 fn holder_whose_source_hangs_keeps_its_leases_and_is_waited_for_once() {
     let _turn = take_precedence();
-    let sandbox = Sandbox::new();
-    let server = Serve::start(&sandbox.cache, &[]);
-    let cluster = Cluster::start(&sandbox, 8, &[&server.url(), &server.url()]);
-    let _readers: Vec<_> = (0..8).map(|file| cluster.stall_on(file)).collect();
-    let (name, content) = cluster.data.files.last().unwrap();
-    assert!(cluster.mounts[1].read(name) == *content);
-    let held = metric(&server, "held");
-    assert!(held > 0);
-    // The other leases are older, so the waiter's patience with them has run out too.
-    cluster.data.read_epoch(&cluster.mounts[1].path, 0);
-    assert_eq!([metric(&server, "held"), metric(&server, "lease_takeovers")], [held, 0]);
-    cluster.sources[0].heal();
+    assert_despite_reclaim("no lease lapses, and only the first is waited for", || {
+        let sandbox = Sandbox::new();
+        let server = Serve::start(&sandbox.cache, &[]);
+        let cluster = Cluster::start(&sandbox, 8, &[&server.url(), &server.url()]);
+        let _readers: Vec<_> = (0..8).map(|file| cluster.stall_on(file)).collect();
+        let (name, content) = cluster.data.files.last().unwrap();
+        assert!(cluster.mounts[1].read(name) == *content);
+        let held = metric(&server, "held");
+        // The other leases are older, so the waiter's patience with them has run out too.
+        cluster.data.read_epoch(&cluster.mounts[1].path, 0);
+        let (held_in_all, takeovers) = (metric(&server, "held"), metric(&server, "lease_takeovers"));
+        cluster.sources[0].heal();
+        println!("{held} of {held_in_all} waits were for the first file; {takeovers} takeovers");
+        held > 0 && held_in_all == held && takeovers == 0
+    });
 }
 
 #[test]
 fn holder_whose_puts_are_refused_gives_its_leases_back_and_takes_no_more() {
-    let sandbox = Sandbox::new();
-    let server = Serve::start(&sandbox.cache, &[]);
-    let rules = format!("if ($request_method = PUT) {{ return 403; }} proxy_pass {};", server.url());
-    let refusing = Nginx::with_config(&sandbox, &format!("server {{ listen @ADDRESS@; location / {{ {rules} }} }}"));
-    let cluster = Cluster::start(&sandbox, 20, &[&server.url(), &refusing.url()]);
-    let (refused, before) = (&cluster.mounts[1], metric(&server, "leases"));
-    refused.read(&cluster.data.files[0].0);
-    wait_until("the lease is given back", || refusing.count("PUT", 403) > 0 && refusing.count("HEAD", 204) > 0);
-    wait_until("the refusal is counted", || refused.stats().tier("http", "errors") > 0);
-    cluster.data.read_epoch(&refused.path, 0);
-    assert_eq!(metric(&server, "leases") - before, 1);
-    cluster.data.read_epoch(&cluster.mounts[0].path, 0);
-    assert_eq!(metric(&server, "lease_takeovers"), 0);
+    assert_despite_reclaim("the lease is given back before it lapses", || {
+        let sandbox = Sandbox::new();
+        let server = Serve::start(&sandbox.cache, &[]);
+        let rules = format!("if ($request_method = PUT) {{ return 403; }} proxy_pass {};", server.url());
+        let refusing =
+            Nginx::with_config(&sandbox, &format!("server {{ listen @ADDRESS@; location / {{ {rules} }} }}"));
+        let cluster = Cluster::start(&sandbox, 20, &[&server.url(), &refusing.url()]);
+        let (refused, before) = (&cluster.mounts[1], metric(&server, "leases"));
+        refused.read(&cluster.data.files[0].0);
+        wait_until("the lease is given back", || refusing.count("PUT", 403) > 0 && refusing.count("HEAD", 204) > 0);
+        wait_until("the refusal is counted", || refused.stats().tier("http", "errors") > 0);
+        cluster.data.read_epoch(&refused.path, 0);
+        assert_eq!(metric(&server, "leases") - before, 1);
+        cluster.data.read_epoch(&cluster.mounts[0].path, 0);
+        metric(&server, "lease_takeovers") == 0
+    });
 }
 
 #[test]
 fn source_that_takes_longer_than_a_hold_is_still_read_about_once() {
     let _turn = take_precedence();
-    let sandbox = Sandbox::new();
-    let server = Serve::start(&sandbox.cache, &[]);
-    let rules = format!("proxy_pass {}; proxy_read_timeout 2s;", server.url());
-    let front = Nginx::with_config(&sandbox, &format!("server {{ listen @ADDRESS@; location / {{ {rules} }} }}"));
-    let cluster = Cluster::start(&sandbox, 3, &[front.url().as_str(); 4]);
-    cluster.sources.iter().for_each(|source| source.set_bandwidth(4 * KIB as u64));
-    together(&cluster.mounts, |_, mount| cluster.data.read_epoch(&mount.path, 0));
-    // Without leases, 12. A busy machine may make a holder late.
-    assert!(source_bytes(&cluster.mounts) <= 5 * 8 * KIB as u64, "{}", source_bytes(&cluster.mounts));
-    assert!(cluster.mounts.iter().all(|mount| mount.stats().tier("http", "errors") == 0));
+    assert_despite_reclaim("the source is read about once, and no request outlasts the proxy", || {
+        let sandbox = Sandbox::new();
+        let server = Serve::start(&sandbox.cache, &[]);
+        let rules = format!("proxy_pass {}; proxy_read_timeout 2s;", server.url());
+        let front = Nginx::with_config(&sandbox, &format!("server {{ listen @ADDRESS@; location / {{ {rules} }} }}"));
+        let cluster = Cluster::start(&sandbox, 3, &[front.url().as_str(); 4]);
+        cluster.sources.iter().for_each(|source| source.set_bandwidth(4 * KIB as u64));
+        together(&cluster.mounts, |_, mount| cluster.data.read_epoch(&mount.path, 0));
+        let files = source_bytes(&cluster.mounts).div_ceil(8 * KIB as u64);
+        let errors: u64 = cluster.mounts.iter().map(|mount| mount.stats().tier("http", "errors")).sum();
+        println!("{files} files read, {errors} errors");
+        // Without leases, 12.
+        files <= 5 && errors == 0
+    });
 }

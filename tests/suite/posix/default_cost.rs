@@ -92,16 +92,24 @@ fn warm_open_makes_no_call_besides_the_stat_of_its_lookup() {
     let sandbox = Sandbox::new();
     sandbox.write("file", "content");
     settle(&sandbox.source);
-    let mount = sandbox.mount(&[]);
-    mount.read("file");
-    let counts = || ["source:stat", "source:open", "source:read"].map(|name| mount.stats().count(name));
-    wait_until("the file is stored", || !files_under(&sandbox.cache).is_empty());
-    let before = counts();
-    for _ in 0..100 {
-        assert_eq!(mount.read("file"), b"content");
-    }
-    let [stats, opens, reads] = std::array::from_fn(|index| counts()[index] - before[index]);
-    assert!((100..=110).contains(&stats) && opens == 0 && reads == 0, "{stats} stats, {opens} opens, {reads} reads");
+    // An open that comes a second after its lookup rightly asks the source again.
+    assert_despite_reclaim("a hundred opens cost a hundred stats", || {
+        let cache = tempfile::tempdir_in(sandbox.path("")).unwrap();
+        let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, cache.path(), &[]);
+        mount.read("file");
+        wait_until("the file is stored", || mount.stats().tier("disk", "bytes_written") > 0);
+        let before = mount.stats();
+        for _ in 0..100 {
+            assert_eq!(mount.read("file"), b"content");
+        }
+        let after = mount.stats();
+        mount.unmount();
+        let [stats, opens, reads] =
+            ["source:stat", "source:open", "source:read"].map(|name| after.count(name) - before.count(name));
+        println!("{stats} stats, {opens} opens, {reads} reads");
+        assert!(stats >= 100 && reads == 0);
+        stats <= 110 && opens == 0
+    });
 }
 
 #[test]

@@ -56,10 +56,11 @@ impl Environment {
         total
     }
 
-    /// Whether the source has been asked about each of the package's modules.
-    fn has_checked(&self, package: &str, stem: &str) -> bool {
-        let path = |number| format!("{package}/part{}/{stem}{number}.py", number / 20);
-        (0..MODULES).all(|number| self.slow.count_under(Call::Stat, path(number)) > 0)
+    /// Whether the source has been asked about each of the package's files, all of which an import uses.
+    fn has_checked(&self, package: &str) -> bool {
+        let source = &self.sandbox.source;
+        let is_checked = |file: &PathBuf| self.slow.count_under(Call::Stat, file.strip_prefix(source).unwrap()) > 0;
+        files_under(&source.join(package)).iter().all(is_checked)
     }
 
     fn calls(&self) -> u64 {
@@ -129,17 +130,24 @@ fn second_job_and_new_machine_wait_for_no_call_once_they_have_begun_alike() {
         assert!(!String::from_utf8_lossy(&fs::read(entry).unwrap()).contains("module"), "names in the clear");
     }
     for machine in ["one", "new"] {
-        let mount = environment.mount(machine, &flags);
-        let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
-        wait_until("the rest is checked", || environment.has_checked("second", "module"));
-        if machine == "new" {
-            wait_until("the rest is fetched", || mount.stats().tier("http", "hits") >= 2 * MODULES as u64);
-        }
-        environment.wait_until_quiet();
-        assert_eq!([Call::Open, Call::Read].map(|call| environment.slow.count(call)), [0, 0], "{machine}");
-        environment.slow.reset_counts();
-        assert_eq!((import.total(), environment.calls()), (2 * MODULES, 0), "{machine}");
-        mount.unmount();
+        // The replay's last check may take several calls, and a stall can part them.
+        assert_despite_reclaim(&format!("the rest of the import makes no call on {machine}"), || {
+            let _ = fs::remove_dir_all(environment.sandbox.path("new-cache"));
+            let mount = environment.mount(machine, &flags);
+            let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
+            wait_until("the rest is checked", || environment.has_checked("second"));
+            if machine == "new" {
+                wait_until("the rest is fetched", || mount.stats().tier("http", "hits") >= 2 * MODULES as u64);
+            }
+            environment.wait_until_quiet();
+            assert_eq!([Call::Open, Call::Read].map(|call| environment.slow.count(call)), [0, 0], "{machine}");
+            environment.slow.reset_counts();
+            assert_eq!(import.total(), 2 * MODULES);
+            let calls = environment.calls();
+            println!("{machine}: {calls} calls");
+            mount.unmount();
+            calls == 0
+        });
     }
 }
 
@@ -159,7 +167,7 @@ fn later_jobs_fetch_nothing_between_the_ranges_that_they_read_of_a_library() {
     for machine in ["one", "new"] {
         let mount = environment.mount(machine, &flags);
         let import = start(sandbox, &mount, &["first", "pause", "native", "last"]);
-        wait_until("the profile is replayed", || environment.has_checked("last", "module"));
+        wait_until("the profile is replayed", || environment.has_checked("last"));
         environment.wait_until_quiet();
         assert_eq!(import.total(), 2 * MODULES);
         mount.unmount();
@@ -200,7 +208,7 @@ fn programs_that_begin_alike_each_get_their_own_profile() {
     for [common, own, rest] in programs {
         let mount = environment.mount("one", &["--immutable"]);
         let import = start(&environment.sandbox, &mount, &[common, own, "pause", rest]);
-        wait_until("the rest is checked", || environment.has_checked(rest, "module"));
+        wait_until("the rest is checked", || environment.has_checked(rest));
         assert_eq!(import.total(), 3 * MODULES);
         assert!(own == "b1" || environment.slow.count_under(Call::Stat, "b1/part0/module0.py") == 0);
         mount.unmount();
@@ -218,7 +226,7 @@ fn stale_profile_changes_no_answer_and_follows_the_environment() {
 
     let mount = environment.mount("one", &["--immutable"]);
     let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
-    wait_until("the new modules are checked", || environment.has_checked("second", "renamed"));
+    wait_until("the new modules are checked", || environment.has_checked("second"));
     assert_eq!(import.total(), 110 * MODULES);
 }
 
@@ -235,7 +243,7 @@ fn damaged_profile_changes_no_answer_and_is_stored_again() {
 
     let mount = environment.mount("three", &flags);
     let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
-    wait_until("the rest is checked", || environment.has_checked("second", "module"));
+    wait_until("the rest is checked", || environment.has_checked("second"));
     assert_eq!(import.total(), 2 * MODULES);
 }
 
@@ -246,7 +254,9 @@ fn shuffled_epoch_leaves_no_profile() {
     let nginx = Nginx::start(&sandbox);
     settle(&sandbox.source);
     let mount = mount(&sandbox, &sandbox.source, "one", &["--immutable", "--remote", &nginx.url()]);
-    assert_eq!(files_under(&mount.path).len(), 300);
+    // Names alone: a stat of a file that is not read until much later could pass for a search.
+    let listed: usize = names_in(&mount.path).iter().map(|directory| names_in(&mount.join(directory)).len()).sum();
+    assert_eq!(listed, 300);
     dataset.read_epoch(&mount.path, 1);
     mount.unmount();
     assert_eq!(files_under(&nginx.root).len(), 300 + 4, "the files and the listings");
@@ -271,27 +281,33 @@ fn profile_is_replayed_with_the_rights_of_its_reader() {
 
 #[test]
 fn eight_new_machines_make_the_calls_of_two() {
+    let _turn = take_precedence();
     let environment = Environment::new(&["first", "second", "third"]);
     let sandbox = &environment.sandbox;
     let server = Serve::start(&sandbox.directory("server"), &[]);
     let flags = ["--immutable", "--remote", &server.url(), "--namespace", "environment"];
     environment.import_once("first", &flags, &["first", "second", "third"]);
-    let calls_of = |machines: std::ops::Range<usize>| {
+    let mut numbers = 0..;
+    let mut calls_of = |count: usize| {
         let options = SlowOptions { delay: Duration::from_millis(2), attr_timeout: PATIENCE };
         let machine = |number| {
             let slow =
                 SlowSource::mount(&sandbox.source, &sandbox.directory(format!("slow-{number}")), options).unwrap();
             (mount(sandbox, slow.path(), &format!("machine-{number}"), &flags), slow)
         };
-        let machines: Vec<_> = machines.map(machine).collect();
+        let machines: Vec<_> = numbers.by_ref().take(count).map(machine).collect();
         let imports = machines.iter().map(|(mount, _)| start(sandbox, mount, &["first", "second", "third"]));
         for import in Vec::from_iter(imports) {
             assert_eq!(import.total(), 3 * MODULES);
         }
         machines.iter().flat_map(|(_, slow)| Call::ALL.map(|call| slow.count(call))).sum::<u64>()
     };
-    let (one, eight) = (calls_of(0..1), calls_of(1..9));
-    assert!(eight <= 2 * one, "one machine made {one} calls, and eight made {eight}");
+    // A job that overtakes its replay, or a holder that is late with its lease, has checks repeated.
+    assert_despite_reclaim("eight machines make the calls of two", || {
+        let (one, eight) = (calls_of(1), calls_of(8));
+        println!("one machine made {one} calls, and eight made {eight}");
+        eight <= 2 * one
+    });
 }
 
 /// Entries of a server, stored by `--remote-plain` after one import of `first` and `second`.

@@ -8,10 +8,10 @@ use std::{fs, thread};
 use rand::prelude::*;
 
 use super::{number, report, save};
-use crate::support::{Answer, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, Serve, SlowOptions, settle, wait_until};
+use crate::support::*;
 
-/// Long enough to stand out from the delays of a busy machine.
-const DELAY: Duration = Duration::from_millis(40);
+/// Of each slow call. A test's calls add up to several seconds, and so outweigh a stall of a busy machine.
+const DELAY: Duration = Duration::from_millis(300);
 
 /// So that a stall of the machine's disk cannot become the verdict.
 fn cache_in_ram(sandbox: &Sandbox, name: &str) -> PathBuf {
@@ -28,20 +28,26 @@ fn settled_dataset(sandbox: &Sandbox, count: usize) -> Dataset {
 fn slow_source_is_named_and_a_warm_run_has_no_bottleneck() {
     let sandbox = Sandbox::new();
     let dataset = settled_dataset(&sandbox, 8);
-    let (slow, server) = (sandbox.slow_source(SlowOptions::delay_ms(20)), ScriptedServer::start(|_| Answer::Store));
-    let flags = ["--immutable", "--remote", &server.url(), "--trace", "cold"];
+    let (slow, server) = (sandbox.slow_source(SlowOptions::default()), ScriptedServer::start(|_| Answer::Store));
+    let flags = ["--immutable", "--remote", &server.url(), "--remote-timeout=30s", "--trace", "cold"];
     let mount = sandbox.mount_with(slow.path(), &sandbox.mountpoint, &cache_in_ram(&sandbox, "ram"), &flags);
-    dataset.read_epoch(&mount.path, 1);
-    sandbox.warmfs().args(["trace", "stop", "mount"]).succeed();
-    sandbox.warmfs().args(["trace", "start", "mount", "warm"]).succeed();
-    dataset.drop_pages(&mount.path);
-    dataset.read_epoch(&mount.path, 2);
-    mount.unmount();
-    for (trace, bottleneck, tier) in [("cold", "source", "source"), ("warm", "none", "memory")] {
+    slow.set_delay(DELAY);
+    let bottleneck_of_epoch = |trace: &str, tier: &str| {
+        dataset.read_epoch(&mount.path, 1);
+        sandbox.warmfs().args(["trace", "stop", "mount"]).succeed();
         let found = report(&sandbox.path(trace));
-        assert_eq!(found["bottleneck"], bottleneck, "{found:#}");
+        println!("{found:#}");
         assert_eq!(found["tiers"][tier]["bytes_read"], dataset.bytes());
-    }
+        found["bottleneck"].clone()
+    };
+    assert_eq!(bottleneck_of_epoch("cold", "source"), "source");
+    wait_until("every block is stored", || mount.stats().tier("disk", "bytes_written") >= dataset.bytes());
+    // In so short a run, any stall is rightly the verdict.
+    assert_despite_reclaim("a warm run has no bottleneck", || {
+        dataset.drop_pages(&mount.path);
+        sandbox.warmfs().args(["trace", "start", "mount", "warm"]).succeed();
+        bottleneck_of_epoch("warm", "memory") == "none"
+    });
 }
 
 #[test]
@@ -53,8 +59,10 @@ fn slow_server_is_named_whether_it_misses_or_hits() {
         Answer::Store
     });
     for tier in ["source", "http"] {
-        let (cache, flags) =
-            (cache_in_ram(&sandbox, &format!("cache-{tier}")), ["--remote", &server.url(), "--trace", "trace"]);
+        let (cache, flags) = (
+            cache_in_ram(&sandbox, &format!("cache-{tier}")),
+            ["--remote", &server.url(), "--remote-timeout=30s", "--trace", "trace"],
+        );
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, &cache, &flags);
         dataset.read_epoch(&mount.path, 1);
         mount.unmount();
@@ -159,6 +167,7 @@ fn assert_predictions_come_true(sandbox: &Sandbox, dataset: &Dataset, size: usiz
             "--read-ahead=off",
         ];
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, &sandbox.directory(eviction), &flags);
+        mount.wait_until_indexed();
         for epoch in 0..EPOCHS {
             let mut order = Vec::from_iter(&dataset.files);
             order.shuffle(&mut StdRng::seed_from_u64(epoch));

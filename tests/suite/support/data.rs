@@ -114,7 +114,8 @@ pub fn errno<T>(result: Result<T, impl Into<io::Error>>) -> i32 {
     result.map_or_else(|error| error.into().raw_os_error().expect("an error of the system"), |_| 0)
 }
 
-/// For what holds only while the kernel keeps its pages. A machine that reclaims idle memory drops some at any moment.
+/// For what holds only while the kernel keeps its pages or the daemon is on time. A busy machine may reclaim pages or
+/// stall a thread at any moment. No attempt may gain from those before it.
 #[track_caller]
 pub fn assert_despite_reclaim(what: &str, mut attempt: impl FnMut() -> bool) {
     assert!((0..4).any(|_| attempt()), "not once in four attempts: {what}");

@@ -93,6 +93,12 @@ impl Mount {
         Stats(warmfs().arg("stats").arg(&self.path).arg("--json").run().json())
     }
 
+    /// A capped cache has no room until it has been counted, which even a prefetch of nothing waits for.
+    #[track_caller]
+    pub fn wait_until_indexed(&self) {
+        warmfs().arg("prefetch").arg(&self.path).args(["--files-from", "/dev/null"]).succeed();
+    }
+
     pub fn log(&self) -> String {
         let log = self.log.as_ref().expect("this mount has no log file");
         String::from_utf8_lossy(&fs::read(log).unwrap_or_default()).into_owned()

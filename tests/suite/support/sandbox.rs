@@ -15,7 +15,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, moun
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
 
-use super::{Mount, SlowOptions, SlowSource, program, warmfs};
+use super::{Mount, SlowOptions, SlowSource, program, wait_until, warmfs};
 
 /// Aborts and detaches every mount below `$1`: when told to, when the tests die, or after five minutes.
 /// Only another process can do this, since a thread inside a FUSE request keeps ours from exiting.
@@ -28,6 +28,9 @@ done"#;
 
 /// Where warmfs keeps its cache if the home directory will not do.
 const VAR_TMP: &str = "/var/tmp";
+
+/// Tells which sandbox a process was started in.
+const MARK: &str = "TEST_SANDBOX";
 
 thread_local!(static ROOT: RefCell<Option<PathBuf>> = const { RefCell::new(None) });
 
@@ -106,8 +109,19 @@ impl Sandbox {
     pub fn warmfs(&self) -> Command {
         let mut command = warmfs();
         command.env("XDG_CACHE_HOME", self.path("xdg-cache")).env("XDG_CONFIG_HOME", self.path("xdg-config"));
-        command.current_dir(&self.root);
+        command.env(MARK, self.root.path()).current_dir(&self.root);
         command
+    }
+
+    /// Waits for all that [`Sandbox::warmfs`] has started. `run` may return before a late keeper has stored its blocks.
+    #[track_caller]
+    pub fn wait_until_jobs_end(&self) {
+        let mark = format!("{MARK}={}\0", self.root.path().display());
+        let is_marked = |process: fs::DirEntry| {
+            let variables = fs::read(process.path().join("environ")).unwrap_or_default();
+            String::from_utf8_lossy(&variables).contains(&mark)
+        };
+        wait_until("every process of the jobs ends", || !fs::read_dir("/proc").unwrap().flatten().any(is_marked));
     }
 
     /// Mounts `source` on `mountpoint` with `cache`.
