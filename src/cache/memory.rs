@@ -197,10 +197,11 @@ impl Memory {
         self.put_as(Class::Staged, found.address, Held::new(found.block, found.tier, is_spare), delivered);
     }
 
-    /// Takes a block that nobody has asked for, if there is free room.
-    pub fn put_speculative(&self, found: Found) {
+    /// Takes a block that nobody has asked for, if there is free room. Few are worth it if the disk has them too.
+    pub fn put_speculative(&self, found: Found, is_on_disk: bool) {
         let held = Held::new(found.block, found.tier, true);
-        if self.free_bytes_for(0) >= held.cost() as u64 {
+        let is_worth_it = !is_on_disk || self.bytes(Class::Speculative) < KEEP_ALL_BELOW;
+        if is_worth_it && self.free_bytes_for(0) >= held.cost() as u64 {
             self.put_as(Class::Speculative, found.address, held, 0);
         }
     }
@@ -429,7 +430,7 @@ mod tests {
         let memory = Memory::new(2 * BLOCK_SIZE + 4096);
         let guess = |index| {
             let found = block(index, Tier::Source);
-            memory.put_speculative(found.clone());
+            memory.put_speculative(found.clone(), false);
             found.address
         };
         let addresses = [guess(0), put(&memory, 1, BLOCK), guess(2)];

@@ -236,11 +236,12 @@ impl Fetch {
         if is_ahead && found.tier > Tier::Disk {
             unread.add(&found.address, self.producer());
         }
-        let is_elsewhere =
-            found.tier != Tier::Source || self.disk().is_some_and(|disk| disk.would_keep(&self.item(found.address)));
+        let is_for_disk =
+            found.tier == Tier::Disk || self.disk().is_some_and(|disk| disk.would_keep(&self.item(found.address)));
+        let is_elsewhere = is_for_disk || found.tier != Tier::Source;
         let keep = |waiters: &[Waiter]| match self.producer() {
             Producer::Prefetch if waiters.is_empty() => {}
-            Producer::Guess if waiters.is_empty() => tiers.memory.put_speculative(found.clone()),
+            Producer::Guess if waiters.is_empty() => tiers.memory.put_speculative(found.clone(), is_for_disk),
             _ => tiers.memory.put(found.clone(), is_elsewhere, waiters.iter().map(Waiter::length).sum()),
         };
         for waiter in flights.land(&self.want.address, found, keep) {
