@@ -38,6 +38,8 @@ def hint(iterable: Iterable[Hint]) -> None:
 
     It returns at once. A thread takes items as the job's reads make room, so `iterable` may be endless, but must
     not be an iterator that the job uses too. A length of 0 means the rest of the file.
+
+    Up to 16 lists wait for their reads at a time. One more ends the one that has stood still the longest.
     """
     from ._announce import announce
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import queue
 import threading
 import time
@@ -18,6 +19,16 @@ _CHUNK = 512
 _SILENCE_SECONDS = 5
 # Nothing slows an endless iterable of paths that lie outside every mount, so it is given up.
 _MOST_MISSES = 100_000
+# Nothing tells a list that the job has left from one that it will come back to, so only their number bounds their cost.
+_MOST_LISTS = 16
+
+_running: set[_Announcer] = set()
+# A child has none of their threads.
+os.register_at_fork(after_in_child=_running.clear)
+
+
+class _Stopped(Exception):
+    """A newer list has taken this one's place."""
 
 
 def announce(iterable: Any) -> None:
@@ -35,7 +46,14 @@ def announce(iterable: Any) -> None:
             parse_hint(hint)
     mounts = MountTable()
     if mounts.may_have_warmfs:
+        _make_room()
         _Announcer(mounts, iter(iterable)).start(is_at_hand=is_sequence)
+
+
+def _make_room() -> None:
+    latest_first = sorted(_running, key=lambda announcer: announcer.last_progress, reverse=True)
+    for announcer in latest_first[_MOST_LISTS - 1 :]:
+        announcer.stop()
 
 
 class _Announcer:
@@ -44,9 +62,12 @@ class _Announcer:
     def __init__(self, mounts: MountTable, items: Iterator[object]) -> None:
         self._mounts = mounts
         self._items = items
-        self._hints = Hints(mounts, pause=_pause)
+        self._hints = Hints(mounts, pause=self._pause)
         # None ends it.
         self._taken: queue.Queue[Range | None] = queue.Queue(_CHUNK)
+        self._is_stopped = threading.Event()
+        self._backlog = 0
+        self.last_progress = time.monotonic()
 
     def start(self, is_at_hand: bool) -> None:
         """The first items of a sequence go out before this returns."""
@@ -56,11 +77,22 @@ class _Announcer:
                 if wanted is not None:
                     self._hints.add(wanted)
             self._hints.offer()
+            _running.add(self)
             for work in self._take, self._send:
                 threading.Thread(target=work, name="warmfs", daemon=True).start()
         except (CannotHelp, RuntimeError) as error:
             self._complain(error)
+            self.stop()
             self._hints.close()
+
+    def stop(self) -> None:
+        """Has both threads end, whichever of them is waiting for the other."""
+        _running.discard(self)
+        self._is_stopped.set()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._taken.get_nowait()
+        self._taken.put(None)
 
     def _take(self) -> None:
         misses_in_a_row = 0
@@ -71,7 +103,7 @@ class _Announcer:
                 if wanted is not None:
                     misses_in_a_row = 0
                     self._taken.put(wanted)
-                if misses_in_a_row == _MOST_MISSES:
+                if misses_in_a_row == _MOST_MISSES or self._is_stopped.is_set():
                     break
         except Exception as error:  # noqa: BLE001 - the iterable is the job's own code
             self._complain(error)
@@ -84,12 +116,15 @@ class _Announcer:
                 if count % _CHUNK == 0:
                     self._hints.send()
                     # A daemon takes any number of hints for files that it has already, so it would not slow us.
-                    _pause()
+                    self._pause()
             # A daemon forgets a list that is left alone, and the job may be long in coming to its first read.
             self._hints.wait_until_fetched()
+        except _Stopped:
+            self._hints.drop()
         except CannotHelp as error:
             self._complain(error)
         finally:
+            self.stop()
             self._hints.close()
 
     def _next_taken(self) -> Range | None:
@@ -99,10 +134,14 @@ class _Announcer:
             with contextlib.suppress(queue.Empty):
                 return self._taken.get(timeout=_SILENCE_SECONDS)
 
+    def _pause(self) -> None:
+        backlog = self._hints.backlog()
+        if backlog != self._backlog:
+            self._backlog = backlog
+            self.last_progress = time.monotonic()
+        if self._is_stopped.wait(PAUSE_SECONDS):
+            raise _Stopped
+
     def _complain(self, error: Exception) -> None:
         if self._mounts.has_warmfs:
             say_once(f"hints have stopped: {error if isinstance(error, CannotHelp) else describe(error)}")
-
-
-def _pause() -> None:
-    time.sleep(PAUSE_SECONDS)

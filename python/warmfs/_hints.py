@@ -152,6 +152,10 @@ class Hints:
         """Sends all, and returns when the daemons could use more."""
         self._wait_while(lambda hints: hints.unfetched > _BACKLOG)
 
+    def backlog(self) -> int:
+        """How many hints the job had yet to come to, at the latest offer."""
+        return sum(len(hints.unsent) + hints.unfetched + hints.unread for hints in self._lists.values())
+
     def wait_until_fetched(self) -> None:
         self._wait_while(lambda hints: hints.unfetched > 0)
 

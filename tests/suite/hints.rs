@@ -216,3 +216,17 @@ fn another_user_cannot_have_fetched_what_they_may_not_read() {
     follow.arg("prefetch").arg(&mount.path).arg("--follow").arg("--files-from").arg(sandbox.path("list")).succeed();
     assert_eq!(mount.stats().tier("source", "bytes_read"), "for all".len() as u64);
 }
+
+#[test]
+fn lists_that_were_left_make_room_for_a_new_one() {
+    let sandbox = Sandbox::new();
+    let data = shuffled_files(&sandbox, 2);
+    let mount = sandbox.mount(&["--immutable"]);
+    let left: Vec<_> = (0..256).map(|id| List::new(&mount, id)).collect();
+    for list in &left {
+        assert_eq!(list.offer(names(&data.files[..1])), 1);
+    }
+    let new = List::new(&mount, 256);
+    wait_until("the new list is taken", || new.offer(names(&data.files[1..])) == 1);
+    assert!(left.iter().any(|list| list.counts() != [0, 0]), "they have only expired");
+}

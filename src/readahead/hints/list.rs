@@ -5,7 +5,7 @@ use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -77,6 +77,10 @@ impl List {
             self.changed.notify_waiters();
         }
         ListStatus { taken, not_fetched, not_read }
+    }
+
+    pub fn since_last_offer(&self) -> Duration {
+        clock::since(self.last_asked_ns.load(Relaxed))
     }
 
     /// If the job has come to one of the hints, whether that was ready.

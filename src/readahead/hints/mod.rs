@@ -93,6 +93,8 @@ impl Hints {
         let lists = self.lists.load();
         let of_user = lists.iter().filter(|list| list.user == *user).count();
         if lists.len() == MAX_LISTS || of_user == MAX_LISTS_PER_USER {
+            // The caller offers again, and by then there is room.
+            close_most_neglected(&lists, user);
             return None;
         }
         if let Some(list) = self.find(user, id) {
@@ -147,5 +149,15 @@ impl Hints {
     /// Whether a job is reading what it hinted.
     pub(super) fn are_holding(&self) -> bool {
         clock::since(self.last_hit_ns.load(Relaxed)) < JOB_PAUSED
+    }
+}
+
+/// Closes the user's list that has gone longest without a word from its sender, unless all are being attended to.
+fn close_most_neglected(lists: &[Arc<List>], user: &User) {
+    let open = lists.iter().filter(|list| list.user == *user && !list.is_closed());
+    if let Some(list) = open.max_by_key(|list| list.since_last_offer())
+        && list.since_last_offer() > JOB_PAUSED
+    {
+        list.close();
     }
 }

@@ -68,3 +68,27 @@ print(*warmfs.lookahead(items))";
     python("warmfs.hint([('a', -1, 1)])").run().expect_error(1, "offset and length must lie within a file");
     python("warmfs.lookahead([], paths=['a'])").run().expect_error(1, "paths must be a function");
 }
+
+#[test]
+fn lists_that_are_never_read_cost_a_bounded_amount_and_keep_no_new_one_out() {
+    let data = Data::new(8);
+    // Each is more than a list may fetch before its first read.
+    for name in ["first", "second"] {
+        data.sandbox.write(name, seeded_bytes(1, 9 * MIB));
+    }
+    settle(&data.sandbox.source);
+    let mount = data.mount(&[]);
+    let script = "
+import os, threading
+for call in range(300):
+    warmfs.hint(['first', 'second', 'd00/f00001'] if call % 2 else itertools.cycle(['first', 'second']))
+while threading.active_count() > 33 or len(os.listdir('/proc/self/fd')) > 24:
+    time.sleep(0.02)
+warmfs.hint(['d00/f00005'])
+print('bounded', flush=True)
+time.sleep(1000)";
+    let job = python(script).current_dir(&mount.path).start();
+    wait_until("threads and descriptors are given back", || job.stdout() == "bounded\n");
+    wait_until("the new hint is followed", || data.was_fetched("d00/f00005"));
+    assert_eq!(job.stderr(), "");
+}
