@@ -30,9 +30,9 @@ class Declared:
         self._mounts = mounts
         self._paths = paths
 
-    def begin(self, indices: list[object]) -> Iterator[list[Range]]:
+    def begin(self, indices: list[object], distant: list[object]) -> Iterator[list[Range]]:
         ranges = self.find(indices)
-        if not ranges:
+        if not ranges and not self.find(distant):
             raise CannotHelp("its paths function names no file in a warmfs mount")
         yield ranges
 
@@ -72,13 +72,21 @@ class Discovered:
         # The dataset catches the exception that stops it, and goes on to another file.
         self._is_stubborn = False
 
-    def begin(self, indices: list[object]) -> Iterator[list[Range]]:
+    def begin(self, indices: list[object], distant: list[object]) -> Iterator[list[Range]]:
         """Gives the first file of each sample at once, and the others when it has learned how to find them."""
         examples, rest = indices[:_EXAMPLES], indices[_EXAMPLES:]
-        first_files = self._first_files(examples)
+        first_files, error = self._first_files(examples)
         early = [Range(file) for _, file in first_files]
-        has_several_samples = len({repr(index) for index, _ in first_files}) > 1
-        shared_file = early[0].file if has_several_samples and len(set(early)) == 1 else None
+        has_several_samples = _count_samples(first_files) > 1
+        if len(set(early)) < 2 and not self._is_stubborn:
+            # In an unshuffled order they may all lie in one shard, or in a part that is in memory.
+            first_files += self._first_files(distant)[0]
+        if not first_files and error is not None:
+            raise CannotHelp(f"a dry run of its dataset fails with {describe(error)}; {NAME_THE_FILES}")
+        if not first_files:
+            raise CannotHelp(f"its samples were not seen to open files in a warmfs mount; if they do, {NAME_THE_FILES}")
+        is_shared = _count_samples(first_files) > 1 and len({file for _, file in first_files}) == 1
+        shared_file = first_files[0][1] if is_shared else None
         if shared_file is None:
             yield early
         if shared_file is None and rest and not self._is_stubborn:
@@ -117,7 +125,8 @@ class Discovered:
         outcome = self._dry_run.cut_short(index, [step.stand_in for step in steps])
         return [file for file, step in zip(outcome.visits, steps) if step.is_hinted]
 
-    def _first_files(self, indices: list[object]) -> list[tuple[object, File]]:
+    def _first_files(self, indices: list[object]) -> tuple[list[tuple[object, File]], BaseException | None]:
+        """Of the samples that have one. Also gives what the last sample raised."""
         found: list[tuple[object, File]] = []
         outcome = self._dry_run.cut_short(indices[0], [None])
         if not outcome.visits:
@@ -132,11 +141,7 @@ class Discovered:
                 # Until there is a stand-in, each such sample would wait for the source.
                 self._is_stubborn = True
                 break
-        if found:
-            return found
-        if outcome.error is not None:
-            raise CannotHelp(f"a dry run of its dataset fails with {describe(outcome.error)}; {NAME_THE_FILES}")
-        raise CannotHelp(f"its samples were not seen to open files in a warmfs mount; if they do, {NAME_THE_FILES}")
+        return found, outcome.error
 
     def _learn_steps(self, index: object, first_file: File, shared_file: File | None) -> None:
         outcome, bytes_read = self._measure(index)
@@ -174,6 +179,10 @@ class Discovered:
         outcome = self._dry_run.in_full(index)
         after = _bytes_read()
         return outcome, float("inf") if before is None or after is None else after - before
+
+
+def _count_samples(first_files: list[tuple[object, File]]) -> int:
+    return len({repr(index) for index, _ in first_files})
 
 
 def _bytes_read() -> int | None:

@@ -22,6 +22,8 @@ from ._pytorch import Loader
 _CHUNK = 64
 # The first chunk is what the workers read while the child studies the dataset.
 _OPENING = 256
+# Samples from all over the dataset, which are tried before its first ones are taken to speak for all.
+_DISTANT = 32
 # Batches that are drawn together, since changing generators costs as much as several dry runs.
 _DRAW = 16
 # A tenth of what a worker gets when the processors are busy. Stopping a sample at its open takes less than that.
@@ -65,7 +67,8 @@ class Forecast:
         if not opening:
             return
         finder = self._finder()
-        for ranges in finder.begin(opening):
+        distant = self._loader.spread_indices(opening[0], _DISTANT) or opening[:: _OPENING // _DISTANT]
+        for ranges in finder.begin(opening, distant):
             self._send(ranges)
         self._progress.has_begun = True
         # Not before, since the job is waiting for those.

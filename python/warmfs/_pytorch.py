@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -100,6 +101,19 @@ class Loader:
             return list(batch)
         is_batch_for_dataset = isinstance(batch, list) and self.paths is None
         return [[index] for index in batch] if is_batch_for_dataset else [batch]
+
+    def spread_indices(self, like: object, count: int) -> list[object]:
+        """Indices from all over the dataset, in the form of `like`. None at all unless that is a position in it."""
+        is_wrapped = isinstance(like, list) and len(like) == 1
+        position = like[0] if isinstance(like, list) and is_wrapped else like
+        try:
+            length = len(self._dataset)
+        except Exception:  # noqa: BLE001 - a dataset need not have one
+            return []
+        if not isinstance(position, numbers.Integral) or not 0 <= int(position) < length:
+            return []
+        positions = sorted({(length - 1) * step // count for step in range(1, count + 1)})
+        return [[position] if is_wrapped else position for position in positions]
 
     def load(self, index: object) -> None:
         """Does for one sample what a worker does for a batch."""

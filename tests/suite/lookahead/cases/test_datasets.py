@@ -119,6 +119,19 @@ class Shapes(Reading):
         parts = ConcatDataset([Subset(Calling(read), range(10)), Subset(Calling(read), range(50, COUNT))])
         self.assert_loader_finds(DataLoader(parts, 8, shuffle=True), NAMES[:10] + NAMES[50:])
 
+    def test_shards_that_are_read_in_order(self):
+        shards = ConcatDataset([Calling(lambda _, shard=shard: read(shard // 4)) for shard in range(12)])
+        list(warmfs.lookahead(DataLoader(shards, 64)))
+        self.assertEqual((self.said(), set(hinted())), ([], set(NAMES[:3])))
+
+    def test_a_dataset_whose_first_samples_are_in_memory(self):
+        dataset = ConcatDataset([list(range(300)), Calling(read)])
+        self.assert_loader_finds(DataLoader(dataset, 8), NAMES)
+
+    def test_a_paths_function_that_has_nothing_for_the_first_samples(self):
+        loader = DataLoader(list(range(300 + COUNT)), 8)
+        self.assert_loader_finds(loader, NAMES, lambda index: MOUNT / NAMES[index - 300] if index >= 300 else None)
+
     def test_getitems(self):
         class Batched:
             def __getitems__(self, indices):
@@ -210,6 +223,9 @@ class Refusals(Reading):
 
     def test_data_in_memory(self):
         self.assert_cannot_help(TensorDataset(torch.arange(COUNT)), "not seen to open files")
+
+    def test_one_file_for_all_samples(self):
+        self.assert_cannot_help(Calling(lambda _: read(0)), "all read one file")
 
     def test_a_paths_function_that_fails(self):
         self.assert_cannot_help(Calling(read), "its paths function fails with KeyError", paths={}.__getitem__)
