@@ -75,14 +75,7 @@ fn lookahead(evidence: &Evidence) -> Option<String> {
         return None;
     }
     if hints.hinted_files > 0 {
-        let is_late = hints.hinted_late > hints.hinted_ready / 4;
-        return is_late.then(|| {
-            format!(
-                "{} hinted files came late: the job takes them faster than they can be fetched. \
-                 Run `warmfs prefetch` on its directory beforehand.",
-                hints.hinted_late
-            )
-        });
+        return unread_hints(evidence).or_else(|| late_hints(evidence));
     }
     if was_passed {
         let why = "Lookahead could not help: no DataLoader named a file. It needs a dataset with an index, \
@@ -92,6 +85,36 @@ fn lookahead(evidence: &Evidence) -> Option<String> {
     let advice = "PyTorch waited for its files. With `warmfs run --lookahead`, each DataLoader's are fetched \
                   before it asks.";
     evidence.pytorch_waited.then(|| advice.into())
+}
+
+fn unread_hints(evidence: &Evidence) -> Option<String> {
+    let hints = evidence.read_ahead;
+    let advice = "No hint matched a read. Name the files exactly as the job opens them, with no newline at the end. \
+                  A file that has just changed is not fetched ahead.";
+    (hints.hinted_ready == 0 && hints.hinted_late == 0).then(|| advice.into())
+}
+
+fn late_hints(evidence: &Evidence) -> Option<String> {
+    let (flags, hints) = (evidence.flags?, evidence.read_ahead);
+    if hints.hinted_late <= hints.hinted_ready / 4 {
+        return None;
+    }
+    let fits_on_disk = has_room(evidence) && flags.disk_size.is_none_or(|cap| hints.bytes_fetched <= cap);
+    let remote_would_serve = flags.remote && evidence.bottleneck == Cause::Source;
+    let remedy = if fits_on_disk || remote_would_serve {
+        "Run `warmfs prefetch` on its directory beforehand."
+    } else {
+        "Later passes need a disk cache that holds them all."
+    };
+    Some(format!(
+        "{} hinted files came late: the job takes them faster than they can be fetched. {remedy}",
+        hints.hinted_late
+    ))
+}
+
+/// Whether there is a disk cache, and no sign that it is too small.
+fn has_room(evidence: &Evidence) -> bool {
+    evidence.flags.is_some_and(|flags| flags.disk_size != Some(0)) && cache_too_small(evidence).is_none()
 }
 
 fn cache_too_small(evidence: &Evidence) -> Option<String> {
@@ -231,9 +254,8 @@ fn contention(evidence: &Evidence) -> Option<String> {
 }
 
 fn cold_cache(evidence: &Evidence) -> Option<String> {
-    let has_room = evidence.flags?.disk_size != Some(0) && cache_too_small(evidence).is_none();
     let advice = "Fill the cache before the job starts: `warmfs prefetch --from-trace` takes this trace.";
-    (evidence.replayed.is_some() && has_room && waited_for_source_data(evidence)).then(|| advice.into())
+    (evidence.replayed.is_some() && has_room(evidence) && waited_for_source_data(evidence)).then(|| advice.into())
 }
 
 /// Every first job waits for the source, so this is no matter for its closing lines.

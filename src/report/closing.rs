@@ -132,6 +132,16 @@ mod tests {
     }
 
     #[test]
+    fn late_hints_are_told_to_prefetch_only_if_a_tier_would_keep_the_files() {
+        let is_told = |flags: Value| {
+            let hints = json!({"hinted_files": 90, "hinted_late": 90, "bytes_fetched": 9000});
+            lines(5.0, flags, |snapshot| snapshot["read_ahead"] = hints)[1].contains("prefetch")
+        };
+        assert_eq!([0, 8000, 10_000].map(|size| is_told(json!({"disk_size": size}))), [false, false, true]);
+        assert!(is_told(json!({})) && is_told(json!({"disk_size": 0, "remote": true})));
+    }
+
+    #[test]
     fn bypassed_tier_is_told_to_any_job() {
         let found =
             lines(0.0, json!({}), |all| all["tiers"]["http"] = json!({"bypassed": true, "last_error": "no\nanswer"}));

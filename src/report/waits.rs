@@ -74,6 +74,7 @@ pub enum Kind {
     Queue,
     PfioArchive,
     PfioFilesystem,
+    PfioHttp,
     PfioCacheCall,
     /// pfio's `lock` spans cover holding the lock, so its wait is what is left of the call around them.
     PfioCacheLocked,
@@ -101,11 +102,12 @@ impl Kind {
             ("cache.disk:get" | "serve:get" | "serve:put", _) => DiskGet,
             ("cache.disk:get:read_index" | "cache.disk:get:read_data", _) => DiskIo,
             ("cache.disk:get:lock", _) => OtherProcess,
-            ("cache.http:get", _) | (_, ("pfio.cache.http.conn", "get" | "put")) => Http,
+            ("cache.http:get", _) => Http,
             ("source:lock", _) => return None,
             (_, ("source", "open" | "read")) => SourceData,
             (_, ("source", "write" | "sync" | "change")) => SourceWrite,
             (_, ("source", _)) => SourceMetadata,
+            (_, ("pfio.cache.http.conn", "get" | "put")) => PfioHttp,
             (_, ("pfio.v2.Zip", _)) => PfioArchive,
             (_, ("pfio.v2.Local" | "pfio.v2.S3" | "pfio.v2.Hdfs", _)) => PfioFilesystem,
             (_, ("pfio.cache.file" | "pfio.cache.multiprocessfile", call)) => match call {
@@ -155,7 +157,7 @@ impl TimeByKind {
 
     /// Whether pfio's spans are all that there is to judge by.
     pub fn is_pfio(&self) -> bool {
-        self.requests_us() == 0.0 && self.sum(&[PfioArchive, PfioFilesystem, PfioCacheCall]) > 0.0
+        self.requests_us() == 0.0 && self.sum(&[PfioArchive, PfioFilesystem, PfioHttp, PfioCacheCall]) > 0.0
     }
 
     pub fn source_us(&self) -> f64 {
@@ -182,14 +184,14 @@ impl TimeByKind {
             file_locks_us: self[FileLock].all_us,
             queue_us: self[Queue].all_us,
             disk_us: self.disk_us(),
-            http_us: self[Http].all_us,
+            http_us: self.sum(&[Http, PfioHttp]),
             source_us: self.source_us(),
         })
     }
 
     pub fn waits(&self) -> Waits {
         let source = self.source_us();
-        let http = self[Http].all_us;
+        let http = self.sum(&[Http, PfioHttp]);
         let disk = self.disk_us();
         let lock = self[OtherProcess].all_us;
         if self.is_pfio() {
@@ -227,7 +229,7 @@ impl TimeByKind {
     pub fn is_slow(&self, cause: Cause) -> bool {
         let kinds: &[Kind] = match cause {
             Cause::Source => &[SourceData, SourceMetadata, SourceWrite, PfioArchive, PfioFilesystem],
-            Cause::Http => &[Http],
+            Cause::Http => &[Http, PfioHttp],
             Cause::Disk => &[DiskGet, DiskIo, PfioCacheLocked],
             Cause::Lock => &[OtherProcess, OtherReader, FileLock, PfioCacheCall],
             Cause::None => &[],

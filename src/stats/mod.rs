@@ -50,7 +50,11 @@ pub fn set_restarts(restarts: u64) {
 /// How well hints worked, in words. `None` if there were none.
 pub fn hints_ready(totals: read_ahead::Totals) -> Option<String> {
     let reads = totals.hinted_ready.saturating_add(totals.hinted_late);
-    (totals.hinted_files > 0).then(|| format!("{} of {reads} hinted reads were ready in time", totals.hinted_ready))
+    match (totals.hinted_files, reads) {
+        (0, _) => None,
+        (hinted, 0) => Some(format!("no read was seen of any hinted file ({hinted} hinted)")),
+        _ => Some(format!("{} of {reads} hinted reads were ready in time", totals.hinted_ready)),
+    }
 }
 
 fn summary(op: Op) -> Option<LatencySummary> {

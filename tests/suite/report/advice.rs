@@ -1,11 +1,14 @@
 //! Advice on traces of real mounts, and that following it helps: by what the source is then asked for.
 
+use std::path::Path;
+use std::time::Duration;
+
 use serde_json::Value;
 
-use super::report;
+use super::{number, report, save};
 use crate::support::{
-    Answer, Dataset, KIB, Mount, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, drop_pages, seeded_bytes,
-    settle,
+    Answer, Dataset, KIB, Mount, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, drop_pages, program,
+    seeded_bytes, settle,
 };
 
 /// A source, and a job that is run on it again and again.
@@ -124,5 +127,34 @@ fn epochs_that_the_page_cache_hid_predict_nothing_and_the_advised_recording_does
 
     let found = job(sandbox.mount(&["--immutable", "--trace", "trace"]));
     let largest = found["predicted_hit_rates"].as_array().unwrap().last().unwrap();
-    assert!((super::number(&largest["hit_rate"]) - 2.0 / 3.0).abs() < 0.01 && found["no_prediction"].is_null());
+    assert!((number(&largest["hit_rate"]) - 2.0 / 3.0).abs() < 0.01 && found["no_prediction"].is_null());
+}
+
+#[test]
+fn pfio_job_waits_for_neither_the_source_nor_the_server_behind_the_advised_local_cache() {
+    let sandbox = Sandbox::new();
+    Dataset::create(&sandbox.source, 1, 5, KIB..=KIB);
+    let trial = Trial::new(sandbox, 0);
+    let project = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let run = |caches: &[&str]| {
+        let mut python = program(project.join("target/tools/venv/bin/python"));
+        python.arg(project.join("tests/suite/report/pfio_job.py")).arg(trial.slow.path().join("d00")).args(caches);
+        report(&save(&trial.sandbox, "trace", python.succeed()))
+    };
+    let server = ScriptedServer::start(|request| {
+        if request.method == "GET" {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        Answer::Store
+    });
+    let (url, local) = (server.url(), trial.sandbox.cache.to_str().unwrap());
+    let expect_cure = |caches: &[&str], advice: &str, wait: &str| {
+        let found = run(caches);
+        assert!(advice_with(&found, advice).is_some(), "{found:#}");
+        let found = run(&[&[local], caches].concat());
+        assert_eq!((advice_with(&found, advice), number(&found["waits"][wait])), (None, 0.0));
+    };
+    expect_cure(&[&url], "cache on a local disk in front of it", "http_us");
+    trial.slow.set_delay(Duration::from_millis(50));
+    expect_cure(&[], "with pfio's file cache", "source_us");
 }

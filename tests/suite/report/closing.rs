@@ -1,4 +1,6 @@
 //! Each piece of advice that ends a run is followed, and its cause must then be gone.
+//!
+//! A cause is several seconds of sleeping in all, so that a stall elsewhere cannot win the verdict.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,8 +9,8 @@ use serde_json::Value;
 
 use super::{number, report};
 use crate::support::{
-    Answer, Call, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, WARMFS, seeded_bytes,
-    settle,
+    Answer, Call, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, WARMFS, processes_with,
+    seeded_bytes, settle, wait_until,
 };
 
 const READ_ALL: &str = "cat d0*/* >/dev/null";
@@ -45,7 +47,10 @@ impl Site {
         self.slow.reset_counts();
         let mut command = self.sandbox.warmfs();
         command.args(["run", "--trace", "trace", "--cache-dir"]).arg(&self.cache).args(flags);
+        command.env("SITE", self.slow.path());
         let finished = command.args(["slow", "--", "bash", "-ec", &format!("cd slow; {script}")]).run().expect_code(0);
+        // `run` does not wait long for a keeper that is slow to end.
+        wait_until("every process of the run ends", || processes_with("SITE", self.slow.path()).is_empty());
         let lines = finished.stderr.lines().skip_while(|line| !line.starts_with("warmfs: read "));
         let lines: Vec<&str> = lines.filter(|line| !line.contains("warning")).collect();
         assert!((1..=3).contains(&lines.len()), "one short summary: {}", finished.stderr);
@@ -121,7 +126,7 @@ fn dataset_that_a_full_cache_keeps_out_is_kept_at_the_advised_size() {
 
 #[test]
 fn scratch_files_on_a_local_disk_end_the_wait_for_writes() {
-    let site = Site::with_files(10, 1, KIB);
+    let site = Site::with_files(50, 1, KIB);
     let job = |to: &str| format!("cat d00/* >/dev/null; dd if=/dev/zero of={to} bs=4k count=100 status=none");
     site.run(&[], &job("scratch")).expect("Write to a local disk");
     site.run(&[], &job("../scratch")).expect_no("writes");
@@ -131,26 +136,31 @@ fn scratch_files_on_a_local_disk_end_the_wait_for_writes() {
 #[test]
 fn remote_that_is_slower_than_the_source_is_left_out_and_one_that_has_everything_is_told_apart() {
     let site = Site::with_files(0, 10, KIB);
-    let server = ScriptedServer::start(|_| {
-        std::thread::sleep(Duration::from_millis(100));
+    let server = ScriptedServer::start(|request| {
+        if request.method == "GET" {
+            std::thread::sleep(Duration::from_millis(500));
+        }
         Answer::Store
     });
     let url = server.url();
-    let flags = ["--immutable", "--disk-size=0", "--remote", &url];
+    let flags = ["--immutable", "--disk-size=0", "--read-ahead=off", "--remote", &url];
     site.run(&flags, READ_ALL).expect("go without the remote");
-    assert_eq!(site.run(&flags[..2], READ_ALL).expect_no("remote takes").waited_us("http"), 0.0);
-    site.run(&flags, READ_ALL).expect("nearer or less busy server");
+    assert_eq!(site.run(&flags[..3], READ_ALL).expect_no("remote takes").waited_us("http"), 0.0);
+    let busy_us = site.run(&flags, READ_ALL).expect("nearer or less busy server").waited_us("http");
+    server.set_script(|_| Answer::Store);
+    let idle_us = site.run(&flags, READ_ALL).waited_us("http");
+    assert!(idle_us < busy_us / 2.0 && site.slow.bytes_read() == 0, "{idle_us} against {busy_us}");
 }
 
 #[test]
 fn cache_on_a_slow_disk_is_moved() {
-    let mut site = Site::with_files(0, 10, KIB);
+    let mut site = Site::with_files(0, 50, KIB);
     let backing = site.sandbox.directory("backing");
     let disk = SlowSource::mount(&backing, &site.sandbox.directory("disk"), SlowOptions::default()).unwrap();
     let quick = std::mem::replace(&mut site.cache, disk.path().into());
     site.prefetch(&["--immutable"]);
-    disk.set_delay(Duration::from_millis(10));
-    site.run(&["--immutable"], READ_ALL).expect("Move the cache");
+    disk.set_delay(Duration::from_millis(30));
+    site.run(&["--immutable", "--read-ahead=off"], READ_ALL).expect("Move the cache");
     site.cache = quick;
     site.prefetch(&["--immutable"]);
     site.run(&["--immutable"], READ_ALL).expect_no("Move the cache");
@@ -160,9 +170,10 @@ fn cache_on_a_slow_disk_is_moved() {
 #[test]
 fn lock_that_is_held_for_less_time_is_no_cause() {
     let site = Site::with_files(0, 1, KIB);
-    let job = |held: &str| format!("exec 3>>lock; flock 3; flock lock true 3>&- & {held}; flock -u 3; wait");
-    site.run(&[], &job("sleep 1.5")).expect("Hold them for less time");
-    site.run(&[], &format!("{}; sleep 1.5", job(":"))).expect_no("Hold them");
+    let job = "exec 3>>lock; flock 3; flock lock true 3>&- & sleep 5; flock -u 3; wait";
+    site.run(&[], job).expect("Hold them for less time");
+    let job = "exec 3>>lock; flock 3; flock -u 3; flock lock true 3>&- & sleep 5; wait";
+    site.run(&[], job).expect_no("Hold them");
 }
 
 #[test]
@@ -219,4 +230,27 @@ fn hints_that_come_late_from_a_narrow_source_are_in_time_after_a_prefetch() {
     site.prefetch(&["--immutable"]);
     site.run(&["--immutable"], &job).expect_no("came late");
     assert_eq!(site.slow.bytes_read(), 0);
+}
+
+#[test]
+fn job_without_a_loader_is_told_to_hint_and_then_why_its_hints_matched_nothing() {
+    let site = Site::with_files(50, 40, KIB);
+    let run = |hint: &str| {
+        let job = format!(
+            "exec python3 -B -c \"
+import glob, threading, warmfs
+names = glob.glob('d0*/*')
+{hint}
+[thread.join() for thread in threading.enumerate() if thread.name == 'warmfs']
+[open(name, 'rb').read() for name in names]\""
+        );
+        site.run(&["--immutable", "--disk-size=0", "--read-ahead=off", "--lookahead"], &job)
+    };
+    run("").expect("Lookahead could not help").expect("warmfs.hint()");
+    let wrong = run("warmfs.hint([name + chr(10) for name in names])");
+    wrong.expect("No hint matched a read").expect_no("could not help");
+    assert!(wrong.figures.contains("no read was seen of any hinted file (40 hinted)"), "{}", wrong.figures);
+    let right = run("warmfs.hint(names)");
+    right.expect_no("No hint").expect_no("could not help");
+    assert!(right.figures.contains("40 of 40 hinted reads were ready in time"), "{}", right.figures);
 }

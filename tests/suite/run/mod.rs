@@ -81,12 +81,7 @@ impl Node {
 
     /// The living processes that descend from this node's commands.
     fn processes(&self) -> Vec<Pid> {
-        let mark = format!("TOP={}\0", self.sandbox.path(".").canonicalize().unwrap().display());
-        let marked = |entry: fs::DirEntry| {
-            String::from_utf8_lossy(&fs::read(entry.path().join("environ")).ok()?).contains(&mark).then_some(())?;
-            Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)
-        };
-        fs::read_dir("/proc").unwrap().flatten().filter_map(marked).collect()
+        processes_with("TOP", &self.sandbox.path(".").canonicalize().unwrap())
     }
 
     #[track_caller]

@@ -240,3 +240,13 @@ impl Finished {
         serde_json::from_str(&self.expect_code(0).stdout).expect("standard output is JSON")
     }
 }
+
+/// The living processes whose environment has this value: those that descend from a command which was given it.
+pub fn processes_with(variable: &str, value: &Path) -> Vec<Pid> {
+    let mark = format!("{variable}={}\0", value.display());
+    let marked = |entry: std::fs::DirEntry| {
+        String::from_utf8_lossy(&std::fs::read(entry.path().join("environ")).ok()?).contains(&mark).then_some(())?;
+        Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)
+    };
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(marked).collect()
+}

@@ -11,7 +11,7 @@ mod slow;
 mod trace;
 mod wait;
 
-pub use command::{Finished, Process, Run, User, WARMFS, copy_binary, program, shell, warmfs};
+pub use command::{Finished, Process, Run, User, WARMFS, copy_binary, processes_with, program, shell, warmfs};
 pub use data::{
     Dataset, allocated_bytes, assert_despite_reclaim, drop_pages, errno, files_under, names_in, seeded_bytes, settle,
     sized,
