@@ -308,7 +308,7 @@ pub fn trace(bytes: &[u8]) {
     let path = path_of(&file);
     let Ok(found) = report::analyse(&path, &[1 << 20]) else { return };
     drop((found.text(Some(&found)), found.html(None), found.json(Some(&found)).unwrap()));
-    drop(report::files_read_in(&path, "/data".as_ref()));
+    drop(report::files_read_in(&path));
     let directory = tempfile::tempdir().unwrap();
     let merged = directory.path().join("merged.json");
     if report::merge(&[path], &merged).is_ok() {

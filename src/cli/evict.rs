@@ -27,7 +27,7 @@ pub struct Args {
 impl Args {
     pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
         super::exit_on_interrupt()?;
-        let targets = self.cache.locate(matches, &self.paths, Runs::All)?;
+        let targets = self.cache.locate(matches, &self.paths, Runs::AllOnCache)?;
         if self.unpin_all {
             for target in targets {
                 target.connect()?.connection.request(&Request::UnpinAll)?;

@@ -5,7 +5,7 @@
 use std::any::TypeId;
 use std::ffi::{OsStr, OsString};
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -17,8 +17,10 @@ use super::values;
 use crate::cache::disk::{Limits, MinFree};
 use crate::cache::http::{Url, own_secret};
 use crate::cache::policy::Eviction;
+use crate::control::Description;
 use crate::daemon::{Plan, Settings};
 use crate::fuse::device::KernelOption;
+use crate::fuse::mounts::resolve;
 use crate::readahead::ReadAheadMode;
 
 const USUAL_MEMORY_SIZE: u64 = 256 << 20;
@@ -208,6 +210,25 @@ impl Flags {
             given.push(with_value("--own-secret-file", path.as_os_str()));
         }
         Ok(given)
+    }
+
+    /// These flags, with what the environment adds to them.
+    pub fn with_environment(&self, matches: &ArgMatches) -> anyhow::Result<Self> {
+        read_flags(&[self.in_environment()?, Self::typed(matches)?].concat())
+    }
+
+    /// Whether they name a cache directory, a remote or a namespace that is not this daemon's.
+    pub fn name_another_cache(&self, daemon: &Description) -> bool {
+        let its_directory = daemon.cache_dir.as_ref().and_then(|directory| resolve(Path::new(directory)).ok());
+        let directory = self.cache_dir.flag().filter(|_| self.disk_size != Some(0));
+        let directory_differs = directory.is_some_and(|directory| resolve(directory).ok() != its_directory);
+
+        let place = |url: &Url| (url.origin(), url.path().trim_end_matches('/').to_owned());
+        let its_remote = daemon.remote.as_ref().and_then(|remote| Url::parse(remote).ok());
+        let remote_differs = self.remote.as_ref().is_some_and(|url| Some(place(url)) != its_remote.as_ref().map(place));
+
+        let namespace_differs = self.namespace.is_some() && self.namespace != daemon.namespace;
+        directory_differs || remote_differs || namespace_differs
     }
 
     /// The flags that variables stand for. A variable is not even checked if its flag was typed.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use super::target::{CacheFlags, Runs};
+use super::target::{CacheFlags, Runs, Target};
 use crate::control::Request;
 use crate::fuse::mounts::Mount;
 
@@ -22,13 +22,19 @@ pub struct Args {
 
 impl Args {
     pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
-        for target in self.cache.locate(matches, &[self.path], Runs::All)? {
-            let mut daemon = target.connect()?;
-            let path = target.visible_mount().map_or(&*target.paths[0], |mount| first_missing(mount, &target.paths[0]));
-            daemon.connection.request(&Request::Refresh { path: path.into() })?;
-        }
+        let targets = self.cache.locate(matches, &[self.path], Runs::All)?;
+        // One that fails must not leave the others stale.
+        let results: Vec<_> = targets.iter().map(refresh).collect();
+        results.into_iter().collect::<anyhow::Result<()>>()?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn refresh(target: &Target) -> anyhow::Result<()> {
+    let mut daemon = target.connect()?;
+    let path = target.visible_mount().map_or(&*target.paths[0], |mount| first_missing(mount, &target.paths[0]));
+    daemon.connection.request(&Request::Refresh { path: path.into() })?;
+    Ok(())
 }
 
 /// A path that the mount does not show yet is refreshed from its first missing directory.

@@ -1,11 +1,11 @@
 //! `warmfs status`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use serde::Serialize;
 
-use super::target::{CacheFlags, Runs};
+use super::target::{CacheFlags, Runs, Target};
 use crate::control::{Request, Tally};
 use crate::text::{printable, size, table};
 
@@ -32,6 +32,8 @@ struct Status {
     #[serde(flatten)]
     total: Tally,
     directories: Vec<Row>,
+    #[serde(skip)]
+    failed_paths: u64,
 }
 
 #[derive(Serialize)]
@@ -45,21 +47,46 @@ impl Args {
     pub fn run(self, matches: &clap::ArgMatches) -> anyhow::Result<ExitCode> {
         super::exit_on_interrupt()?;
         let target = self.cache.locate(matches, &[self.path], Runs::Latest)?.remove(0);
-        let mut daemon = target.connect()?;
-        daemon.connection.send(&Request::Status { path: target.paths[0].clone().into() })?;
-        let mut directories = Vec::new();
-        let add_row =
-            |name: &std::ffi::OsStr, tally| directories.push(Row { name: name.to_string_lossy().into(), tally });
-        let findings = super::survey::follow(&mut daemon.connection, add_row)?;
-        let status = Status { total: findings.total, directories };
-        if findings.failed_paths == 0 || status.total.files > 0 {
+        let status = Status::as_the_job_sees(&target)?;
+        if status.failed_paths == 0 || status.total.files > 0 {
             super::print(&if self.json { serde_json::to_string_pretty(&status)? + "\n" } else { status.table() })?;
         }
-        Ok(if findings.failed_paths == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if status.failed_paths == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }
 
 impl Status {
+    /// Each directory of a run has entries of its own, so an inner one's figures replace those of the one around it.
+    fn as_the_job_sees(target: &Target) -> anyhow::Result<Self> {
+        let path = &target.paths[0];
+        let top = target.source().join(path);
+        let mut status = Self::ask(target, path)?;
+        let inner = target.inner_directories(path)?;
+        for (index, directory) in inner.iter().enumerate() {
+            let place = directory.source();
+            let outer = inner[..index].iter().rfind(|outer| place.starts_with(outer.source())).unwrap_or(target);
+            let covered = Self::ask(outer, place.strip_prefix(outer.source())?)?;
+            let own = Self::ask(directory, Path::new(""))?;
+            status.failed_paths += own.failed_paths;
+            status.total.replace(covered.total, own.total);
+            let name = place.strip_prefix(&top)?.iter().next().unwrap_or_default().to_string_lossy();
+            if let Some(row) = status.directories.iter_mut().find(|row| row.name == name) {
+                row.tally.replace(covered.total, own.total);
+            }
+        }
+        Ok(status)
+    }
+
+    fn ask(target: &Target, path: &Path) -> anyhow::Result<Self> {
+        let mut daemon = target.connect()?;
+        daemon.connection.send(&Request::Status { path: path.into() })?;
+        let mut directories = Vec::new();
+        let add_row =
+            |name: &std::ffi::OsStr, tally| directories.push(Row { name: name.to_string_lossy().into(), tally });
+        let findings = super::survey::follow(&mut daemon.connection, add_row)?;
+        Ok(Self { total: findings.total, directories, failed_paths: findings.failed_paths })
+    }
+
     fn table(&self) -> String {
         let header = ["", "files", "size", "cached", "pinned", "share"].map(String::from).to_vec();
         let rows = self.directories.iter().map(|row| cells(printable(&row.name) + "/", &row.tally));

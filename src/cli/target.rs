@@ -9,7 +9,7 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use super::mount_flags::{self, Flags};
 use crate::control::{Connection, Endpoint};
 use crate::daemon::{Plan, Unmounted};
-use crate::fuse::mounts::Mount;
+use crate::fuse::mounts::{Mount, resolve};
 
 /// The rest of the mount flags are taken too, so that a script can pass one set to every command.
 const SHOWN_FLAGS: [&str; 7] =
@@ -21,16 +21,22 @@ pub struct CacheFlags(Flags);
 /// Which runs are meant, if several have the path.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Runs {
+    /// The latest of those that hold the path, and have the cache that the flags name.
     Latest,
+    /// All with that cache which have anything at or below the path.
+    AllOnCache,
+    /// The same, whatever their cache.
     All,
 }
 
+#[derive(Clone)]
 pub struct Target {
     server: Server,
     /// Relative to its source. There is at least one.
     pub paths: Vec<PathBuf>,
 }
 
+#[derive(Clone)]
 enum Server {
     Daemon(Endpoint),
     ThisProcess(Plan),
@@ -57,20 +63,41 @@ impl CacheFlags {
     }
 
     fn servers_of(&self, matches: &ArgMatches, path: &Path, runs: Runs) -> anyhow::Result<Vec<(Server, PathBuf)>> {
-        let mut endpoints = Endpoint::all_holding(path)?;
-        let Some((first, _)) = endpoints.first() else { return Ok(vec![self.unmounted(matches, path)?]) };
-        let is_mount = first.run_socket.is_none();
-        if !Flags::typed(matches)?.is_empty() {
-            if !is_mount {
-                // The run may have another cache than the one that the flags name.
-                return Ok(vec![self.unmounted(matches, path)?]);
-            }
+        let endpoints =
+            if runs == Runs::Latest { Endpoint::all_holding(path)? } else { Endpoint::all_overlapping(path)? };
+        if endpoints.is_empty() {
+            return Ok(vec![self.unmounted(matches, path)?]);
+        }
+        let is_in_mount = endpoints.iter().any(|(endpoint, _)| endpoint.run_socket.is_none());
+        if is_in_mount && !Flags::typed(matches)?.is_empty() {
             log::warn!("{} is in a mount, whose own cache flags count", path.display());
         }
-        if runs == Runs::Latest {
-            endpoints.truncate(1);
+        let flags = if is_in_mount { None } else { Some(self.0.with_environment(matches)?) };
+        let resolved = resolve(path)?;
+
+        let mut servers = Vec::new();
+        let mut is_held = false;
+        for (endpoint, relative) in endpoints {
+            let has_the_cache = match &flags {
+                Some(flags) => !flags.name_another_cache(&endpoint.describe()?),
+                None => true,
+            };
+            is_held |= has_the_cache && resolved.starts_with(&endpoint.mount.mountpoint);
+            if has_the_cache || runs == Runs::All {
+                servers.push((Server::Daemon(endpoint), relative));
+            }
+            if is_held && runs == Runs::Latest {
+                break;
+            }
         }
-        Ok(endpoints.into_iter().map(|(endpoint, relative)| (Server::Daemon(endpoint), relative)).collect())
+        if servers.is_empty() {
+            log::warn!("the run on {} is left out: the flags or WARMFS_ variables name another cache", path.display());
+        }
+        // A path that has gone is news only to the runs.
+        if !is_held && (servers.is_empty() || path.exists()) {
+            servers.push(self.unmounted(matches, path)?);
+        }
+        Ok(servers)
     }
 
     /// A file counts as being in its directory.
@@ -116,6 +143,35 @@ impl Target {
             Server::Daemon(endpoint) => &endpoint.mount.source,
             Server::ThisProcess(plan) => plan.source.as_ref(),
         }
+    }
+
+    /// Where its users find the source's files.
+    pub fn mountpoint(&self) -> &Path {
+        match &self.server {
+            Server::Daemon(endpoint) => &endpoint.mount.mountpoint,
+            Server::ThisProcess(plan) => plan.mountpoint.as_ref(),
+        }
+    }
+
+    /// The other directories of its run that lie below one of its paths, the outer ones first.
+    pub fn inner_directories(&self, path: &Path) -> anyhow::Result<Vec<Self>> {
+        let Server::Daemon(endpoint) = &self.server else { return Ok(Vec::new()) };
+        let inner = endpoint.inner_directories(&self.source().join(path))?;
+        Ok(inner.into_iter().map(|endpoint| Self::whole(Server::Daemon(endpoint))).collect())
+    }
+
+    /// Whoever stores the files of `directory` under the keys that the job looks for, if a run is given that directory.
+    pub fn for_directory(&self, directory: &Path) -> anyhow::Result<Self> {
+        if let Server::ThisProcess(plan) = &self.server {
+            let plan = Plan { source: directory.into(), mountpoint: directory.into(), flags: plan.flags.clone() };
+            return Ok(Self::whole(Server::ThisProcess(plan)));
+        }
+        let inner = self.inner_directories(Path::new(""))?;
+        Ok(inner.into_iter().rfind(|inner| directory.starts_with(inner.source())).unwrap_or_else(|| self.clone()))
+    }
+
+    fn whole(server: Server) -> Self {
+        Self { server, paths: vec![PathBuf::new()] }
     }
 
     /// The mount, if this process sees it.

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rustix::process::geteuid;
 
-use super::Connection;
 use super::runs::{self, RunSocket};
 use super::tunnel::Entrance;
+use super::{Connection, Description};
 use crate::fuse::mounts::{self, Mount};
 
 /// Picks one of several runs on a directory, by its `--job` or by the pid that `warmfs list` shows.
@@ -30,6 +30,18 @@ pub fn is_warmfs(mount: &Mount) -> bool {
 
 pub(super) fn mount_holding(path: &Path) -> io::Result<Option<Mount>> {
     Ok(Mount::any_containing(path)?.filter(is_warmfs))
+}
+
+fn resolve(path: &Path) -> anyhow::Result<PathBuf> {
+    mounts::resolve(path).with_context(|| format!("cannot use the path '{}'", path.display()))
+}
+
+fn chosen_run() -> Option<String> {
+    std::env::var(CHOICE_VARIABLE).ok().filter(|choice| !choice.is_empty())
+}
+
+fn no_such_run(path: &Path) -> String {
+    format!("{CHOICE_VARIABLE} names no run that has {}; see `warmfs list`", path.display())
 }
 
 impl From<Mount> for Endpoint {
@@ -53,7 +65,7 @@ impl Endpoint {
 
     /// Each with the path relative to its source. Of runs, the latest comes first.
     pub fn all_holding(path: &Path) -> anyhow::Result<Vec<(Self, PathBuf)>> {
-        let resolved = mounts::resolve(path).with_context(|| format!("cannot use the path '{}'", path.display()))?;
+        let resolved = resolve(path)?;
         let endpoints = match mount_holding(&resolved)? {
             Some(mount) => vec![Self::from(mount)],
             None => Self::runs_holding(&resolved)?,
@@ -79,9 +91,57 @@ impl Endpoint {
         })
     }
 
+    /// Whoever serves anything at or below `path`, each with the part that it has, relative to its source.
+    /// The earliest run comes first, since one that is nested in it reads through it.
+    pub fn all_overlapping(path: &Path) -> anyhow::Result<Vec<(Self, PathBuf)>> {
+        let resolved = resolve(path)?;
+        let visible = mount_holding(&resolved)?;
+        if visible.as_ref().is_some_and(|mount| !runs::has_mount(mount)) {
+            return Self::all_holding(path);
+        }
+        let mut runs = Self::runs_overlapping(&resolved);
+        if let Some(choice) = chosen_run() {
+            runs.retain(|(_, described)| described.is_called(&choice));
+            ensure!(visible.is_some() || !runs.is_empty(), no_such_run(path));
+        }
+        let mut endpoints: Vec<Self> = runs.into_iter().map(|(endpoint, _)| endpoint).collect();
+        if let Some(mount) = visible {
+            match endpoints.iter_mut().find(|endpoint| endpoint.mount.device == mount.device) {
+                Some(endpoint) => *endpoint = mount.into(),
+                None => endpoints.push(mount.into()),
+            }
+        }
+        let with_path = |endpoint: Self| {
+            let relative = endpoint.mount.relative(&resolved).unwrap_or_default();
+            (endpoint, relative)
+        };
+        Ok(endpoints.into_iter().map(with_path).collect())
+    }
+
+    /// The other directories of this one's run that lie below `path`, the outer ones first.
+    pub fn inner_directories(&self, path: &Path) -> anyhow::Result<Vec<Self>> {
+        if !runs::has_mount(&self.mount) {
+            return Ok(Vec::new());
+        }
+        let worker = self.describe()?.pid;
+        let mut inner = Vec::new();
+        for (endpoint, described) in Self::runs_overlapping(path) {
+            let is_below = endpoint.mount.source.starts_with(path) && endpoint.mount.device != self.mount.device;
+            if described.pid == worker && is_below {
+                inner.push(endpoint);
+            }
+        }
+        inner.sort_by(|one, other| one.mount.source.cmp(&other.mount.source));
+        Ok(inner)
+    }
+
+    pub fn describe(&self) -> anyhow::Result<Description> {
+        Connection::to(self.clone())?.describe()
+    }
+
     /// Those of the innermost directory that any run has.
     fn runs_holding(path: &Path) -> anyhow::Result<Vec<Self>> {
-        let choice = std::env::var(CHOICE_VARIABLE).ok().filter(|choice| !choice.is_empty());
+        let choice = chosen_run();
         let runs = runs::all();
         for directory in path.ancestors() {
             let serving = runs.iter().filter(|run| run.serves(directory) && run.is_ours());
@@ -93,13 +153,45 @@ impl Endpoint {
                 return Ok(found);
             }
         }
-        ensure!(choice.is_none(), "{CHOICE_VARIABLE} names no run that has {}; see `warmfs list`", path.display());
+        ensure!(choice.is_none(), no_such_run(path));
         Ok(Vec::new())
+    }
+
+    /// Of each run, the innermost directory that holds `path`, and those below it. The earliest come first.
+    fn runs_overlapping(path: &Path) -> Vec<(Self, Description)> {
+        // A socket's name has only a hash of its directory, so every run is asked.
+        let all: Vec<_> = runs::all().iter().rev().filter_map(|run| Self::ask_run(run, path)).collect();
+        let is_covered = |directory: &Path, worker: u32| {
+            all.iter().any(|(other, described)| {
+                let inner = &other.mount.source;
+                described.pid == worker && inner != directory && inner.starts_with(directory) && path.starts_with(inner)
+            })
+        };
+        let overlaps = |(endpoint, described): &&(Self, Description)| {
+            let directory = &endpoint.mount.source;
+            directory.starts_with(path) || (path.starts_with(directory) && !is_covered(directory, described.pid))
+        };
+        all.iter().filter(overlaps).cloned().collect()
+    }
+
+    /// `None` if it has ended. Only one that is known to hold `path` is waited for without a limit.
+    fn ask_run(run: &RunSocket, path: &Path) -> Option<(Self, Description)> {
+        let mut connection = Connection::to_own_socket(&run.name)?;
+        if !path.ancestors().any(|directory| run.serves(directory)) {
+            connection = connection.with_patience(PATIENCE).ok()?;
+        }
+        match connection.describe() {
+            Ok(described) => Some((Self::of_run(&run.name, described.source.as_ref())?, described)),
+            Err(_) if !run.is_ours() => None,
+            Err(_) => {
+                log::warn!("a run of yours does not answer, and is left out even if it lies below {}", path.display());
+                None
+            }
+        }
     }
 
     fn is_called(&self, name: &str) -> bool {
         let connection = Connection::to(self.clone()).and_then(|connection| connection.with_patience(PATIENCE));
-        let Ok(described) = connection.and_then(Connection::describe) else { return false };
-        name == described.pid.to_string() || described.run.is_some_and(|run| run.job.as_deref() == Some(name))
+        connection.and_then(Connection::describe).is_ok_and(|described| described.is_called(name))
     }
 }

@@ -85,10 +85,19 @@ pub struct Description {
     pub read_only: bool,
     pub cache_dir: Option<OsString>,
     pub remote: Option<String>,
+    /// What `--namespace` says.
+    pub namespace: Option<OsString>,
     /// The worker's.
     pub pid: u32,
     pub version: String,
     pub run: Option<RunDetails>,
+}
+
+impl Description {
+    /// By its worker's pid, or its run's job.
+    fn is_called(&self, name: &str) -> bool {
+        name == self.pid.to_string() || self.run.as_ref().is_some_and(|run| run.job.as_deref() == Some(name))
+    }
 }
 
 /// What tells one `warmfs run` from another.

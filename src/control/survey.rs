@@ -63,6 +63,18 @@ impl File {
 }
 
 impl Tally {
+    /// Counts `new` in place of `old`, which is a part of this.
+    pub fn replace(&mut self, old: Self, new: Self) {
+        let replaced = |count: fn(&Self) -> u64| count(self).saturating_sub(count(&old)).saturating_add(count(&new));
+        *self = Self {
+            files: replaced(|tally| tally.files),
+            bytes: replaced(|tally| tally.bytes),
+            cached_files: replaced(|tally| tally.cached_files),
+            cached_bytes: replaced(|tally| tally.cached_bytes),
+            pinned_bytes: replaced(|tally| tally.pinned_bytes),
+        };
+    }
+
     fn add_once(&mut self, file: &File, tally: Self, counted: &mut FxHashSet<Key>) {
         if file.key.is_none_or(|key| counted.insert(key)) {
             self.files += tally.files;

@@ -156,6 +156,7 @@ impl Settings {
             read_only: self.refuses_writes(),
             cache_dir: self.cache_dir.clone().map(Into::into),
             remote: self.remote.clone().map(without_password),
+            namespace: self.namespace.clone(),
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
             run: run.cloned(),

@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::control::Endpoint;
 use crate::control::hints::{ADD, COMMAND, DROP_LIST, FRAME};
@@ -16,6 +17,19 @@ use crate::fuse::mounts::{Mount, device_name};
 
 /// The list's id, the operation and the count.
 const HEADER: usize = 16;
+
+/// The hints in the daemon's list.
+#[derive(Clone, Copy)]
+pub struct Backlog {
+    pub not_fetched: usize,
+    pub not_read: usize,
+}
+
+impl Backlog {
+    pub fn total(self) -> usize {
+        self.not_fetched + self.not_read
+    }
+}
 
 pub struct HintList {
     mount: Mount,
@@ -51,9 +65,8 @@ impl HintList {
         self.unsent.push_back([&[0; 16], &(path.len() as u16).to_le_bytes()[..], path].concat());
     }
 
-    /// Sends until the daemon's list is full, and tells how many of its hints are not fetched yet.
-    /// `None` if the run that it was for has ended.
-    pub fn offer(&mut self) -> anyhow::Result<Option<u32>> {
+    /// Sends until the daemon's list is full. `None` if the run that it was for has ended.
+    pub fn offer(&mut self) -> anyhow::Result<Option<Backlog>> {
         // Our descriptor would keep the mount, and so its daemon, after the run's last process.
         if self.insiders_root.as_ref().is_some_and(|root| root.read_link().is_err()) {
             let Ok((root, _)) = open_in_run(&self.mount) else { return Ok(None) };
@@ -61,19 +74,37 @@ impl HintList {
         }
         loop {
             let count = self.records_in_next_frame();
-            let (taken, unfetched) = match self.call(ADD, count) {
+            let (taken, backlog) = match self.call(ADD, count) {
                 // The daemon's worker was replaced while it held the request.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EINTR | libc::ESTALE)) => continue,
                 reply => reply.with_context(|| format!("{} takes no hints", self.mount.mountpoint.display()))?,
             };
-            self.unsent.drain(..count.min(taken as usize));
-            if (taken as usize) < count || self.unsent.is_empty() {
-                return Ok(Some(unfetched));
+            self.unsent.drain(..count.min(taken));
+            if taken < count || self.unsent.is_empty() {
+                return Ok(Some(backlog));
             }
         }
     }
 
-    pub fn withdraw(self) {
+    pub fn poll(&self) -> io::Result<Backlog> {
+        Ok(self.call(ADD, 0)?.1)
+    }
+
+    /// Through the mount, as the job would. `path` is relative to the source.
+    pub fn read_first_byte(&self, path: &Path) -> io::Result<usize> {
+        let path = path.strip_prefix(&self.mount.root).map_err(io::Error::other)?;
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let within_mount = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
+        let mut file = File::from(rustix::fs::openat2(&self.mount_point, path, flags, Mode::empty(), within_mount)?);
+        // A pipe's byte would be lost to its reader.
+        if !file.metadata()?.is_file() {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        file.read(&mut [0])
+    }
+
+    /// Drops the hints that have been sent. Later ones begin a new list.
+    pub fn withdraw(&self) {
         // If this fails, the list goes by itself in a minute.
         let _ = self.call(DROP_LIST, 0);
     }
@@ -87,8 +118,8 @@ impl HintList {
         fitting.count()
     }
 
-    /// Sends the first `count` records. Gives the number taken, and the number that are not fetched yet.
-    fn call(&self, operation: u32, count: usize) -> io::Result<(u32, u32)> {
+    /// Sends the first `count` records. Gives the number taken.
+    fn call(&self, operation: u32, count: usize) -> io::Result<(usize, Backlog)> {
         let mut frame = Vec::with_capacity(FRAME);
         frame.extend(self.id.to_le_bytes());
         frame.extend(operation.to_le_bytes());
@@ -100,7 +131,8 @@ impl HintList {
             return Err(io::Error::last_os_error());
         }
         let (words, _) = frame.as_chunks();
-        Ok((u32::from_le_bytes(words[0]), u32::from_le_bytes(words[1])))
+        let [taken, not_fetched, not_read] = [0, 1, 2].map(|index| u32::from_le_bytes(words[index]) as usize);
+        Ok((taken, Backlog { not_fetched, not_read }))
     }
 }
 

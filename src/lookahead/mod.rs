@@ -4,5 +4,5 @@ mod hint_list;
 mod package;
 mod zip;
 
-pub use hint_list::HintList;
+pub use hint_list::{Backlog, HintList};
 pub use package::inject;

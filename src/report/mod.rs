@@ -34,7 +34,7 @@ use serde::Serialize;
 
 pub use analysis::analyse;
 pub use closing::summary;
-pub use files::files_read_in;
+pub use files::{FilesRead, files_read_in};
 pub use merge::merge;
 pub use output::Output;
 

@@ -1,22 +1,26 @@
 //! `warmfs prefetch`.
 
 mod follow;
+mod lines;
 pub mod list;
+mod page_cache;
+mod traced;
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use clap::error::ErrorKind;
 use indicatif::{ProgressBar, ProgressStyle};
+
+use lines::LineResolver;
 
 use super::target::{CacheFlags, Runs, Target};
 use crate::control::{Reply, Request};
 use crate::readahead::Progress;
+use crate::report::{FilesRead, files_read_in};
 use crate::text::size;
 
 type Paths = Box<dyn Iterator<Item = PathBuf> + Send>;
@@ -67,9 +71,11 @@ impl Args {
         super::exit_on_interrupt()?;
         let mut is_complete = true;
         let (report, list_errors) = mpsc::channel();
+        let traced = self.from_trace.as_deref().map(files_read_in).transpose()?.unwrap_or_default();
         for target in self.cache.locate(matches, &self.paths, Runs::Latest)? {
-            let paths = self.select(&target, report.clone())?;
-            is_complete &= prefetch(&target, paths, self.jobs.into(), self.pin)?;
+            for (target, paths) in self.select(target, &traced, report.clone())? {
+                is_complete &= prefetch(&target, paths, self.jobs.into(), self.pin)?;
+            }
         }
         if let Ok(error) = list_errors.try_recv() {
             return Err(error);
@@ -77,43 +83,51 @@ impl Args {
         Ok(if is_complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    /// A list is read only as fast as the daemon takes its paths. A bad line ends it, and goes to `report`.
-    fn select(&self, target: &Target, report: Sender<anyhow::Error>) -> anyhow::Result<Paths> {
-        let tops = target.paths.clone();
-        if self.files_from.is_none() && self.from_trace.is_none() {
-            return Ok(Box::new(tops.into_iter()));
+    /// What to fetch of a target's paths, and who does it.
+    fn select(
+        &self,
+        target: Target,
+        traced: &[FilesRead],
+        report: Sender<anyhow::Error>,
+    ) -> anyhow::Result<Vec<(Target, Paths)>> {
+        let mut selected: Vec<(Target, Paths)> = Vec::new();
+        if let Some(trace) = &self.from_trace {
+            for (target, files) in traced::select(traced, &target)? {
+                selected.push((target, Box::new(files.into_iter())));
+            }
+            ensure!(
+                !selected.is_empty(),
+                "{} has no read at or below that PATH; record one with --trace on the same source",
+                trace.display()
+            );
         }
-        let mut paths = match &self.from_trace {
-            Some(trace) => crate::report::files_read_in(trace, target.source())?,
-            None => Vec::new(),
-        };
-        paths.retain(|path| tops.iter().any(|top| path.starts_with(top)));
-        if let Some(trace) = self.from_trace.as_ref().filter(|_| paths.is_empty()) {
-            bail!("{} has no read at or below that PATH; record one with --trace on the same source", trace.display());
+        if let Some(list) = &self.files_from {
+            let listed = listed(list, &self.paths[0], &target, report)?;
+            selected.push((target, listed));
+        } else if selected.is_empty() {
+            let tops = target.paths.clone();
+            selected.push((target, Box::new(tops.into_iter())));
         }
-        let Some(list) = &self.files_from else { return Ok(Box::new(paths.into_iter())) };
-        let unreadable = format!("cannot read the list {}", list.display());
-        let mut lines = list::open(list).context(unreadable.clone())?.map(move |line| line.context(unreadable.clone()));
-        let first = lines.next().transpose()?;
-        if first.is_none() {
-            log::warn!("the list {} names no file", list.display());
-        }
-        let rest = lines.map_while(move |line| line.map_err(|error| report.send(error)).ok());
-        let top = tops[0].clone();
-        let directory = self.paths[0].clone();
-        let listed = first.into_iter().chain(rest).map(move |line| top.join(without_stray_spaces(&line, &directory)));
-        Ok(Box::new(paths.into_iter().chain(listed)))
+        Ok(selected)
     }
 }
 
-/// Spaces around a line are part of the name only if there is such a file in `directory`.
-fn without_stray_spaces<'a>(line: &'a Path, directory: &Path) -> &'a Path {
-    let trimmed = OsStr::from_bytes(line.as_os_str().as_bytes().trim_ascii());
-    if trimmed == line.as_os_str() || directory.join(line).symlink_metadata().is_ok() {
-        line
-    } else {
-        Path::new(trimmed)
+/// A list is read only as fast as the daemon takes its paths. A bad line ends it, and goes to `report`.
+fn listed(list: &Path, directory: &Path, target: &Target, report: Sender<anyhow::Error>) -> anyhow::Result<Paths> {
+    let unreadable = format!("cannot read the list {}", list.display());
+    let mut lines = list::open(list).context(unreadable.clone())?.map(move |line| line.context(unreadable.clone()));
+    let first = lines.next().transpose()?;
+    if first.is_none() {
+        warn_of_empty(list);
     }
+    let rest = lines.map_while(move |line| line.map_err(|error| report.send(error)).ok());
+    let top = target.paths[0].clone();
+    let mut resolver = LineResolver::new(directory, [target.mountpoint(), target.source()]);
+    Ok(Box::new(first.into_iter().chain(rest).map(move |line| top.join(resolver.resolve(&line)))))
+}
+
+fn warn_of_empty(list: &Path) {
+    log::warn!("the list {} names no file", list.display());
 }
 
 /// False if something is not stored.

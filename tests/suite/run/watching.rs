@@ -86,3 +86,84 @@ fn with_no_run_commands_work_on_the_cache_that_a_run_then_uses() {
     assert_eq!(cached_files(&node, "source"), 0);
     node.expect_nothing_left();
 }
+
+#[test]
+fn refresh_reaches_the_runs_above_and_below_its_path_whatever_their_cache() {
+    let node = node_with_data();
+    let refreshes = ["source/d00/label", "source", "source --cache-dir home/own", "source --cache-dir home/other"];
+    let begin = |(arguments, name)| {
+        let script = format!(
+            "for step in 0 1 2 3; do cat source/d00/label; await {name}$step; done; cat source/d00/label; await go"
+        );
+        (node.run(ALICE, arguments, &script).start(), name)
+    };
+    node.sandbox.write("d00/label", "first\n");
+    let runs = [("--immutable source --cache-dir home/own", "outer"), ("--immutable source/d00", "inner")];
+    let jobs = runs.map(begin);
+    for (job, _) in &jobs {
+        await_line(job, "first");
+    }
+    for (step, arguments) in refreshes.iter().enumerate() {
+        let label = "new".repeat(step + 1);
+        node.sandbox.write("d00/label", format!("{label}\n"));
+        node.shell(ALICE, &format!("warmfs refresh {arguments}")).succeed();
+        for (job, name) in &jobs {
+            node.release(&format!("{name}{step}"));
+            await_line(job, &label);
+        }
+    }
+    node.release("go");
+    for (job, _) in jobs {
+        job.finish().expect_code(0);
+    }
+}
+
+#[test]
+fn status_and_evict_reach_a_runs_inner_directories_and_go_by_the_cache_that_is_named() {
+    let node = node_with_data();
+    // With no disk, only the run itself can know what it holds.
+    let arguments = "--immutable source --writable source/d01 --read-ahead off --disk-size 0";
+    let job = node.run(ALICE, arguments, "cat source/d00/f00000 source/d01/* >/dev/null; echo ready; await go").start();
+    await_line(&job, "ready");
+    wait_until("what was read is in memory", || cached_files(&node, "source") == 11);
+    let status = node.shell(ALICE, "warmfs status --json source").run().json();
+    let counts = [&status["files"], &status["cached_files"], &status["directories"][1]["cached_files"]];
+    assert_eq!(counts, [110, 11, 10], "{status}");
+    assert_eq!(cached_files(&node, "source --disk-size 0"), 11);
+
+    let other = "WARMFS_CACHE_DIR=home/other warmfs prefetch source";
+    node.shell(ALICE, other).run().expect_error(0, "name another cache");
+    assert_eq!([cached_files(&node, "source"), cached_files(&node, "source --cache-dir home/other")], [11, 110]);
+    node.shell(ALICE, "warmfs evict source").succeed();
+    assert_eq!([cached_files(&node, "source"), cached_files(&node, "source --cache-dir home/other")], [0, 110]);
+    node.release("go");
+    job.finish().expect_code(0);
+}
+
+#[test]
+fn flags_that_name_a_runs_own_cache_reach_the_run() {
+    let node = node_with_data();
+    let job = waiting_job(&node, "--immutable source --cache-dir home/own", "true");
+    node.shell(ALICE, "ln -s own home/alias; warmfs prefetch source/d01 --cache-dir home/alias").succeed();
+    let stats = stats_in(&node.shell(ALICE, "warmfs stats source --json").succeed());
+    assert_eq!(stats.tier("source", "bytes_read"), 10 * KIB as u64);
+    node.release("go");
+    job.finish().expect_code(0);
+}
+
+#[test]
+fn with_no_run_a_trace_fills_the_cache_for_the_directories_that_were_traced() {
+    let node = node_with_data();
+    node.sandbox.write("d00/deep/file", "deep");
+    settle(&node.sandbox.source);
+    let arguments = "--immutable source/d00 source/d01 --read-ahead off";
+    let job = "cat source/d00/deep/file source/d00/f00001 source/d01/f00101 >/dev/null; warmfs stats source/d00 --json";
+    node.run(ALICE, &format!("{arguments} --trace home/trace --disk-size 0"), job).succeed();
+    for (path, count, left) in [("source/d00/deep", "1 file,", 2 * KIB), ("source", "2 files,", 0)] {
+        node.expect_nothing_left();
+        node.shell(ALICE, "warmfs cache clear").succeed();
+        let summary = node.shell(ALICE, &format!("warmfs prefetch {path} --from-trace home/trace")).succeed();
+        assert!(summary.starts_with(count), "{summary}");
+        assert_eq!(stats_in(&node.run(ALICE, arguments, job).succeed()).tier("source", "bytes_read"), left as u64);
+    }
+}
