@@ -37,7 +37,7 @@ fn share_that_fits_is_hit_and_a_new_dataset_moves_in(files: (usize, RangeInclusi
     settle(&sandbox.source);
     for is_one_mount in [true, false] {
         // Each attempt has a cache of its own.
-        assert_despite_reclaim("half of the data is hit, and then the new data is there for its third job", || {
+        assert_in_four_attempts("half of the data is hit, and then the new data is there for its third job", || {
             let epochs = [&old, &old, &old, &old, &new, &new, &new];
             let shares = hit_shares(&sandbox, old.bytes() / 2, &epochs, is_one_mount);
             shares[2] >= 0.42 && shares[3] >= 0.42 && shares[6] >= 0.95

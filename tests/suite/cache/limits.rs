@@ -37,7 +37,7 @@ fn open_file_far_over_the_cap_keeps_to_it_and_hits_what_fits() {
     for eviction in ["epoch", "lru"] {
         let flags = ["--memory-size", "0", "--disk-size", &cap, "--eviction", eviction];
         // Each attempt has a cache of its own.
-        assert_despite_reclaim("what fits is hit", || {
+        assert_in_four_attempts("what fits is hit", || {
             let cache = tempfile::tempdir_in(sandbox.path("")).unwrap();
             let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, cache.path(), &flags);
             let held = File::open(mount.join(&data.files[0].0)).unwrap();

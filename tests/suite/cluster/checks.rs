@@ -78,7 +78,7 @@ fn four_machines_that_start_together_share_their_checks() {
 
     let mut names = (0..).map(|number| format!("machine{number}"));
     // A holder that is late with its lease has its checks repeated.
-    assert_despite_reclaim("four machines check each file about once", || {
+    assert_in_four_attempts("four machines check each file about once", || {
         let views: Vec<_> = names.by_ref().take(4).map(|name| (view(&name), name)).collect();
         let mounts: Vec<_> = views.iter().map(|(slow, name)| node(&sandbox, slow.path(), name, &flags)).collect();
         thread::scope(|scope| {

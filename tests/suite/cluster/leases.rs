@@ -174,7 +174,7 @@ fn holder_that_is_killed_or_stopped_loses_its_leases() {
 #[test]
 fn holder_whose_source_hangs_keeps_its_leases_and_is_waited_for_once() {
     let _turn = take_precedence();
-    assert_despite_reclaim("no lease lapses, and only the first is waited for", || {
+    assert_in_four_attempts("no lease lapses, and only the first is waited for", || {
         let sandbox = Sandbox::new();
         let server = Serve::start(&sandbox.cache, &[]);
         let cluster = Cluster::start(&sandbox, 8, &[&server.url(), &server.url()]);
@@ -193,7 +193,7 @@ fn holder_whose_source_hangs_keeps_its_leases_and_is_waited_for_once() {
 
 #[test]
 fn holder_whose_puts_are_refused_gives_its_leases_back_and_takes_no_more() {
-    assert_despite_reclaim("the lease is given back before it lapses", || {
+    assert_in_four_attempts("the lease is given back before it lapses", || {
         let sandbox = Sandbox::new();
         let server = Serve::start(&sandbox.cache, &[]);
         let rules = format!("if ($request_method = PUT) {{ return 403; }} proxy_pass {};", server.url());
@@ -214,7 +214,7 @@ fn holder_whose_puts_are_refused_gives_its_leases_back_and_takes_no_more() {
 #[test]
 fn source_that_takes_longer_than_a_hold_is_still_read_about_once() {
     let _turn = take_precedence();
-    assert_despite_reclaim("the source is read about once, and no request outlasts the proxy", || {
+    assert_in_four_attempts("the source is read about once, and no request outlasts the proxy", || {
         let sandbox = Sandbox::new();
         let server = Serve::start(&sandbox.cache, &[]);
         let rules = format!("proxy_pass {}; proxy_read_timeout 2s;", server.url());

@@ -1,7 +1,6 @@
 //! Real PyTorch. Importing it takes seconds, so most cases are Python's own tests, in cases/, and share one process.
 
 use std::fs;
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -18,7 +17,7 @@ fn run_cases(python: &str, modules: &[&str]) {
     command.args(["-m", "unittest"]).args(modules).current_dir(in_project("tests/suite/lookahead/cases"));
     command.env("PYTHONPATH", in_project("python")).env("SCRATCH", sandbox.directory("scratch"));
     command.env("SOURCE", &sandbox.source).env("MOUNT", &mount.path);
-    command.start().finish_within(Duration::from_secs(280)).expect_code(0);
+    command.start().finish_within(10 * PATIENCE).expect_code(0);
 }
 
 #[test]

@@ -93,7 +93,7 @@ fn warm_open_makes_no_call_besides_the_stat_of_its_lookup() {
     sandbox.write("file", "content");
     settle(&sandbox.source);
     // An open that comes a second after its lookup rightly asks the source again.
-    assert_despite_reclaim("a hundred opens cost a hundred stats", || {
+    assert_in_four_attempts("a hundred opens cost a hundred stats", || {
         let cache = tempfile::tempdir_in(sandbox.path("")).unwrap();
         let mount = sandbox.mount_with(&sandbox.source, &sandbox.mountpoint, cache.path(), &[]);
         mount.read("file");

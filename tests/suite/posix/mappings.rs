@@ -67,7 +67,7 @@ fn dirty_mapping_reaches_the_source_within_seconds_and_clean_pages_stay() {
     let mount = sandbox.mount(&[]);
     let mapper = python(MAPPER).arg(mount.join("mapped")).start();
     wait_until_saved(&file, "AAAA");
-    assert_despite_reclaim("the page stays mapped", || {
+    assert_in_four_attempts("the page stays mapped", || {
         let reads = mount.stats().count("fs:read");
         mapper.signal(Signal::USR1);
         wait_until_saved(&file, "BBBB");

@@ -45,7 +45,8 @@ fn rsync_and_tar_keep_everything() {
         mkdir mount/unpacked; tar --format=posix --xattrs --acls -C mount/synced -cf mount/tree.tar .
         tar --xattrs --acls -C mount/unpacked -xpf mount/tree.tar
         for copy in {mount,source}/{synced,unpacked}; do rsync -aHAXcn --delete --itemize-changes tree/ $copy/; done"#;
-    assert_eq!(shell(script).arg(PROJECT_SOURCES).current_dir(sandbox.path("")).succeed(), "");
+    let copying = shell(script).arg(PROJECT_SOURCES).current_dir(sandbox.path("")).start();
+    assert_eq!(copying.finish_within(3 * PATIENCE).expect_code(0).stdout, "");
     mount.unmount();
 }
 

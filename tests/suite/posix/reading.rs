@@ -131,7 +131,7 @@ fn within_the_ttl_the_source_is_not_asked_again() {
     // A block's last stat follows its reader's answer.
     wait_until("every block is stored", || mount.stats().tier("disk", "bytes_written") >= dataset.bytes());
     slow.reset_counts();
-    assert_despite_reclaim("the kernel keeps its pages", || {
+    assert_in_four_attempts("the kernel keeps its pages", || {
         let reads = mount.stats().count("fs:read");
         visit();
         mount.stats().count("fs:read") == reads
@@ -149,7 +149,7 @@ fn warm_immutable_files_cost_no_request() {
     dataset.read_epoch(&mount.path, 1);
     let cold = requests();
     assert!(cold[3] >= 50);
-    assert_despite_reclaim("an epoch costs no request", || {
+    assert_in_four_attempts("an epoch costs no request", || {
         let before = requests();
         dataset.read_epoch(&mount.path, 2);
         requests() == before

@@ -131,7 +131,7 @@ fn second_job_and_new_machine_wait_for_no_call_once_they_have_begun_alike() {
     }
     for machine in ["one", "new"] {
         // The replay's last check may take several calls, and a stall can part them.
-        assert_despite_reclaim(&format!("the rest of the import makes no call on {machine}"), || {
+        assert_in_four_attempts(&format!("the rest of the import makes no call on {machine}"), || {
             let _ = fs::remove_dir_all(environment.sandbox.path("new-cache"));
             let mount = environment.mount(machine, &flags);
             let import = start(&environment.sandbox, &mount, &["first", "pause", "second"]);
@@ -303,7 +303,7 @@ fn eight_new_machines_make_the_calls_of_two() {
         machines.iter().flat_map(|(_, slow)| Call::ALL.map(|call| slow.count(call))).sum::<u64>()
     };
     // A job that overtakes its replay, or a holder that is late with its lease, has checks repeated.
-    assert_despite_reclaim("eight machines make the calls of two", || {
+    assert_in_four_attempts("eight machines make the calls of two", || {
         let (one, eight) = (calls_of(1), calls_of(8));
         println!("one machine made {one} calls, and eight made {eight}");
         eight <= 2 * one

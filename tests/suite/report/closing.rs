@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::{number, report};
 use crate::support::{
-    Answer, Call, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, WARMFS, processes_with,
-    seeded_bytes, settle, wait_until,
+    Answer, Call, Dataset, KIB, MIB, Run, Sandbox, ScriptedServer, SlowOptions, SlowSource, WARMFS, seeded_bytes,
+    settle,
 };
 
 const READ_ALL: &str = "cat d0*/* >/dev/null";
@@ -47,10 +47,9 @@ impl Site {
         self.slow.reset_counts();
         let mut command = self.sandbox.warmfs();
         command.args(["run", "--trace", "trace", "--cache-dir"]).arg(&self.cache).args(flags);
-        command.env("SITE", self.slow.path());
         let finished = command.args(["slow", "--", "bash", "-ec", &format!("cd slow; {script}")]).run().expect_code(0);
         // `run` does not wait long for a keeper that is slow to end.
-        wait_until("every process of the run ends", || processes_with("SITE", self.slow.path()).is_empty());
+        self.sandbox.wait_until_jobs_end();
         let lines = finished.stderr.lines().skip_while(|line| !line.starts_with("warmfs: read "));
         let lines: Vec<&str> = lines.filter(|line| !line.contains("warning")).collect();
         assert!((1..=3).contains(&lines.len()), "one short summary: {}", finished.stderr);

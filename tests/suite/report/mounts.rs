@@ -43,7 +43,7 @@ fn slow_source_is_named_and_a_warm_run_has_no_bottleneck() {
     assert_eq!(bottleneck_of_epoch("cold", "source"), "source");
     wait_until("every block is stored", || mount.stats().tier("disk", "bytes_written") >= dataset.bytes());
     // In so short a run, any stall is rightly the verdict.
-    assert_despite_reclaim("a warm run has no bottleneck", || {
+    assert_in_four_attempts("a warm run has no bottleneck", || {
         dataset.drop_pages(&mount.path);
         sandbox.warmfs().args(["trace", "start", "mount", "warm"]).succeed();
         bottleneck_of_epoch("warm", "memory") == "none"

@@ -117,6 +117,6 @@ pub fn errno<T>(result: Result<T, impl Into<io::Error>>) -> i32 {
 /// For what holds only while the kernel keeps its pages or the daemon is on time. A busy machine may reclaim pages or
 /// stall a thread at any moment. No attempt may gain from those before it.
 #[track_caller]
-pub fn assert_despite_reclaim(what: &str, mut attempt: impl FnMut() -> bool) {
+pub fn assert_in_four_attempts(what: &str, mut attempt: impl FnMut() -> bool) {
     assert!((0..4).any(|_| attempt()), "not once in four attempts: {what}");
 }

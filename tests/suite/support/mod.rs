@@ -13,7 +13,7 @@ mod wait;
 
 pub use command::{Finished, Process, Run, User, WARMFS, copy_binary, processes_with, program, shell, warmfs};
 pub use data::{
-    Dataset, allocated_bytes, assert_despite_reclaim, drop_pages, errno, files_under, names_in, seeded_bytes, settle,
+    Dataset, allocated_bytes, assert_in_four_attempts, drop_pages, errno, files_under, names_in, seeded_bytes, settle,
     sized,
 };
 pub use mount::{Mount, Stats};

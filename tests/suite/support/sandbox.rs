@@ -15,12 +15,12 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, moun
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
 
-use super::{Mount, SlowOptions, SlowSource, program, wait_until, warmfs};
+use super::{Mount, SlowOptions, SlowSource, processes_with, program, wait_until, warmfs};
 
-/// Aborts and detaches every mount below `$1`: when told to, when the tests die, or after five minutes.
+/// Aborts and detaches every mount below `$1`: when told to, when the tests die, or after 15 minutes.
 /// Only another process can do this, since a thread inside a FUSE request keeps ours from exiting.
 const WATCHDOG: &str = r#"
-read -r -t 300 || echo "watchdog: ending the mounts below $1" >&2
+read -r -t 900 || echo "watchdog: ending the mounts below $1" >&2
 tac /proc/self/mounts | while read -r _ point _; do
     printf -v point %b "${point//\\/\\0}"
     case $point in "$1"/*) umount --force --lazy --no-canonicalize --internal-only "$point" ;; esac
@@ -116,12 +116,7 @@ impl Sandbox {
     /// Waits for all that [`Sandbox::warmfs`] has started. `run` may return before a late keeper has stored its blocks.
     #[track_caller]
     pub fn wait_until_jobs_end(&self) {
-        let mark = format!("{MARK}={}\0", self.root.path().display());
-        let is_marked = |process: fs::DirEntry| {
-            let variables = fs::read(process.path().join("environ")).unwrap_or_default();
-            String::from_utf8_lossy(&variables).contains(&mark)
-        };
-        wait_until("every process of the jobs ends", || !fs::read_dir("/proc").unwrap().flatten().any(is_marked));
+        wait_until("every process of the jobs ends", || processes_with(MARK, self.root.path()).is_empty());
     }
 
     /// Mounts `source` on `mountpoint` with `cache`.
