@@ -75,6 +75,8 @@ pub struct Fetcher {
     uploads: Arc<Uploads>,
     /// Set when a reader's wait for memory has run out, until there is some again.
     is_out_of_memory: AtomicBool,
+    /// Whether the last part of a block that was wanted of the remote was there as such, and not within its block.
+    remote_had_part: AtomicBool,
 }
 
 impl Fetcher {
@@ -86,6 +88,7 @@ impl Fetcher {
             unread: Unread::default(),
             uploads: Uploads::new(tiers.memory.clone(), scheduler.clone()),
             is_out_of_memory: AtomicBool::new(false),
+            remote_had_part: AtomicBool::new(false),
             tiers,
             scheduler,
         })

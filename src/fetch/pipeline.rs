@@ -11,6 +11,7 @@ use super::queue::{Place, Producer, Turn};
 use super::scheduler::Lane;
 use super::{CachedFile, Check, FetchError, Fetcher, PutRetry, SourceBytes, Thread, disk};
 use crate::cache::disk::Disk;
+use crate::cache::http::Http;
 use crate::cache::memory::{Found, Purpose, Reservation};
 use crate::cache::store::{Admission, Item, Lease, Leasing, Lookup};
 use crate::cache::{Address, Block};
@@ -176,22 +177,35 @@ impl Fetch {
     /// A miss may bring a lease, and other machines then wait for our PUT.
     async fn ask_remote(&self) -> Result<Found, Option<Lease>> {
         let remote = self.fetcher.tiers.remote_of(&self.want.file).ok_or(None)?;
-        // Whoever read the file in order, or prefetched it, stored whole blocks.
-        let whole = Some(self.want.address.whole()).filter(|whole| *whole != self.want.address);
-        let mut lease = None;
-        for address in whole.into_iter().chain([self.want.address]) {
-            let wants_lease = address == self.want.address && self.leasing() == Leasing::Try;
-            let began = Instant::now();
-            match remote.fetch(&self.item(address), wants_lease).await {
-                Lookup::Hit(block) => {
-                    self.note_latency(Tier::Http, &block, began);
-                    return Ok(Found { address, block, tier: Tier::Http });
-                }
-                Lookup::Miss(granted) => lease = granted,
-                Lookup::Busy => {}
+        let (part, whole) = (self.want.address, self.want.address.whole());
+        let leasing = self.leasing();
+        if part == whole {
+            return self.get_from_remote(remote, whole, leasing).await;
+        }
+        // Whoever read the file in order, or prefetched it, stored whole blocks. A job like this one stored its parts.
+        let had_part = &self.fetcher.remote_had_part;
+        if had_part.load(Relaxed) {
+            match self.get_from_remote(remote, part, Leasing::No).await {
+                Ok(found) => return Ok(found),
+                Err(_) => had_part.store(false, Relaxed),
             }
         }
-        Err(lease)
+        if let Ok(found) = self.get_from_remote(remote, whole, Leasing::No).await {
+            return Ok(found);
+        }
+        self.get_from_remote(remote, part, leasing).await.inspect(|_| had_part.store(true, Relaxed))
+    }
+
+    async fn get_from_remote(&self, remote: &Http, address: Address, leasing: Leasing) -> Result<Found, Option<Lease>> {
+        let began = Instant::now();
+        match remote.fetch(&self.item(address), leasing == Leasing::Try).await {
+            Lookup::Hit(block) => {
+                self.note_latency(Tier::Http, &block, began);
+                Ok(Found { address, block, tier: Tier::Http })
+            }
+            Lookup::Miss(lease) => Err(lease),
+            Lookup::Busy => Err(None),
+        }
     }
 
     /// Lands the block too, from the thread that read it, which spares its readers the way back to this task.

@@ -57,6 +57,8 @@ fn scattered_rows_are_fetched_kept_and_read_back_at_the_size_of_a_piece() {
         read_rows(&mount, "huge", 1 << 29, 300);
         let stats = mount.stats();
         mount.unmount();
+        let (hits, misses) = (stats.tier("http", "hits"), stats.tier("http", "misses"));
+        assert!(hits == 0 || misses < 10, "{misses} requests in vain for {hits} pieces");
         ["disk", "http", "source"].map(|tier| stats.tier(tier, "bytes_read") / PIECE)
     };
     assert_eq!(job(&[]), [0, 0, 300]);
