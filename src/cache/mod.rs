@@ -5,6 +5,7 @@
 
 pub mod block;
 mod breaker;
+pub mod buffers;
 pub mod disk;
 pub mod http;
 mod key;

@@ -120,8 +120,8 @@ pub struct Opened {
     pub keep_pages: bool,
     /// Whether `close` has anything to tell us.
     pub needs_flush: bool,
-    /// Nobody can read or map through this handle, so its writes need no copy in the page cache.
-    pub is_write_only: bool,
+    /// Its writes make no copy in the page cache. Only for a handle that nobody can read or map through.
+    pub bypasses_pages: bool,
     /// A verified copy that the kernel may read by itself.
     pub backing: Option<File>,
 }

@@ -19,6 +19,7 @@ use super::journal::Effect;
 use super::lock_wait::LockWait;
 use super::negotiated::Negotiated;
 use super::owners::ACL;
+use crate::cache::buffers::Buffer;
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::{Caller, DirEntry, Fs, HandleId, Lock, LockRequest, NodeId, Opened, Result, Touched};
 use crate::source::{AttrChanges, Errno, LockKind, NewEntry, RangeLock};
@@ -398,8 +399,11 @@ impl Filesystem for Adapter {
         let append = open_flags(flags.0).contains(OFlags::APPEND) && !is_page;
         self.dispatcher.begin(Op::Write, request, Subject::node(node), reply, |mut call| {
             call.describe(|args| args.offset = Some(offset));
-            let data = data.to_vec();
-            let write = move |fs: &Arc<Fs>, _| fs.write(HandleId(handle.0), offset, &data, append);
+            // A FUSE source takes so many pages in a call, and the largest write fits only if it begins with one.
+            let mut buffer = Buffer::aligned(data.len());
+            let start = buffer.0.len();
+            buffer.0.extend_from_slice(data);
+            let write = move |fs: &Arc<Fs>, _| fs.write(HandleId(handle.0), offset, &buffer.as_ref()[start..], append);
             if is_page {
                 call.offload_to(Lane::Write, write);
             } else {

@@ -186,7 +186,7 @@ impl Opened {
         let mut flags = FopenFlags::empty();
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, self.keep_pages);
         flags.set(FopenFlags::FOPEN_NOFLUSH, !self.needs_flush);
-        flags.set(FopenFlags::FOPEN_DIRECT_IO, self.is_write_only);
+        flags.set(FopenFlags::FOPEN_DIRECT_IO, self.bypasses_pages);
         flags
     }
 }

@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
-use super::buffers::{ALIGNMENT, Buffer};
 use crate::cache::block::Unchecked;
+use crate::cache::buffers::{ALIGNMENT, Buffer};
 
 /// Reads `length` bytes rounded up to the alignment, or up to the end of the file.
 pub fn read(file: &File, flags: OFlags, offset: u64, length: usize) -> io::Result<Unchecked<Buffer>> {

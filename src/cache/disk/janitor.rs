@@ -4,9 +4,10 @@ use std::io;
 use std::sync::Arc;
 use std::thread;
 
+use super::Disk;
 use super::directory::Fate;
 use super::space::{MAINTENANCE_INTERVAL, Urgency};
-use super::{Disk, buffers};
+use crate::cache::buffers;
 
 pub fn start(disk: &Arc<Disk>) -> io::Result<()> {
     let disk = Arc::downgrade(disk);

@@ -11,7 +11,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::fs::{OFlags, Stat, fstat};
 
-use super::buffers::ALIGNMENT;
 use super::deadline::note_progress;
 use super::directory::Directory;
 use super::files::Part;
@@ -20,6 +19,7 @@ use super::pieces::Pieces;
 use super::space::{Space, Written};
 use super::sums::{self, Slot, Sums, stamp_of};
 use super::{Found, io};
+use crate::cache::buffers::ALIGNMENT;
 use crate::cache::{Address, BLOCK_SIZE, Block, Key};
 use crate::stats::Op;
 use crate::trace::Span;

@@ -7,7 +7,6 @@
 //! `get` and `put` wait for the disk, and a caller who gives up on one says so with [`Disk::timed_out`]. Every other
 //! method does no I/O, or gives up by itself.
 
-mod buffers;
 mod deadline;
 mod directory;
 pub mod files;

@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io::Result;
 
-use super::buffers::ALIGNMENT;
 use super::directory::Directory;
 use super::files::Part;
 use super::space::Space;
 use super::{Found, io};
 use crate::cache::block::entry_size;
+use crate::cache::buffers::ALIGNMENT;
 use crate::cache::{Address, Block};
 use crate::stats::Op;
 use crate::trace::Span;

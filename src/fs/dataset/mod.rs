@@ -448,7 +448,7 @@ fn unchanging(node: NodeId, size: u64) -> Opened {
         size,
         keep_pages: true,
         needs_flush: false,
-        is_write_only: false,
+        bypasses_pages: false,
         backing: None,
     }
 }

@@ -19,7 +19,7 @@ use crate::cache::BLOCK_SIZE;
 use crate::clock::{self, monotonic_ns};
 use crate::fs::{Caller, HandleId, Kernel, NodeId, Opened, Result, is_writing};
 use crate::source::access::{Reason, is_for_running, or_as_daemon};
-use crate::source::{SourceFile, User, process_status};
+use crate::source::{Attrs, SourceFile, User, process_status};
 
 /// With less of a TTL left than this, or than a quarter, an open checks the version: the file may take that to read.
 const TIME_TO_READ: Duration = Duration::from_secs(3);
@@ -211,6 +211,7 @@ impl Live {
         let mut state = shared.lock();
         let id = FileId { node, serial: state.serial };
         let opened = self.register(&mut state, handle, saved);
+        let bypasses_pages = self.writes_directly(&state.attrs, flags);
         drop(state);
         if !is_writing(flags) {
             if self.nodes.read().path(node).is_err() {
@@ -218,7 +219,14 @@ impl Live {
             }
             self.descriptors.put(id, file);
         }
-        Ok(Opened { needs_flush: is_writing(flags) || self.lock_owners.exist_on(node), ..opened })
+        Ok(Opened { needs_flush: is_writing(flags) || self.lock_owners.exist_on(node), bypasses_pages, ..opened })
+    }
+
+    /// That saves a copy, and keeps an append in one piece. But the kernel then cuts a large write within pages, and a
+    /// FUSE source makes a call of each such cut.
+    fn writes_directly(&self, attrs: &Attrs, flags: OFlags) -> bool {
+        let is_cut_again = self.context.source.filesystem(attrs).is_fuse && !flags.contains(OFlags::APPEND);
+        flags.contains(OFlags::WRONLY) && !is_cut_again
     }
 
     fn register(&self, state: &mut NodeState, mut handle: FileHandle, saved: SavedRecord) -> Opened {
@@ -230,7 +238,7 @@ impl Live {
             size: state.attrs.size,
             keep_pages: is_settled && state.pages.are_current(),
             needs_flush: false,
-            is_write_only: !handle.is_readable,
+            bypasses_pages: false,
             backing: None,
             handle: self.handles.insert(handle, saved),
         }

@@ -1,6 +1,7 @@
 //! What the source's own answer costs: calls to the source, beside those of the same program without warmfs.
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
@@ -68,6 +69,22 @@ fn cold_programs_make_the_calls_of_the_bare_source_and_at_most_one_stat_more_for
         }
     }
     assert_eq!(too_costly, []);
+}
+
+#[test]
+fn checkpoint_costs_the_writes_that_it_costs_the_bare_source() {
+    let sandbox = Sandbox::new();
+    let slow = sandbox.slow_source(SlowOptions::default());
+    let mount = sandbox.mount_source(slow.path(), &[]);
+    let tensor = seeded_bytes(1, 8 * MIB);
+    let [bare, ours] = [slow.path().join("bare"), mount.join("ours")].map(|path| {
+        slow.reset_counts();
+        let mut file = fs::File::create(path).unwrap();
+        file.write_all(b"a header").unwrap();
+        file.write_all(&tensor[64..]).unwrap();
+        slow.count(Call::Write)
+    });
+    assert!(ours <= bare + 1, "{ours} writes against {bare}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Aligned buffers, kept for reuse so that a hit or a put seldom meets the allocator.
+//! Aligned buffers, kept for reuse so that a hit, a put or a write seldom meets the allocator.
 
 use std::borrow::Borrow;
 use std::sync::LazyLock;
