@@ -206,6 +206,14 @@ impl Memory {
         }
     }
 
+    /// Takes a piece that the disk has, of which a reader wanted a little. Most are never wanted again.
+    pub fn put_if_repeated(&self, found: &Found) {
+        let is_repeated = self.shards.lock(&found.address.whole()).passed_over.put(found.address, ()).is_some();
+        if is_repeated {
+            self.put(found.clone(), false, found.block.data().len());
+        }
+    }
+
     fn put_as(&self, class: Class, address: Address, held: Held, delivered: usize) {
         let _span = (self.size > 0).then(|| Span::start(Op::MemoryPut));
         let mut shard = self.shards.lock(&address.whole());

@@ -1,6 +1,6 @@
 //! Reads of a part of a large file cost about that part, and a model comes whole.
 
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 
 use rand::prelude::*;
 
@@ -66,6 +66,21 @@ fn scattered_rows_are_fetched_kept_and_read_back_at_the_size_of_a_piece() {
     assert_eq!(job(&["--immutable"]), [300, 0, 0]);
     assert_eq!(job(&["--disk-size=0"]), [0, 300, 0]);
     assert_eq!(job(&["--max-file-size=8MiB"]), [0, 0, 300]);
+}
+
+#[test]
+fn row_from_the_disk_is_kept_in_memory_once_it_is_read_again() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[12 * MIB]);
+    mounted_epoch(&sandbox, &data, &[]);
+    let mount = sandbox.mount(&["--immutable"]);
+    let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(mount.join(&data.files[0].0)).unwrap();
+    let from_memory = [(); 3].map(|()| {
+        let before = mount.stats().tier("memory", "bytes_read");
+        file.read_exact_at(&mut [0; 100], 5 * MIB as u64).unwrap();
+        mount.stats().tier("memory", "bytes_read") - before
+    });
+    assert_eq!(from_memory, [0, 0, 100]);
 }
 
 #[test]
