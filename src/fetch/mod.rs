@@ -149,7 +149,7 @@ impl Fetcher {
         answer.recv().ok()?.ok()
     }
 
-    /// A read past every tier, for a file whose version may not stand for its bytes yet.
+    /// A read past every tier, for bytes that are not to be kept, such as those of a file that is still changing.
     pub fn read_uncached(&self, file: &Arc<CachedFile>, range: Range<u64>, done: ReadDone) {
         for waiter in waiters(file, range, Admission::FREE_ROOM, done) {
             let queued = Task::on(Op::FetchQueue, &file.path);

@@ -48,6 +48,8 @@ pub const SEQUENTIAL_AFTER: u64 = 2 * MIB;
 pub const SEQUENTIAL_FROM_START_AFTER: u64 = 384 * KIB;
 /// The kernel asks for less than this when a program reads only a header.
 pub const BULK_READ: u64 = 64 * KIB;
+/// The rest of a small file takes less time than the call that would fetch it later, up to this size.
+pub const NEGLIGIBLE_REST: u64 = 256 * KIB;
 /// A file up to this size is over before a stream could grow, so its blocks start at once.
 pub const FEW_BLOCKS: u64 = 8 * MIB;
 /// A local disk needs no deeper queue, and the blocks are still in the processor's cache when they are read.

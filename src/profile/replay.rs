@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::num::NonZeroUsize;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +10,6 @@ use lru::LruCache;
 
 use super::follower::Due;
 use super::steps::{Action, Step};
-use crate::cache::block::PIECE_SIZE;
 use crate::fetch::CachedFile;
 use crate::fetch::scheduler::{Lane, Priority, Scheduler};
 use crate::readahead::ReadAhead;
@@ -64,9 +62,7 @@ pub fn replay(replayer: &dyn Replayer, read_ahead: &ReadAhead, user: &User, due:
     }
     for step in &due.reads {
         if let (Action::Read(reads), Some(file)) = (&step.action, files.0.get(&*step.path)) {
-            // A file that was only opened will be read from its start, on a machine whose kernel does not hold it.
-            let or_start = |range: &Range<u64>| if range.is_empty() { 0..PIECE_SIZE } else { range.clone() };
-            read_ahead.replay(file.clone(), reads.ranges().iter().map(or_start).collect());
+            read_ahead.replay(file.clone(), reads.ranges().to_vec());
         }
     }
 }

@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `hints/` | the order in which the job will read |
 //! | [`ReadAhead::replay`] | what the last job of this kind read |
+//! | `small_files.rs` | that a small file will be read whole |
 //! | `streams.rs` | the next bytes of a file |
 //! | `models.rs`, `sampling.rs` | that all of a large file will be read, in no order |
 //! | `guesses.rs` | that an epoch will read every file |
@@ -22,6 +23,7 @@ mod rate;
 mod requester;
 mod rotation;
 mod sampling;
+mod small_files;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -39,6 +41,7 @@ use large_files::{LargeFiles, Learned};
 use prefetch::walk::Trees;
 pub use prefetch::{PrefetchHandle, Progress};
 use requester::Requester;
+use small_files::SmallFiles;
 
 use crate::cache::BLOCK_SIZE;
 use crate::cache::store::Admission;
@@ -66,6 +69,7 @@ pub struct ReadAhead {
     requester: Arc<Requester>,
     pub hints: Arc<Hints>,
     large_files: LargeFiles,
+    small_files: SmallFiles,
     guesses: Arc<Guesses>,
 }
 
@@ -76,6 +80,7 @@ impl ReadAhead {
         Arc::new(Self {
             mode,
             large_files: LargeFiles::new(mode, requester.clone()),
+            small_files: SmallFiles::default(),
             guesses: Guesses::new(requester.clone(), hints.clone()),
             hints,
             requester,
@@ -103,6 +108,10 @@ impl ReadAhead {
         let range = offset..offset.saturating_add(length).min(file.size);
         let is_large = file.blocks() > 1 && !range.is_empty();
         self.hints.note_read(&file.path, &range);
+        let fetcher = &self.requester.fetcher;
+        if !is_large && !range.is_empty() && !self.small_files.may_fetch_whole(&file, &range, fetcher) {
+            return fetcher.read_uncached(&file, range, Box::new(|served, _| done(served)));
+        }
         // Before the read, which then joins the fetch of its whole block instead of fetching a part.
         let admission = match is_large {
             true => self.large_files.before_read(&file, &range),
@@ -111,9 +120,13 @@ impl ReadAhead {
 
         let (read_ahead, user, read) = (self.clone(), user.clone(), file.clone());
         let then = move |served: Result<Served, FetchError>, feedback: Feedback| {
+            let is_from_source = served.as_ref().is_ok_and(|served| served.tier == Tier::Source);
+            if is_from_source && !is_large {
+                read_ahead.small_files.note_miss(feedback.missed);
+            }
             let learned = served.as_ref().ok().filter(|_| is_large).map(|served| Learned {
                 feedback,
-                is_from_source: served.tier == Tier::Source,
+                is_from_source,
                 begins_model: offset == 0 && served.parts.first().is_some_and(|bytes| models::is_model_header(bytes)),
             });
             // Before the answer, or the next read could find a stream that still stops at the disk.
@@ -123,7 +136,7 @@ impl ReadAhead {
             done(served);
             read_ahead.guesses.note_read(&read, &user, feedback);
         };
-        self.requester.fetcher.read(&file, range, admission, Box::new(then));
+        fetcher.read(&file, range, admission, Box::new(then));
     }
 
     /// Queues the ranges of one block that a start-up profile names, and returns at once.

@@ -86,15 +86,15 @@ impl ModelReads {
 pub struct Models {
     requester: Arc<Requester>,
     fetches_shards: bool,
-    /// Several ranks may each begin with another shard.
-    being_fetched: Mutex<LruCache<Key, ()>>,
+    /// The shards of this load. Each that the job opens would otherwise begin a round over all the others.
+    begun: Mutex<LruCache<Key, ()>>,
     last_read_ns: AtomicU64,
 }
 
 impl Models {
     pub fn new(requester: Arc<Requester>, fetches_shards: bool) -> Arc<Self> {
-        let being_fetched = Mutex::new(LruCache::sparse(MAX_REMEMBERED));
-        Arc::new(Self { requester, fetches_shards, being_fetched, last_read_ns: AtomicU64::new(0) })
+        let begun = Mutex::new(LruCache::sparse(MAX_REMEMBERED));
+        Arc::new(Self { requester, fetches_shards, begun, last_read_ns: AtomicU64::new(0) })
     }
 
     /// For a read of a model that this machine did not have before the job.
@@ -105,32 +105,34 @@ impl Models {
         reads: &mut ModelReads,
         admission: Admission,
     ) {
-        self.last_read_ns.store(clock::monotonic_ns(), Relaxed);
+        let last_read = self.last_read_ns.swap(clock::monotonic_ns(), Relaxed);
+        if clock::since(last_read) > MODEL_IDLE {
+            self.begun.lock().clear();
+        }
         let Some(first_block) = reads.tensor_block.filter(|_| !reads.is_fetched) else { return };
         reads.is_fetched = true;
         let (models, file, user) = (self.clone(), file.clone(), user.clone());
         runtime::handle().spawn(async move {
             let is_first = models.fetch_file(&file, first_block, admission, Pace::Free).await;
             if is_first && models.fetches_shards {
-                models.fetch_other_shards(&file, &user, admission).await;
+                models.fetch_other_shards(&file, &user).await;
             }
         });
     }
 
-    /// False if that is being done already.
+    /// False if this load has begun it already.
     async fn fetch_file(&self, file: &Arc<CachedFile>, first_block: u64, admission: Admission, pace: Pace) -> bool {
-        if self.being_fetched.lock().put(file.key, ()).is_some() {
+        if self.begun.lock().put(file.key, ()).is_some() {
             return false;
         }
         let place = self.requester.place(Producer::Guess);
         let blocks = rotation::from(first_block, file.blocks()).take_while(|_| self.is_wanted());
         let fetch = |index| self.requester.guess_block(file, index, place, admission, pace).map(drop);
         stream::iter(blocks).for_each_concurrent(MAX_WINDOW, fetch).await;
-        self.being_fetched.lock().pop(&file.key);
         true
     }
 
-    async fn fetch_other_shards(&self, file: &CachedFile, user: &User, admission: Admission) {
+    async fn fetch_other_shards(&self, file: &CachedFile, user: &User) {
         let place = self.requester.place(Producer::Guess);
         let path = file.path.clone();
         let Some(name) = self.requester.look_up(place, user, move |tree| users_name(tree, &path)).await else { return };
@@ -141,7 +143,8 @@ impl Models {
             if !self.is_wanted() {
                 return;
             }
-            self.fetch_file(&shard, 0, admission, Pace::Limited).await;
+            // Only the job's own reads make a pass over a file, which may displace others.
+            self.fetch_file(&shard, 0, Admission::FREE_ROOM, Pace::Limited).await;
         }
     }
 

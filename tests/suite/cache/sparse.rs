@@ -69,6 +69,41 @@ fn scattered_rows_are_fetched_kept_and_read_back_at_the_size_of_a_piece() {
 }
 
 #[test]
+fn headers_of_small_files_soon_stop_costing_the_files_and_an_epoch_still_stores_them() {
+    let sandbox = Sandbox::new();
+    let data = files_of(&sandbox, &[1_000_000; 80]);
+    let mount = sandbox.mount(&[]);
+    for (name, content) in &data.files {
+        let mut header = [0; 128];
+        File::open(mount.join(name)).unwrap().read_exact_at(&mut header, 0).unwrap();
+        assert_eq!(header, content[..128]);
+    }
+    assert!(source_bytes(&mount) < data.bytes() / 2, "{}", source_bytes(&mount));
+    data.read_epoch(&mount.path, 0);
+    mount.unmount();
+    assert_eq!(mounted_epoch(&sandbox, &data, &[]), 0);
+}
+
+#[test]
+fn model_that_does_not_fit_is_read_about_once_by_each_job_and_hits_its_share() {
+    let sandbox = Sandbox::new();
+    let shards = Vec::from_iter((1..=6).map(|number| format!("model-{number}-of-6.safetensors")));
+    for shard in &shards {
+        File::create(sandbox.source.join(shard)).unwrap().set_len(16 * MIB as u64).unwrap();
+    }
+    settle(&sandbox.source);
+    let fetched = [(); 4].map(|()| {
+        let mount = sandbox.mount(&no_memory_and(&["--disk-size=50MiB"]));
+        mount.wait_until_indexed();
+        shell("cat model-* >/dev/null").current_dir(&mount.path).succeed();
+        let fetched = source_bytes(&mount) / MIB as u64;
+        mount.unmount();
+        fetched
+    });
+    assert!(fetched[0] < 150 && fetched[1..].iter().all(|fetched| *fetched < 96), "{fetched:?} MiB");
+}
+
+#[test]
 fn row_from_the_disk_is_kept_in_memory_once_it_is_read_again() {
     let sandbox = Sandbox::new();
     let data = files_of(&sandbox, &[12 * MIB]);

@@ -176,6 +176,23 @@ fn later_jobs_fetch_nothing_between_the_ranges_that_they_read_of_a_library() {
 }
 
 #[test]
+fn file_that_a_job_only_opens_is_not_fetched_for_the_next() {
+    let environment = Environment::new(&["first", "last"]);
+    let sandbox = &environment.sandbox;
+    sandbox.write("prober/weights", vec![1; 500 * KIB]);
+    sandbox.write("prober/__init__.py", "import os\nos.close(os.open(__path__[0] + '/weights', 0))\ntotal = 0\n");
+    settle(&sandbox.source);
+    environment.import_once("one", &[], &["first", "prober", "last"]);
+
+    let mount = environment.mount("one", &[]);
+    sandbox.warmfs().arg("evict").arg(mount.join("last")).succeed();
+    let import = start(sandbox, &mount, &["first", "pause", "prober", "last"]);
+    wait_until("the profile is replayed past it", || environment.slow.count_under(Call::Read, "last/part0") > 0);
+    assert_eq!(import.total(), 2 * MODULES);
+    assert_eq!(environment.slow.bytes_read_under("prober/weights"), 0);
+}
+
+#[test]
 fn package_that_reads_all_its_own_modules_has_them_checked_ahead() {
     let environment = Environment::new(&["first"]);
     let sandbox = &environment.sandbox;
