@@ -39,7 +39,7 @@ def hint(iterable: Iterable[Hint]) -> None:
     It returns at once. A thread takes items as the job's reads make room, so `iterable` may be endless, but must
     not be an iterator that the job uses too. A length of 0 means the rest of the file.
 
-    Up to 16 lists wait for their reads at a time. One more ends the one that has stood still the longest.
+    Up to 16 lists are kept going at a time. One more leaves the one that has stood still the longest to expire.
     """
     from ._announce import announce
 

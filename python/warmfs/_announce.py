@@ -120,7 +120,8 @@ class _Announcer:
             # A daemon forgets a list that is left alone, and the job may be long in coming to its first read.
             self._hints.wait_until_fetched()
         except _Stopped:
-            self._hints.drop()
+            # The daemon goes on with what it has been sent, until it has heard nothing of it for long.
+            pass
         except CannotHelp as error:
             self._complain(error)
         finally:

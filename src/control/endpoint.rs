@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use rustix::process::geteuid;
@@ -92,13 +92,10 @@ impl Endpoint {
     }
 
     /// Whoever serves anything at or below `path`, each with the part that it has, relative to its source.
-    /// The earliest run comes first, since one that is nested in it reads through it.
+    /// A mount comes first, and then the earliest run, since the later ones may read through it.
     pub fn all_overlapping(path: &Path) -> anyhow::Result<Vec<(Self, PathBuf)>> {
         let resolved = resolve(path)?;
         let visible = mount_holding(&resolved)?;
-        if visible.as_ref().is_some_and(|mount| !runs::has_mount(mount)) {
-            return Self::all_holding(path);
-        }
         let mut runs = Self::runs_overlapping(&resolved);
         if let Some(choice) = chosen_run() {
             runs.retain(|(_, described)| described.is_called(&choice));
@@ -108,7 +105,8 @@ impl Endpoint {
         if let Some(mount) = visible {
             match endpoints.iter_mut().find(|endpoint| endpoint.mount.device == mount.device) {
                 Some(endpoint) => *endpoint = mount.into(),
-                None => endpoints.push(mount.into()),
+                None if runs::has_mount(&mount) => endpoints.push(mount.into()),
+                None => endpoints.insert(0, mount.into()),
             }
         }
         let with_path = |endpoint: Self| {
@@ -180,9 +178,10 @@ impl Endpoint {
         if !path.ancestors().any(|directory| run.serves(directory)) {
             connection = connection.with_patience(PATIENCE).ok()?;
         }
+        let asked = Instant::now();
         match connection.describe() {
             Ok(described) => Some((Self::of_run(&run.name, described.source.as_ref())?, described)),
-            Err(_) if !run.is_ours() => None,
+            Err(_) if asked.elapsed() < PATIENCE || !run.is_ours() => None,
             Err(_) => {
                 log::warn!("a run of yours does not answer, and is left out even if it lies below {}", path.display());
                 None

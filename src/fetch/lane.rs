@@ -34,7 +34,7 @@ impl Lane {
             Self::Wait => (128, 64),
             Self::Metadata => (256.max(4 * cores), 64),
             Self::Write => (64.max(cores), 16),
-            Self::FileLock => (64, 16),
+            Self::FileLock => (1024, 16),
             Self::Notify => (4, 4),
         }
     }

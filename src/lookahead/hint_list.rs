@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -90,17 +91,13 @@ impl HintList {
         Ok(self.call(ADD, 0)?.1)
     }
 
-    /// Through the mount, as the job would. `path` is relative to the source.
-    pub fn read_first_byte(&self, path: &Path) -> io::Result<usize> {
+    /// Through the mount, as the job would. Headers and footers are often read alone. `path` is relative to the source.
+    pub fn read_middle_byte(&self, path: &Path) -> io::Result<usize> {
         let path = path.strip_prefix(&self.mount.root).map_err(io::Error::other)?;
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let within_mount = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
-        let mut file = File::from(rustix::fs::openat2(&self.mount_point, path, flags, Mode::empty(), within_mount)?);
-        // A pipe's byte would be lost to its reader.
-        if !file.metadata()?.is_file() {
-            return Err(io::ErrorKind::InvalidInput.into());
-        }
-        file.read(&mut [0])
+        let file = File::from(rustix::fs::openat2(&self.mount_point, path, flags, Mode::empty(), within_mount)?);
+        file.read_at(&mut [0], file.metadata()?.len() / 2)
     }
 
     /// Drops the hints that have been sent. Later ones begin a new list.

@@ -140,6 +140,23 @@ fn hint_hides_neither_a_replaced_directory_nor_what_the_last_holder_of_a_lock_wr
 }
 
 #[test]
+fn change_by_name_reaches_the_file_that_has_replaced_a_hinted_and_open_one() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.write("rotated", "old");
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&[]);
+    let _reader = File::open(mount.join("rotated")).unwrap();
+    let list = List::new(&mount, 1);
+    list.offer(&["rotated".into()]);
+    wait_until("it is fetched", || list.counts() == [0, 1]);
+
+    fs::rename(&path, path.with_extension("1")).unwrap();
+    fs::write(&path, "new").unwrap();
+    nix::unistd::truncate(&mount.join("rotated"), 1).unwrap();
+    assert_eq!([&path, &path.with_extension("1")].map(|path| fs::read_to_string(path).unwrap()), ["n", "old"]);
+}
+
+#[test]
 fn lists_of_several_ranks_are_each_followed() {
     let sandbox = Sandbox::new();
     let data = shuffled_files(&sandbox, 600);

@@ -67,7 +67,7 @@ impl PageCacheProbe {
         let mut hits = 0;
         let mut misses = 0;
         for path in self.outstanding.iter().take(backlog.total()) {
-            let was_read = hints.read_first_byte(path).is_ok();
+            let was_read = hints.read_middle_byte(path).is_ok();
             let Ok(now) = hints.poll() else { return false };
             if now.total() != in_list {
                 in_list = now.total();

@@ -141,10 +141,12 @@ impl Live {
         let is_nameless = self.nodes.read().path(node).is_err();
         // With the thread id 0 it may be another caller's first try, whose write would go to a file that has no name.
         let is_by_descriptor = (caller.tid != 0 || intent == Intent::Look) && self.retries.is_retrying_on(caller, node);
-        // `fchmod` and its like get no second try. Without a TTL, a call that did name the file has just found it.
+        // `fchmod` and its like get no second try. Without a TTL, a call that did name the file has just found it:
+        // no hint answers for one that is open for writing.
         let is_on_attributes = flags == OFlags::PATH && self.timeouts.is_default();
-        let may_use_held = is_nameless || is_by_descriptor || is_on_attributes;
-        let meant = self.just_found(node).or_else(|| self.held(node).filter(|_| may_use_held));
+        let writer = || self.update(node, |state| state.writer())?.filter(|_| is_on_attributes);
+        let held = || self.held(node).filter(|_| is_nameless || is_by_descriptor);
+        let meant = self.just_found(node).or_else(held).or_else(writer);
         let opened = meant.map_or(opened, |held| with_attrs(held.reopen(user, flags)?));
         self.by_name(caller, node, opened)
     }

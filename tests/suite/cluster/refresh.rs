@@ -16,6 +16,21 @@ fn expect_current(sandbox: &Sandbox, mount: &Mount) {
     program("diff").args(["-r", "--no-dereference"]).args([&sandbox.source, &mount.path]).succeed();
 }
 
+#[test]
+fn run_on_top_of_a_mount_is_refreshed_with_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("train/label", "cat\n");
+    settle(&sandbox.source);
+    let mount = sandbox.mount(&["--immutable"]);
+    let script = "cat mount/train/label; until [ -e go ]; do sleep 0.02; done; cat mount/train/label";
+    let job = sandbox.warmfs().args(["run", "--quiet", "--immutable", "mount/train", "--", "sh", "-c", script]).start();
+    wait_until("the job has read it", || job.stdout() == "cat\n");
+    sandbox.write("train/label", "dog\n");
+    refresh(&mount.path).expect_code(0);
+    fs::write(sandbox.path("go"), "").unwrap();
+    assert_eq!(job.finish().expect_code(0).stdout, "cat\ndog\n");
+}
+
 const BEFORE: &str = "cd $1; mkdir -p a/b/c gone
     for name in top a/same-size a/b/grows a/b/c/shrinks a/removed a/renamed a/mode a/kind gone/file; do
         echo \"the first $name\" > $name

@@ -70,6 +70,16 @@ print(*warmfs.lookahead(items))";
 }
 
 #[test]
+fn many_short_lists_are_all_fetched() {
+    let data = Data::new(60);
+    let mount = data.mount(&[]);
+    data.slow.set_delay(std::time::Duration::from_millis(30));
+    let script = "import sys\nfor name in sys.argv[1:]: warmfs.hint([name])\ntime.sleep(1000)";
+    let _job = python(script).args(&data.names).current_dir(&mount.path).start();
+    wait_until("each file is fetched", || data.names.iter().all(|name| data.was_fetched(name)));
+}
+
+#[test]
 fn lists_that_are_never_read_cost_a_bounded_amount_and_keep_no_new_one_out() {
     let data = Data::new(8);
     // Each is more than a list may fetch before its first read.

@@ -10,15 +10,16 @@ use crate::support::*;
 /// Opens a file that the mount holds whole, and waits until the daemon has it open in the source too.
 fn open_warm(sandbox: &Sandbox, mount: &Mount, name: &str) -> File {
     sandbox.warmfs().arg("prefetch").arg(mount.join(name)).succeed();
-    let is_held = || {
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", mount.worker_pid())).unwrap().flatten();
+    let is_held_by = |process: u64| {
+        let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap().flatten();
         let is_for_reading = |link: &Path| fs::symlink_metadata(link).is_ok_and(|link| link.mode() & 0o400 != 0);
         let mut links = descriptors.map(|entry| entry.path()).filter(|link| is_for_reading(link));
         links.any(|link| fs::read_link(link).is_ok_and(|target| target.ends_with(name)))
     };
-    wait_until("the prefetch has let go of it", || !is_held());
+    wait_until("the prefetch has let go of it", || !is_held_by(mount.worker_pid()));
     let file = File::open(mount.join(name)).unwrap();
-    wait_until("the daemon holds it", is_held);
+    // The keeper gets its duplicate once the worker has the descriptor in its pool.
+    wait_until("the daemon holds it", || is_held_by(mount.pid().as_raw_pid() as u64));
     file
 }
 
