@@ -121,26 +121,26 @@ fn cache_too_small(evidence: &Evidence) -> Option<String> {
     if !waited_for_reading(evidence) {
         return None;
     }
-    kept_out(evidence).into_iter().chain(predicted_gain(evidence)).reduce(|cause, gain| format!("{cause} {gain}"))
+    let bytes = evidence.bytes_without_room;
+    if bytes < NEGLIGIBLE_BYTES {
+        return predicted_gain(evidence);
+    }
+    // A replay knows the size, while these bytes count a file again in each epoch.
+    let remedy = predicted_gain(evidence).or_else(|| more_room(evidence))?;
+    Some(format!("The disk cache was full, and kept {} out. {remedy}", size(bytes)))
 }
 
 /// A full cache keeps what it has, which may be another job's.
-fn kept_out(evidence: &Evidence) -> Option<String> {
-    let bytes = evidence.bytes_without_room;
-    if bytes < NEGLIGIBLE_BYTES {
-        return None;
-    }
+fn more_room(evidence: &Evidence) -> Option<String> {
     let remedy = match evidence.flags?.disk_size {
         Some(cap) => {
             let overhead = evidence.count(Op::DiskPut).saturating_mul(ENTRY_OVERHEAD);
-            format!("raise --disk-size to {}", size_flag(cap.saturating_add(bytes).saturating_add(overhead)))
+            let enough = cap.saturating_add(evidence.bytes_without_room).saturating_add(overhead);
+            format!("raise --disk-size to {}", size_flag(enough))
         }
         None => "move it to a disk with more room".into(),
     };
-    Some(format!(
-        "The disk cache was full, and kept {} out. Make room with `warmfs cache clear`, or {remedy}.",
-        size(bytes)
-    ))
+    Some(format!("Make room with `warmfs cache clear`, or {remedy}."))
 }
 
 fn predicted_gain(evidence: &Evidence) -> Option<String> {

@@ -124,6 +124,17 @@ fn dataset_that_a_full_cache_keeps_out_is_kept_at_the_advised_size() {
 }
 
 #[test]
+fn report_on_several_epochs_in_a_full_cache_names_one_size() {
+    let site = Site::with_files(10, 100, 40 * KIB);
+    let epoch = "for file in d00/*; do dd if=$file of=/dev/null bs=1M iflag=direct status=none; done";
+    let flags = ["--immutable", "--read-ahead=off", "--memory-size=0", "--disk-size=2MiB"];
+    let ending = site.run(&flags, &[epoch; 3].join("; "));
+    let advice = ending.expect("The disk cache was full").report["advice"].to_string();
+    assert_eq!(advice.matches("--disk-size to").count(), 1, "{advice}");
+    assert!(advice.contains("the hit rate would go"), "{advice}");
+}
+
+#[test]
 fn scratch_files_on_a_local_disk_end_the_wait_for_writes() {
     let site = Site::with_files(50, 1, KIB);
     let job = |to: &str| format!("cat d00/* >/dev/null; dd if=/dev/zero of={to} bs=4k count=100 status=none");
