@@ -28,6 +28,11 @@ pub fn memory_limit() -> Option<u64> {
     Cgroups::own().memory_limit()
 }
 
+/// The lower of `ulimit -d` and `-v`, which count what is mapped, touched or not.
+pub fn address_space_limit() -> Option<u64> {
+    [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min()
+}
+
 /// `ulimit -u` counts every thread of the user on this machine.
 fn room_under_process_limit() -> Option<u64> {
     let limit = getrlimit(Resource::Nproc).current?;

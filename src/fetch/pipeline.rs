@@ -253,13 +253,15 @@ impl Fetch {
         let is_for_disk =
             found.tier == Tier::Disk || self.disk().is_some_and(|disk| disk.would_keep(&self.item(found.address)));
         let is_elsewhere = is_for_disk || found.tier != Tier::Source;
-        let delivered = |waiters: &[Waiter]| waiters.iter().map(Waiter::length).sum::<usize>();
-        let is_sample = |waiters: &[Waiter]| !found.address.is_whole() && delivered(waiters) < found.address.length();
-        let keep = |waiters: &[Waiter]| match self.producer() {
-            Producer::Reader if found.tier == Tier::Disk && is_sample(waiters) => tiers.memory.put_if_repeated(found),
-            Producer::Prefetch if waiters.is_empty() => {}
-            Producer::Guess if waiters.is_empty() => tiers.memory.put_speculative(found.clone(), is_for_disk),
-            _ => tiers.memory.put(found.clone(), is_elsewhere, delivered(waiters)),
+        let keep = |waiters: &[Waiter]| {
+            let delivered = waiters.iter().map(Waiter::length).sum();
+            let is_sample = !found.address.is_whole() && delivered < found.address.length();
+            match self.producer() {
+                Producer::Reader if found.tier == Tier::Disk && is_sample => tiers.memory.put_if_repeated(found),
+                Producer::Prefetch if waiters.is_empty() => {}
+                Producer::Guess if waiters.is_empty() => tiers.memory.put_speculative(found.clone(), is_for_disk),
+                _ => tiers.memory.put(found.clone(), is_elsewhere, delivered),
+            }
         };
         for waiter in flights.land(&self.want.address, found, keep) {
             let is_own_miss = waiter.joined.is_none() && found.tier > Tier::Disk;

@@ -9,7 +9,6 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
-use rustix::process::{Resource, getrlimit};
 use tokio::sync::oneshot;
 
 use super::lane::LANES;
@@ -120,7 +119,7 @@ impl Default for Scheduler {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         // Stacks and blocks in flight count against `ulimit -d` and `-v`, and a failed allocation would abort.
-        let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
+        let memory = limits::address_space_limit();
         let fit_memory = memory.map_or(usize::MAX, |bytes| (bytes as usize / (16 * STACK_SIZE)).max(16));
         let threads = fit_memory.min(limits::max_threads() / 2);
         Self::with_limits(|lane| lane.limits_within(cores, threads))

@@ -10,7 +10,7 @@ use super::CachedFile;
 use crate::cache::disk::Disk;
 use crate::cache::http::Http;
 use crate::cache::memory::Memory;
-use crate::cache::store::Item;
+use crate::cache::store::Admission;
 use crate::cache::{Address, BLOCK_SIZE, Key, Stores};
 
 const DISK_HANGS: &str = "the disk cache does not answer; see `warmfs stats`";
@@ -96,10 +96,10 @@ impl Tiers {
     }
 
     /// Whether a block that nobody is about to read would find a place on this machine.
-    pub fn would_keep(&self, file: &CachedFile, item: &Item) -> bool {
+    pub fn would_keep(&self, file: &CachedFile, address: Address, admission: Admission) -> bool {
         match self.disk_of(file) {
-            Some(disk) => disk.would_keep(item),
-            None => self.free_memory_for(file.size) >= item.address.length() as u64,
+            Some(disk) => disk.would_keep(&file.item(address, admission)),
+            None => self.free_memory_for(file.size) >= address.length() as u64,
         }
     }
 

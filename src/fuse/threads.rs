@@ -4,7 +4,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use procfs::process::{Process, Task};
-use rustix::process::{Resource, getrlimit};
 
 /// fuser's buffer of 16 MiB, and a stack. Little of either is touched, but `ulimit -d` and `-v` count it all.
 const COST: u64 = 19 << 20;
@@ -14,7 +13,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(20);
 /// For each of this many mounts. More than the cores, since a disk hit waits for the disk on its thread.
 pub fn count(mounts: usize) -> usize {
     let wanted = thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 256));
-    let memory = [Resource::Data, Resource::As].into_iter().filter_map(|limit| getrlimit(limit).current).min();
+    let memory = crate::limits::address_space_limit();
     let fit_in_memory = memory.map_or(usize::MAX, |bytes| (bytes / COST) as usize);
     // The rest is for fetches and their buffers.
     let allowed = fit_in_memory.min(crate::limits::max_threads()) / 4;

@@ -60,7 +60,8 @@ pub fn replay(replayer: &dyn Replayer, read_ahead: &ReadAhead, user: &User, due:
             files.0.put(file.path.to_path_buf(), file);
         }
     }
-    for step in &due.reads {
+    // A file that was only opened has nothing to fetch.
+    for step in due.reads.iter().filter(|step| step.bytes() > 0) {
         if let (Action::Read(reads), Some(file)) = (&step.action, files.0.get(&*step.path)) {
             read_ahead.replay(file.clone(), reads.ranges().to_vec());
         }

@@ -94,19 +94,21 @@ impl LargeFiles {
         let Pass { began, first_blocks, streams, .. } = &mut reads.pass;
         let stream = streams.note_read(read);
         let admission = Admission::Policy { pass: *began };
+        let tiers = &self.requester.fetcher.tiers;
+        let first_block = file.address(read.start / BLOCK_SIZE);
         let mut blocks = 0..0;
         let mut reach = reads.reach;
         if let Some(start) = self.pay_for_start(file, read, *first_blocks) {
             blocks = start;
             *first_blocks = blocks.end;
             stream.skip_to(blocks.end);
-            if !self.requester.fetcher.tiers.may_be_on_disk(file) {
+            if !tiers.may_be_on_disk(file) {
                 reach = Reach::Source;
             }
         } else if stream.is_sequential() {
             let depth = self.depth(stream, reach, file.size - read.end, now);
             blocks = stream.advance(read, depth, file.blocks());
-        } else if reads.model.is_being_fetched() && self.would_keep(file, read, admission) {
+        } else if reads.model.is_being_fetched() && tiers.would_keep(file, first_block, admission) {
             // Its pieces alone would come a second time with their block.
             blocks = file.blocks_of(read);
         } else {
@@ -151,11 +153,6 @@ impl LargeFiles {
             // A job whose pieces are on the remote is no reason to take the rest from the source.
             reads.sampling.note_miss(feedback.missed);
         }
-    }
-
-    fn would_keep(&self, file: &CachedFile, read: &Range<u64>, admission: Admission) -> bool {
-        let block = file.address(read.start / BLOCK_SIZE);
-        self.requester.fetcher.tiers.would_keep(file, &file.item(block, admission))
     }
 
     /// The blocks to ask for at once, past the first `asked`, if the read looks like the start of reading it all.

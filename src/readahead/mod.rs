@@ -120,18 +120,15 @@ impl ReadAhead {
 
         let (read_ahead, user, read) = (self.clone(), user.clone(), file.clone());
         let then = move |served: Result<Served, FetchError>, feedback: Feedback| {
-            let is_from_source = served.as_ref().is_ok_and(|served| served.tier == Tier::Source);
-            if is_from_source && !is_large {
-                read_ahead.small_files.note_miss(feedback.missed);
-            }
-            let learned = served.as_ref().ok().filter(|_| is_large).map(|served| Learned {
-                feedback,
-                is_from_source,
-                begins_model: offset == 0 && served.parts.first().is_some_and(|bytes| models::is_model_header(bytes)),
-            });
             // Before the answer, or the next read could find a stream that still stops at the disk.
-            if let Some(learned) = learned {
-                read_ahead.large_files.after_read(&read, &user, learned);
+            if let Ok(Served { parts, tier }) = &served {
+                let is_from_source = *tier == Tier::Source;
+                if is_large {
+                    let begins_model = offset == 0 && parts.first().is_some_and(|bytes| models::is_model_header(bytes));
+                    read_ahead.large_files.after_read(&read, &user, Learned { feedback, is_from_source, begins_model });
+                } else if is_from_source {
+                    read_ahead.small_files.note_miss(feedback.missed);
+                }
             }
             done(served);
             read_ahead.guesses.note_read(&read, &user, feedback);

@@ -110,7 +110,7 @@ impl Requester {
     ) -> bool {
         let address = file.address(index);
         let bytes = address.length() as u64;
-        let would_be_kept = self.fetcher.tiers.would_keep(file, &file.item(address, admission));
+        let would_be_kept = self.fetcher.tiers.would_keep(file, address, admission);
         if self.is_stopped() || !would_be_kept {
             return false;
         }

@@ -2,12 +2,12 @@
 
 use std::thread;
 
-use rustix::process::{Resource, getrlimit};
+use crate::limits;
 
 /// Call it before any thread is started. Gives the number of arenas.
 pub fn tune() -> usize {
     // Each arena reserves 64 MiB of addresses.
-    let is_limited = [Resource::Data, Resource::As].into_iter().any(|limit| getrlimit(limit).current.is_some());
+    let is_limited = limits::address_space_limit().is_some();
     let arenas =
         if is_limited { 1 } else { thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 32)) };
     // Blocks are allocated on one thread and freed on another. With an arena per thread, each would

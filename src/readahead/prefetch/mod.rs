@@ -238,9 +238,8 @@ impl Prefetch<'_> {
         let bytes = address.length() as u64;
         let remote = fetcher.tiers.remote_of(file).filter(|remote| !remote.is_read_only());
         let uploads = remote.is_some_and(|remote| remote.accepts(file.is_public));
-        let disk_takes_it = || {
-            fetcher.tiers.disk_of(file).is_some() && fetcher.tiers.would_keep(file, &file.item(address, self.admission))
-        };
+        let disk_takes_it =
+            || fetcher.tiers.disk_of(file).is_some() && fetcher.tiers.would_keep(file, address, self.admission);
 
         let mut outcome = None;
         if uploads || disk_takes_it() || fetcher.is_on_disk(file, address).await {
