@@ -18,6 +18,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::answer::{Answer, Reply};
 use super::context::Context;
 use super::gate::{Gate, Position};
+use super::held_replies::HeldReplies;
 use super::journal::{self, Effect, Journal, Summary};
 use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::{Caller, Fs, NodeId, Result, Touched};
@@ -35,6 +36,7 @@ pub struct Dispatcher {
     pub context: Context,
     pub journal: Journal,
     pub gate: Gate,
+    pub lock_replies: HeldReplies,
     pub can_resend: bool,
     waiting: Sharded<FxHashMap<u64, Arc<dyn Interruptible>>>,
     /// The process of each thread, for the trace.
@@ -119,8 +121,9 @@ impl Dispatcher {
     pub fn new(context: Context, journal: Journal, can_resend: bool) -> &'static Self {
         let processes = Sharded::new(|| LruCache::new(NonZeroUsize::MIN.saturating_add(63)));
         let gate = Gate::default();
+        let lock_replies = HeldReplies::default();
         let waiting = Sharded::default();
-        Box::leak(Box::new(Self { context, journal, gate, can_resend, waiting, processes }))
+        Box::leak(Box::new(Self { context, journal, gate, lock_replies, can_resend, waiting, processes }))
     }
 
     /// Where the kernel cannot resend, a successor must know which ids may be waiting.
@@ -319,6 +322,14 @@ impl<R: Reply> PendingCall<R> {
     }
 
     pub fn answer<T: Answer<R>>(self, result: Result<T>) {
+        if self.waiting.op == Op::Lock {
+            self.dispatcher.lock_replies.send_or_hold(move || self.send(result));
+        } else {
+            self.send(result);
+        }
+    }
+
+    fn send<T: Answer<R>>(self, result: Result<T>) {
         let taken = self.waiting.unanswered.lock().take();
         match (taken, result) {
             (Some(unanswered), result) => unanswered.finish(&self.dispatcher.context, result),

@@ -191,9 +191,9 @@ impl Journal {
         self.own_states().map(|state| state.effect)
     }
 
-    /// Whether this worker has a request of this kind.
-    pub fn is_running(&self, op: u8) -> bool {
-        self.own_states().any(|state| state.op == op)
+    /// How many requests of this kind this worker has.
+    pub fn count_running(&self, op: u8) -> usize {
+        self.own_states().filter(|state| state.op == op).count()
     }
 
     fn own_states(&self) -> impl Iterator<Item = State> {

@@ -55,6 +55,11 @@ pub(super) fn answer(device: BorrowedFd, id: u64, result: Result<(), Errno>) {
     let _ = write_header(device, result.err().map_or(0, |errno| -errno.raw_os_error()), id);
 }
 
+/// Whether a message to the kernel answers no request.
+pub(super) fn is_notification(message: &[u8]) -> bool {
+    message.get(8..16) == Some(&[0; 8])
+}
+
 /// Whether the mount is still there, if only for those who have files open.
 pub fn is_connected(device: impl AsFd) -> bool {
     poll(&mut [PollFd::new(&device, PollFlags::empty())], Some(&Timespec::default())) != Ok(1)

@@ -1,4 +1,4 @@
-//! One worker's time on a connection to the kernel: joining it, taking over what another left, and leaving it.
+//! One worker's time on a connection to the kernel: joining it, and taking over what another left.
 
 use std::ffi::OsStr;
 use std::io;
@@ -7,15 +7,12 @@ use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
 
-use anyhow::bail;
 use fuser::{INodeNo, Notifier, SessionACL};
 
 use super::adapter::{Adapter, Ioctl};
 use super::context::Context;
 use super::dispatch::Dispatcher;
-use super::gate::Position;
 use super::journal::{Effect, Journal};
 use super::kernel::{self, Init};
 use super::negotiated::Negotiated;
@@ -26,14 +23,10 @@ use crate::fetch::scheduler::{Lane, Scheduler};
 use crate::fs::table::Table;
 use crate::fs::{Fs, HandleId, Kernel, NodeId};
 use crate::source::Errno;
-use crate::stats::Op;
 
 /// How far from the highest id that was noted a request can be that was read but not yet recorded.
 const UNRECORDED_BEHIND: u64 = 1 << 17;
 const UNRECORDED_AHEAD: u64 = 1 << 13;
-const RETIRE_ROUNDS: u32 = 10;
-/// Callers wait this long while a round fails, or twice that if the request threads are slow to stop.
-const RETIRE_ROUND: Duration = Duration::from_secs(1);
 
 /// What a worker is given of the connection.
 pub struct Connection<'a> {
@@ -53,7 +46,7 @@ pub struct Connection<'a> {
 
 /// A connection whose requests are being answered.
 pub struct Session {
-    dispatcher: &'static Dispatcher,
+    pub(super) dispatcher: &'static Dispatcher,
     device: Arc<OwnedFd>,
     /// The number of the descriptor that fuser reads and writes.
     channel: i32,
@@ -99,7 +92,7 @@ impl Session {
 
         let this = Self { dispatcher, device, channel, unstarted: None };
         if is_new {
-            this.relay(&ours)?;
+            this.end_diversion(&ours)?;
         } else if dispatcher.can_resend {
             kernel::resend(this.device.as_fd())?;
         } else {
@@ -116,12 +109,27 @@ impl Session {
         thread::Builder::new().name("session".into()).spawn(move || ended(session.run())).map(drop)
     }
 
-    /// Passes on the replies that fuser has written to a socket in place of the device.
-    fn relay(&self, socket: &UnixDatagram) -> io::Result<()> {
-        let mut reply = vec![0; 64 << 10];
+    /// Has fuser read and write a silent socket in place of the device. Gives the socket's other end.
+    pub(super) fn divert(&self) -> io::Result<UnixDatagram> {
+        let (ours, theirs) = UnixDatagram::pair()?;
+        redirect(self.channel, theirs.as_fd())?;
+        Ok(ours)
+    }
+
+    /// Gives fuser the device, and passes on what it has written to the socket.
+    pub(super) fn end_diversion(&self, socket: &UnixDatagram) -> io::Result<()> {
+        redirect(self.channel, self.device.as_fd())?;
+        let mut buffer = vec![0; 64 << 10];
         socket.set_nonblocking(true)?;
-        while let Ok(length) = socket.recv(&mut reply) {
-            rustix::io::write(&self.device, &reply[..length])?;
+        while let Ok(length) = socket.recv(&mut buffer) {
+            let message = buffer[..length].to_vec();
+            if kernel::is_notification(&message) {
+                // It may wait for a request that nobody is reading.
+                let device = self.device.clone();
+                Scheduler::global().run(Lane::Notify, move || _ = rustix::io::write(device, &message));
+            } else {
+                rustix::io::write(&self.device, &message)?;
+            }
         }
         Ok(())
     }
@@ -156,69 +164,6 @@ impl Session {
             let flush = move || kernel::answer(device.as_fd(), id, context.fs.flush(handle, owner));
             Scheduler::global().run(Lane::Metadata, flush);
         }
-    }
-
-    /// Comes to a point at which this process can exit and fail no request. On an error, they all serve on.
-    pub fn retire_all(sessions: &[&Self]) -> anyhow::Result<()> {
-        let can_resend = sessions.iter().all(|session| session.dispatcher.can_resend);
-        let is_awaited = |effect| !can_resend || effect != Effect::LockWait;
-        let would_fail = |effect| !can_resend || effect == Effect::Change;
-        let running = || sessions.iter().flat_map(|session| session.dispatcher.journal.running());
-        let set_gates = |position| {
-            for session in sessions {
-                session.dispatcher.gate.set(position);
-            }
-        };
-        // A lock waits for other requests: its holder's unlock, and those that hold a directory whose names it expires.
-        let must_let_lock_finish =
-            || !can_resend && sessions.iter().any(|session| session.dispatcher.journal.is_running(Op::Lock as u8));
-        for _ in 0..RETIRE_ROUNDS {
-            let deadline = Instant::now() + RETIRE_ROUND;
-            while Instant::now() < deadline {
-                set_gates(if must_let_lock_finish() { Position::Open } else { Position::Closing });
-                thread::sleep(Duration::from_millis(1));
-                if running().any(is_awaited) {
-                    continue;
-                }
-                set_gates(Position::Shut);
-                if !running().any(would_fail) && (can_resend || Self::stop_reading(sessions)) {
-                    return Ok(());
-                }
-            }
-            set_gates(Position::Shut);
-            if can_resend && !running().any(would_fail) {
-                return Ok(());
-            }
-            // What is running may be waiting for a request that we have not read.
-            set_gates(Position::Open);
-            threads::wake();
-            thread::sleep(RETIRE_ROUND / 10);
-        }
-        if !can_resend && running().any(|effect| effect == Effect::LockWait) {
-            bail!("a process is waiting for a lock, which only Linux 6.9 can carry over; try again when it has it");
-        }
-        bail!("a request has been waiting for the source for over {RETIRE_ROUNDS} s; try again when that answers")
-    }
-
-    /// Moves the idle threads from the device to a silent socket. False if one of them may have got a request first.
-    fn stop_reading(sessions: &[&Self]) -> bool {
-        let divert = || -> io::Result<bool> {
-            let sockets = sessions.iter().map(|_| UnixDatagram::pair()).collect::<io::Result<Vec<_>>>()?;
-            for (session, (_, theirs)) in sessions.iter().zip(&sockets) {
-                redirect(session.channel, theirs.as_fd())?;
-            }
-            threads::wake();
-            let have_moved = threads::fall_asleep_within(RETIRE_ROUND);
-            for session in sessions {
-                redirect(session.channel, session.device.as_fd())?;
-            }
-            for (session, (ours, _)) in sessions.iter().zip(&sockets) {
-                session.relay(ours)?;
-            }
-            Ok(have_moved)
-        };
-        divert().unwrap_or(false)
-            && sessions.iter().all(|session| session.dispatcher.journal.running().next().is_none())
     }
 }
 

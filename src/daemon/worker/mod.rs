@@ -22,7 +22,7 @@ use super::detach;
 use super::link::{Link, Order, Report};
 use super::settings::Parse;
 use super::state::{Origin, State};
-use crate::fuse::Session;
+use crate::fuse;
 use crate::service::within;
 use crate::{logging, trace};
 
@@ -152,7 +152,7 @@ impl Worker {
     fn retire(&self) -> anyhow::Result<()> {
         self.drain(DRAIN_BEFORE_UPGRADE);
         let sessions: Vec<_> = self.mounts.iter().map(|mount| &mount.session).collect();
-        let retired = Session::retire_all(&sessions);
+        let retired = fuse::retire(&sessions);
         if retired.is_err() {
             for mount in &self.mounts {
                 mount.fs.context().read_ahead.resume();

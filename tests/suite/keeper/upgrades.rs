@@ -233,3 +233,31 @@ fn state_of_another_layout_is_refused_with_the_way_out() {
         trial.args([WARMFS, layout]).run().expect_error(1, "unmount, and mount again");
     }
 }
+
+#[test]
+fn streams_of_locks_hold_up_no_upgrade_where_the_kernel_cannot_resend() {
+    let sandbox = Sandbox::new();
+    let warmfs = |arguments: &[&str]| {
+        let mut command = sandbox.warmfs();
+        command.args(arguments).env("WARMFS_NO_RESEND", "1");
+        command
+    };
+    let _mount = Mount::start(&mut warmfs(&["mount", "source", "mount", "--cache-dir=cache"]), &sandbox.mountpoint);
+    let locker = r#"
+import concurrent.futures
+def lock_until_told(name):
+    with open(f'mount/{name}', 'w') as file:
+        while not os.path.exists('met-locking'):
+            for _ in range(20): fcntl.flock(file, fcntl.LOCK_EX)
+lockers = concurrent.futures.ProcessPoolExecutor(16).map(lock_until_told, range(16))
+while len(os.listdir('source')) < 16: time.sleep(0.005)
+print('locking')
+list(lockers)"#;
+    let mut job = script(&sandbox, locker).start();
+    meet(&sandbox, &mut job, "locking", || {
+        for _ in 0..8 {
+            warmfs(&["upgrade", "mount"]).succeed();
+        }
+    });
+    job.finish().expect_code(0);
+}
