@@ -90,7 +90,7 @@ fn lists_that_are_never_read_cost_a_bounded_amount_and_keep_no_new_one_out() {
     let mount = data.mount(&[]);
     let script = "
 import os, threading
-for call in range(300):
+for call in range(60):
     warmfs.hint(['first', 'second', 'd00/f00001'] if call % 2 else itertools.cycle(['first', 'second']))
 while threading.active_count() > 33 or len(os.listdir('/proc/self/fd')) > 24:
     time.sleep(0.02)

@@ -1,10 +1,13 @@
 """Types at an interactive bash, with argv[1] in place of RUN, and prints the exit statuses that bash saw."""
 
+import contextlib
 import os
 import pty
 import re
 import select
 import sys
+import time
+from pathlib import Path
 
 CTRL_C, CTRL_D, CTRL_Z, CTRL_BACKSLASH = "\x03", "\x04", "\x1a", "\x1c"
 PROMPT = r"status (\d+)>"
@@ -67,7 +70,19 @@ class Terminal:
                 sys.exit(f"no {awaited!r} after {keys!r}, only {self.unread!r}")
             self.unread += os.read(self.master, 4096).decode()
         self.unread = self.unread[found.end() :]
+        # The prompt comes once the shell's own child has stopped. A reader below that could still take the next keys.
+        while keys == CTRL_Z and self.has_runnable_process():
+            time.sleep(0.005)
         return found.groups()
+
+    def has_runnable_process(self) -> bool:
+        for process in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                stat = Path("/proc", process, "stat").read_text(errors="replace")
+                state, _, _, session = stat.rpartition(")")[2].split()[:4]
+                if state == "R" and int(session) == self.shell:
+                    return True
+        return False
 
 
 terminal = Terminal()
