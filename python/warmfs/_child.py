@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import random
+import select
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ from ._pytorch import Loader, use_one_thread
 _BEGIN_SECONDS = 20
 # How long a child gets to drop its hints, before it is killed.
 _STOP_SECONDS = 0.5
+# How long the job stands still at most, while a child copies the memory that they share.
+_COPY_SECONDS = 0.25
 
 _unreaped: set[Child] = set()
 
@@ -39,6 +42,11 @@ class Child:
         self._parent = os.getpid()
         self._began = time.monotonic()
         self._status: int | None = None
+        # A lock that the job took before the child has copied it would stay taken in the copy.
+        with _awaiting_isolation():
+            self._fork(Forecast(loader, mounts, self.progress), order)
+
+    def _fork(self, forecast: Forecast, order: Callable[[], Iterator[Any]]) -> None:
         # Python seeds this generator anew in a child.
         random_state = random.getstate()
         # The child keeps them blocked: the job's handlers, such as one that saves a checkpoint, must not run there.
@@ -46,7 +54,7 @@ class Child:
         try:
             self._pid = os.fork()
             if self._pid == 0:
-                self._live(Forecast(loader, mounts, self.progress), order, random_state)
+                self._live(forecast, order, random_state)
             _unreaped.add(self)
         finally:
             if not self._is_ours():
@@ -130,6 +138,18 @@ class Child:
                 self._status = status
                 _unreaped.discard(self)
         return self._status is not None
+
+
+@contextlib.contextmanager
+def _awaiting_isolation() -> Iterator[None]:
+    """Ends when a child that is forked inside has closed the descriptors that it inherited."""
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb", buffering=0) as reader:
+        with open(write_end, "wb", buffering=0):
+            yield
+        hangup = select.poll()
+        hangup.register(reader, select.POLLHUP)
+        hangup.poll(1000 * _COPY_SECONDS)
 
 
 @atexit.register

@@ -37,9 +37,10 @@ def isolate(parent: int, shared_address: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A collection would run the finalizers of the job's garbage, and copy every page that it visits.
     gc.freeze()
+    # First, since the job goes on once the descriptors are closed.
+    _unshare_memory(shared_address)
     null = os.open(os.devnull, os.O_RDWR)
     _replace_descriptors(null)
-    _unshare_memory(shared_address)
     _discard_writes(null)
     forbid_side_effects()
 

@@ -10,6 +10,7 @@ import errno
 import os
 import struct
 import sys
+from collections.abc import Sequence
 
 from . import _libc
 from ._hints import COMMAND
@@ -22,7 +23,7 @@ _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 # fmt: off
 _ALLOWED = {
     "read": (0, 63), "pread64": (17, 67), "readv": (19, 65), "write": (1, 64), "writev": (20, 66),
-    "lseek": (8, 62), "close": (3, 57), "dup": (32, 23), "dup2": (33, None), "dup3": (292, 24), "fcntl": (72, 25),
+    "lseek": (8, 62), "close": (3, 57), "dup": (32, 23), "dup2": (33, None), "dup3": (292, 24),
     "memfd_create": (319, 279), "getdents64": (217, 61), "getcwd": (79, 17), "chdir": (80, 49),
 
     "stat": (4, None), "lstat": (6, None), "fstat": (5, 80), "newfstatat": (262, 79), "statx": (332, 291),
@@ -48,7 +49,11 @@ _ALLOWED = {
     "getrusage": (98, 165), "prlimit64": (302, 261), "getrandom": (318, 278),
 }
 # fmt: on
-_OPEN, _OPENAT, _CLONE, _IOCTL = (2, None), (257, 56), (56, 220), (16, 29)
+_OPEN, _OPENAT, _CLONE, _IOCTL, _FCNTL = (2, None), (257, 56), (56, 220), (16, 29), (72, 25)
+# A lock would hold up the job, and has nothing to guard here. The package filelock also resets the file that it locks.
+_PRETENDED = {"flock": (73, 32), "ftruncate": (77, 46), "fchmod": (91, 52)}
+# F_SETLK, F_SETLKW, and their twins for open files.
+_LOCKING_COMMANDS = (6, 7, 37, 38)
 
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CLONE_THREAD = 0x10000
@@ -58,6 +63,8 @@ _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
 _ALLOW = 0x7FFF0000
+# The call is skipped, and returns 0.
+_PRETEND = 0x50000
 _READ_ONLY = 0x50000 | errno.EROFS
 # On this error libraries fall back on older calls, such as from clone3 to clone.
 _REFUSE = 0x50000 | errno.ENOSYS
@@ -71,21 +78,21 @@ def _instruction(code: int, value: int, else_skip: int = 0) -> bytes:
     return struct.pack("HBBI", code, 0, else_skip, value)
 
 
-def _by_argument(index: int, test: int, value: int, then: int, otherwise: int) -> list[bytes]:
-    return [
-        _instruction(_LOAD, _ARGUMENTS + 8 * index),
-        _instruction(test, value, else_skip=1),
-        _instruction(_RETURN, then),
-        _instruction(_RETURN, otherwise),
-    ]
+def _by_argument(index: int, test: int, values: Sequence[int], then: int, otherwise: int) -> list[bytes]:
+    instructions = [_instruction(_LOAD, _ARGUMENTS + 8 * index)]
+    for value in values:
+        instructions += [_instruction(test, value, else_skip=1), _instruction(_RETURN, then)]
+    return [*instructions, _instruction(_RETURN, otherwise)]
 
 
 def _compile(machine: str) -> list[bytes]:
     rules = [
-        (_OPEN, _by_argument(1, _IF_ANY_BIT, WRITING_FLAGS, _READ_ONLY, _ALLOW)),
-        (_OPENAT, _by_argument(2, _IF_ANY_BIT, WRITING_FLAGS, _READ_ONLY, _ALLOW)),
-        (_CLONE, _by_argument(0, _IF_ANY_BIT, _CLONE_THREAD, _ALLOW, _REFUSE)),
-        (_IOCTL, _by_argument(1, _IF_EQUAL, COMMAND, _ALLOW, 0x50000 | errno.ENOTTY)),
+        (_OPEN, _by_argument(1, _IF_ANY_BIT, [WRITING_FLAGS], _READ_ONLY, _ALLOW)),
+        (_OPENAT, _by_argument(2, _IF_ANY_BIT, [WRITING_FLAGS], _READ_ONLY, _ALLOW)),
+        (_CLONE, _by_argument(0, _IF_ANY_BIT, [_CLONE_THREAD], _ALLOW, _REFUSE)),
+        (_IOCTL, _by_argument(1, _IF_EQUAL, [COMMAND], _ALLOW, 0x50000 | errno.ENOTTY)),
+        (_FCNTL, _by_argument(1, _IF_EQUAL, _LOCKING_COMMANDS, _PRETEND, _ALLOW)),
+        *((numbers, [_instruction(_RETURN, _PRETEND)]) for numbers in _PRETENDED.values()),
         *((numbers, [_instruction(_RETURN, _ALLOW)]) for numbers in _ALLOWED.values()),
     ]
     column = list(_ARCHITECTURES).index(machine)

@@ -5,10 +5,13 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::fs::OFlags;
 
-use crate::readahead::prefetch::walk::Tree;
+use crate::cache::store::PutError;
+use crate::fetch::CachedFile;
+use crate::readahead::prefetch::walk::{Located, Tree};
 use crate::source::{Attrs, Errno, Kind, Result, Source, User};
 
 pub struct Permitted<'a> {
@@ -33,9 +36,15 @@ impl Permitted<'_> {
     }
 }
 
+// A method that the trait gains must not pass here unchecked.
+#[deny(clippy::missing_trait_methods)]
 impl Tree for Permitted<'_> {
     fn below(&self) -> &dyn Tree {
         &*self.tree
+    }
+
+    fn roots(&self) -> [&Path; 2] {
+        self.tree.roots()
     }
 
     /// A walk calls this before it looks at any name in the directory.
@@ -61,5 +70,27 @@ impl Tree for Permitted<'_> {
         let is_open = |attrs: &Attrs| attrs.kind() != Kind::RegularFile || self.user.may_read(attrs);
         let if_open = |attrs| Some(attrs).filter(is_open).ok_or(Errno::ACCESS);
         self.tree.children(path, &mut |name, attrs| each(name, attrs.and_then(if_open)))
+    }
+
+    // The rest is asked only about what the methods above have let through.
+
+    fn file(&self, located: &Located) -> std::result::Result<Arc<CachedFile>, String> {
+        self.tree.file(located)
+    }
+
+    fn is_settled(&self, attrs: &Attrs, seen_for: Duration) -> bool {
+        self.tree.is_settled(attrs, seen_for)
+    }
+
+    fn recheck(&self, located: &Located) -> std::result::Result<Attrs, &'static str> {
+        self.tree.recheck(located)
+    }
+
+    fn expect_open(&self, located: &Located) {
+        self.tree.expect_open(located);
+    }
+
+    fn publish(&self, directory: &Path) -> std::result::Result<(), PutError> {
+        self.tree.publish(directory)
     }
 }

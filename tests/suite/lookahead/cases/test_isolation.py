@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import itertools
 import logging
 import multiprocessing
@@ -10,14 +11,17 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import time
 from unittest import mock
 
+import filelock
 import torch
 from support import COUNT, NAMES, SCRATCH, Calling, Case, children, hinted, wait_until
 from test_datasets import read
 from torch.utils.data import DataLoader
 
 import warmfs
+from warmfs import _isolation
 
 EACH_ONCE = [str(index) for index in range(COUNT)]
 
@@ -68,6 +72,40 @@ class SideEffects(Case):
 
         self.run_epoch(count)
         self.assertEqual((counter.value, counts.tolist()), (COUNT, [1] * COUNT))
+        self.assertEqual(hinted(), NAMES)
+
+    def test_a_shared_lock_that_the_job_takes_right_after_the_fork(self):
+        lock, job, unshare = multiprocessing.Lock(), os.getpid(), _isolation._unshare_memory
+
+        def unshare_late(address):
+            time.sleep(0.1)
+            unshare(address)
+
+        def sample(index):
+            with lock:
+                if os.getpid() == job and index == 0:
+                    wait_until(lambda: hinted() == NAMES)
+                read(index)
+
+        Case.holds_job = False
+        patient_job = mock.patch("warmfs._child._COPY_SECONDS", 60)
+        with patient_job, mock.patch("warmfs._isolation._unshare_memory", unshare_late):
+            self.assertEqual(len(list(warmfs.lookahead(DataLoader(Calling(sample), 8)))), COUNT // 8)
+
+    def test_locks_on_files(self):
+        job, path = os.getpid(), SCRATCH / "locked"
+
+        def lock_in_the_child(_index):
+            if os.getpid() != job:
+                with open(path) as file, filelock.FileLock(path, timeout=0):
+                    for lock in fcntl.flock, fcntl.lockf:
+                        lock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+        with open(path, "w") as held:
+            # A real lock would be refused.
+            for lock in fcntl.flock, fcntl.lockf:
+                lock(held, fcntl.LOCK_EX)
+            self.run_epoch(lock_in_the_child)
         self.assertEqual(hinted(), NAMES)
 
     def test_much_shared_memory(self):
