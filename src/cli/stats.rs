@@ -106,8 +106,8 @@ fn notes(snapshot: &Snapshot, shows_all: bool) -> Vec<String> {
     }
     for tier in Tier::ALL {
         let (name, totals) = (tier.name(), snapshot.tier(tier));
-        if totals.bytes_without_room > 0 {
-            notes.push(format!("{name}: full, and kept {} out", size(totals.bytes_without_room)));
+        if totals.distinct_bytes_without_room > 0 {
+            notes.push(format!("{name}: full, and kept {} out", size(totals.distinct_bytes_without_room)));
         }
         if totals.bypassed {
             notes.push(format!("{name}: bypassed for now"));

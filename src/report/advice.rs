@@ -121,11 +121,11 @@ fn cache_too_small(evidence: &Evidence) -> Option<String> {
     if !waited_for_reading(evidence) {
         return None;
     }
-    let bytes = evidence.bytes_without_room;
+    let bytes = evidence.distinct_bytes_without_room;
     if bytes < NEGLIGIBLE_BYTES {
         return predicted_gain(evidence);
     }
-    // A replay knows the size, while these bytes count a file again in each epoch.
+    // Only its replay tells a trace's repeated reads from the first.
     let remedy = predicted_gain(evidence).or_else(|| more_room(evidence))?;
     Some(format!("The disk cache was full, and kept {} out. {remedy}", size(bytes)))
 }
@@ -135,7 +135,9 @@ fn more_room(evidence: &Evidence) -> Option<String> {
     let remedy = match evidence.flags?.disk_size {
         Some(cap) => {
             let overhead = evidence.count(Op::DiskPut).saturating_mul(ENTRY_OVERHEAD);
-            let enough = cap.saturating_add(evidence.bytes_without_room).saturating_add(overhead);
+            let of_all_epochs = evidence.bytes_without_room.saturating_add(overhead) as f64;
+            let share = evidence.distinct_bytes_without_room as f64 / evidence.bytes_without_room as f64;
+            let enough = cap.saturating_add((of_all_epochs * share) as u64);
             format!("raise --disk-size to {}", size_flag(enough))
         }
         None => "move it to a disk with more room".into(),

@@ -353,6 +353,7 @@ impl Analysis {
             operations: &report.operations,
             read_ahead,
             bytes_without_room: report.bytes_without_room,
+            distinct_bytes_without_room: report.bytes_without_room,
             pytorch_waited: report.pytorch_waited,
             failure: self.remote_failures.advice(),
             replayed: Some((&report.working_set, &report.predicted_hit_rates)),

@@ -24,6 +24,7 @@ pub fn summary(snapshot: &Snapshot, wall_time: Duration, flags: &Flags) -> Strin
         operations: &snapshot.operations,
         read_ahead: snapshot.read_ahead,
         bytes_without_room: snapshot.tier(Tier::Disk).bytes_without_room,
+        distinct_bytes_without_room: snapshot.tier(Tier::Disk).distinct_bytes_without_room,
         pytorch_waited: snapshot.pytorch_waited,
         failure: bypassed_tier(snapshot),
         replayed: None,
@@ -101,6 +102,7 @@ mod tests {
             wasteful(snapshot);
             snapshot["pytorch_waited"] = true.into();
             snapshot["tiers"]["disk"]["bytes_without_room"] = (1 << 30).into();
+            snapshot["tiers"]["disk"]["distinct_bytes_without_room"] = (1 << 30).into();
         });
         let figures =
             "read 2.0 MiB from the source, 1.0 MiB from the disk cache; threads waited 500.0ms in a run of 10.0s";

@@ -23,6 +23,8 @@ pub struct Evidence<'a> {
     pub operations: &'a BTreeMap<String, LatencySummary>,
     pub read_ahead: read_ahead::Totals,
     pub bytes_without_room: u64,
+    /// The same with each block counted once, as far as that is known.
+    pub distinct_bytes_without_room: u64,
     pub pytorch_waited: bool,
     /// A sentence about a tier that does not work.
     pub failure: Option<String>,

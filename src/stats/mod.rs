@@ -3,6 +3,7 @@
 //! Each CPU records into a part of its own, and a snapshot adds the parts up.
 
 pub mod callers;
+mod distinct;
 mod flags;
 mod latency;
 mod op;

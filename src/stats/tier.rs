@@ -1,5 +1,6 @@
 //! The places that bytes come from, and what is counted for each.
 
+use std::hash::Hash;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -7,6 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::PerCpu;
+use super::distinct::DistinctSum;
 
 const MAX_ERROR_LENGTH: usize = 1024;
 
@@ -32,6 +34,8 @@ pub struct TierTotals {
     pub dropped: u64,
     /// The bytes among them that found the tier full.
     pub bytes_without_room: u64,
+    /// The same with each block counted once, however often it was offered. An estimate.
+    pub distinct_bytes_without_room: u64,
     pub used_bytes: u64,
     /// It stays after the tier has recovered.
     pub last_error: Option<String>,
@@ -53,6 +57,7 @@ struct Counters {
 #[derive(Default)]
 struct State {
     counters: PerCpu<Counters>,
+    without_room: Mutex<DistinctSum>,
     used_bytes: AtomicU64,
     last_error: Mutex<Option<String>>,
     bypassed: AtomicBool,
@@ -103,8 +108,9 @@ impl Tier {
     }
 
     /// Says why a block was dropped: the tier is full, and keeps what it has. Call [`Tier::count_dropped`] too.
-    pub fn count_no_room(self, bytes: usize) {
+    pub fn count_no_room(self, block: impl Hash, bytes: usize) {
         self.counters().bytes_without_room.fetch_add(bytes as u64, Relaxed);
+        self.state().without_room.lock().add(block, bytes as u64);
     }
 
     pub fn set_used(self, bytes: u64) {
@@ -133,6 +139,7 @@ impl Tier {
             bytes_written: sum(|part| &part.bytes_written),
             dropped: sum(|part| &part.dropped),
             bytes_without_room: sum(|part| &part.bytes_without_room),
+            distinct_bytes_without_room: state.without_room.lock().total(),
             used_bytes: state.used_bytes.load(Relaxed),
             last_error: state.last_error.lock().clone(),
             bypassed: state.bypassed.load(Relaxed),

@@ -144,7 +144,7 @@ impl Disk {
             }
             Some(Ok(Err(NoRoom::Full(_)))) => {
                 if !is_guess(item) {
-                    Tier::Disk.count_no_room(length);
+                    Tier::Disk.count_no_room(item.address, length);
                 }
                 (PutErrorKind::Refused, "the disk cache has no room for it".into())
             }

@@ -124,7 +124,7 @@ fn dataset_that_a_full_cache_keeps_out_is_kept_at_the_advised_size() {
 }
 
 #[test]
-fn report_on_several_epochs_in_a_full_cache_names_one_size() {
+fn several_epochs_in_a_full_cache_are_told_one_size_that_counts_each_file_once() {
     let site = Site::with_files(10, 100, 40 * KIB);
     let epoch = "for file in d00/*; do dd if=$file of=/dev/null bs=1M iflag=direct status=none; done";
     let flags = ["--immutable", "--read-ahead=off", "--memory-size=0", "--disk-size=2MiB"];
@@ -132,6 +132,12 @@ fn report_on_several_epochs_in_a_full_cache_names_one_size() {
     let advice = ending.expect("The disk cache was full").report["advice"].to_string();
     assert_eq!(advice.matches("--disk-size to").count(), 1, "{advice}");
     assert!(advice.contains("the hit rate would go"), "{advice}");
+    let size = ending.advice.split_once("raise --disk-size to ").unwrap().1.split('.').next().unwrap();
+    assert!(
+        size.parse::<bytesize::ByteSize>().unwrap() <= bytesize::ByteSize::mib(8),
+        "4 MB were counted for each epoch: {}",
+        ending.advice
+    );
 }
 
 #[test]
