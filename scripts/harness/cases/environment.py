@@ -19,6 +19,7 @@ from .workloads import BEST_FLAGS, COLD, DELAY, IMMUTABLE, SECOND, Job
 ENVIRONMENT = TORCH_PYTHON.parents[1]
 TORCH = "import torch, torchvision"
 TRANSFORMERS = "import transformers"
+FORMATS = "import cv2, h5py, pyarrow.parquet, zarr"
 NUMPY = "import numpy"
 MACHINES = 8
 
@@ -43,7 +44,7 @@ def compile_environment(rig: Rig) -> None:
     """So that no contender has bytecode to make."""
     marker = rig.work / f"environment-{version()}.compiled"
     if not marker.exists():
-        programs.run(TORCH_PYTHON, "-I", "-c", f"{TORCH}; {TRANSFORMERS}; {NUMPY}")
+        programs.run(TORCH_PYTHON, "-I", "-c", f"{TORCH}; {TRANSFORMERS}; {FORMATS}; {NUMPY}")
         time.sleep(SETTLING_S)
         (rig.work / f"environment-{version()}.compiled").touch()
 
@@ -132,4 +133,5 @@ def starting(statement: str, rig: Rig, packed: Dataset | None, *, has_variants: 
 CASES = {
     "import-torch": Case(f"`{TORCH}`", "s", image, partial(starting, TORCH, has_variants=True)),
     "import-transformers": Case(f"`{TRANSFORMERS}`", "s", image, partial(starting, TRANSFORMERS, has_variants=False)),
+    "import-formats": Case(f"`{FORMATS}`", "s", image, partial(starting, FORMATS, has_variants=False)),
 }
