@@ -323,7 +323,7 @@ impl<R: Reply> PendingCall<R> {
 
     pub fn answer<T: Answer<R>>(self, result: Result<T>) {
         if self.waiting.op == Op::Lock {
-            self.dispatcher.lock_replies.send_or_hold(move || self.send(result));
+            self.dispatcher.lock_replies.send_or_hold(self.id, move || self.send(result));
         } else {
             self.send(result);
         }
@@ -336,6 +336,11 @@ impl<R: Reply> PendingCall<R> {
             (None, Ok(answer)) => answer.abandon(&self.dispatcher.context),
             (None, Err(_)) => {}
         }
+    }
+
+    /// The lock that this request waits for may belong to a caller whose reply is being held.
+    pub fn let_lock_holders_go_on(&self) {
+        self.dispatcher.lock_replies.flush();
     }
 
     /// Set by any signal to the caller.

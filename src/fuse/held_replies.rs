@@ -1,34 +1,45 @@
 //! Replies that a retiring worker keeps back, so that their callers send no further request.
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 type SendReply = Box<dyn FnOnce() + Send>;
 
-/// `None` while replies go out at once.
+/// By the id of their request. `None` while replies go out at once.
 #[derive(Default)]
-pub struct HeldReplies(Mutex<Option<Vec<SendReply>>>);
+pub struct HeldReplies(Mutex<Option<FxHashMap<u64, SendReply>>>);
 
 impl HeldReplies {
     pub fn start_holding(&self) {
         self.0.lock().get_or_insert_default();
     }
 
-    pub fn send_or_hold(&self, send: impl FnOnce() + Send + 'static) {
+    pub fn send_or_hold(&self, id: u64, send: impl FnOnce() + Send + 'static) {
         if let Some(held) = &mut *self.0.lock() {
-            return held.push(Box::new(send));
+            held.insert(id, Box::new(send));
+            return;
         }
         send();
     }
 
-    pub fn count(&self) -> usize {
-        self.0.lock().as_ref().map_or(0, Vec::len)
+    pub fn contains(&self, id: u64) -> bool {
+        self.0.lock().as_ref().is_some_and(|held| held.contains_key(&id))
     }
 
-    /// Sends them all, and holds no more.
-    pub fn release(&self) {
+    /// Sends those that are held now, and holds later ones as before.
+    pub fn flush(&self) {
+        let held = self.0.lock().as_mut().map(std::mem::take);
+        send_all(held);
+    }
+
+    pub fn stop_holding(&self) {
         let held = self.0.lock().take();
-        for send in held.unwrap_or_default() {
-            send();
-        }
+        send_all(held);
+    }
+}
+
+fn send_all(held: Option<FxHashMap<u64, SendReply>>) {
+    for send in held.unwrap_or_default().into_values() {
+        send();
     }
 }

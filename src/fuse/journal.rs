@@ -52,6 +52,12 @@ pub struct Summary {
     pub lock_owner: u64,
 }
 
+pub struct Running {
+    pub id: u64,
+    pub op: u8,
+    pub effect: Effect,
+}
+
 /// A request that an earlier worker had read.
 #[derive(Clone, Copy, Debug)]
 pub struct Lost {
@@ -186,19 +192,12 @@ impl Journal {
         self.poisonous.contains(summary) && self.opened.elapsed() < REFUSAL_TIME
     }
 
-    /// The effects of this worker's requests.
-    pub fn running(&self) -> impl Iterator<Item = Effect> {
-        self.own_states().map(|state| state.effect)
-    }
-
-    /// How many requests of this kind this worker has.
-    pub fn count_running(&self, op: u8) -> usize {
-        self.own_states().filter(|state| state.op == op).count()
-    }
-
-    fn own_states(&self) -> impl Iterator<Item = State> {
-        let states = self.words.chunks_exact(LINE).skip(1).map(|entry| State::unpack(entry[1].load(SeqCst)));
-        states.filter(|state| state.generation == self.generation)
+    /// This worker's requests.
+    pub fn running(&self) -> impl Iterator<Item = Running> {
+        self.words.chunks_exact(LINE).skip(1).filter_map(|entry| {
+            let State { effect, op, generation, .. } = State::unpack(entry[1].load(SeqCst));
+            (generation == self.generation).then(|| Running { id: entry[0].load(Acquire), op, effect })
+        })
     }
 
     /// For a kernel that cannot resend: hands each lost request to `answer`, and forgets it.

@@ -40,6 +40,7 @@ impl LockWait {
             Ok(()) => self.call.answer(Ok(self.request)),
             Err(Errno::AGAIN) if self.call.interrupted().load(Relaxed) => self.fail(Errno::INTR),
             Err(Errno::AGAIN) => {
+                self.call.let_lock_holders_go_on();
                 runtime::handle().spawn(async move {
                     let _ = tokio::time::timeout(self.pause, released).await;
                     Self { pause: LONGEST_PAUSE.min(2 * self.pause), ..self }.queue();

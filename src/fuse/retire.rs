@@ -7,7 +7,7 @@ use anyhow::bail;
 
 use super::dispatch::Dispatcher;
 use super::gate::Position;
-use super::journal::Effect;
+use super::journal::{Effect, Running};
 use super::session::Session;
 use super::threads;
 use crate::stats::Op;
@@ -32,7 +32,7 @@ pub fn retire(sessions: &[&Session]) -> anyhow::Result<()> {
         threads::wake();
         thread::sleep(ROUND / 10);
     }
-    if !can_resend && worker.running().any(|effect| effect == Effect::LockWait) {
+    if !can_resend && worker.running().any(|request| request.effect == Effect::LockWait) {
         bail!("a process is waiting for a lock, which only Linux 6.9 can carry over; try again when it has it");
     }
     bail!("a request has been waiting for the source for over {ROUNDS} s; try again when that answers")
@@ -47,8 +47,19 @@ impl RetiringWorker<'_> {
         self.sessions.iter().map(|session| session.dispatcher)
     }
 
-    fn running(&self) -> impl Iterator<Item = Effect> {
+    fn running(&self) -> impl Iterator<Item = Running> {
         self.dispatchers().flat_map(|dispatcher| dispatcher.journal.running())
+    }
+
+    /// The requests that lack more than the sending of a reply that is held.
+    fn unfinished(&self) -> impl Iterator<Item = Running> {
+        self.dispatchers().flat_map(|dispatcher| {
+            dispatcher.journal.running().filter(|request| !dispatcher.lock_replies.contains(request.id))
+        })
+    }
+
+    fn is_idle(&self) -> bool {
+        self.unfinished().next().is_none()
     }
 
     fn set_gates(&self, position: Position) {
@@ -63,11 +74,11 @@ impl RetiringWorker<'_> {
             self.set_gates(Position::Closing);
             thread::sleep(LOOK_INTERVAL);
             let is_last_look = Instant::now() >= deadline;
-            if !is_last_look && self.running().any(|effect| effect != Effect::LockWait) {
+            if !is_last_look && self.running().any(|request| request.effect != Effect::LockWait) {
                 continue;
             }
             self.set_gates(Position::Shut);
-            if !self.running().any(|effect| effect == Effect::Change) {
+            if !self.running().any(|request| request.effect == Effect::Change) {
                 return true;
             }
             if is_last_look {
@@ -86,7 +97,7 @@ impl RetiringWorker<'_> {
         }
         let has_stopped = self.stop_reading_when_idle(deadline);
         for dispatcher in self.dispatchers() {
-            dispatcher.lock_replies.release();
+            dispatcher.lock_replies.stop_holding();
         }
         has_stopped && self.running().next().is_none()
     }
@@ -94,7 +105,7 @@ impl RetiringWorker<'_> {
     fn stop_reading_when_idle(&self, deadline: Instant) -> bool {
         let mut were_threads_diverted = false;
         while Instant::now() < deadline {
-            if self.dispatchers().any(is_working_on_lock) {
+            if self.unfinished().any(|request| request.op == Op::Lock as u8) {
                 self.set_gates(Position::Open);
                 if std::mem::take(&mut were_threads_diverted) {
                     threads::wake();
@@ -103,12 +114,16 @@ impl RetiringWorker<'_> {
                 self.set_gates(Position::Closing);
             }
             thread::sleep(LOOK_INTERVAL);
-            if !self.dispatchers().all(is_idle) {
+            if !self.is_idle() {
                 continue;
             }
             self.set_gates(Position::Shut);
+            // One may have slipped through the gate meanwhile, and its reply must not go to a socket.
+            if !self.is_idle() {
+                continue;
+            }
             were_threads_diverted = true;
-            if self.divert_threads() && self.dispatchers().all(is_idle) {
+            if self.divert_threads() && self.is_idle() {
                 return true;
             }
         }
@@ -125,13 +140,4 @@ impl RetiringWorker<'_> {
         }
         have_moved
     }
-}
-
-fn is_working_on_lock(dispatcher: &Dispatcher) -> bool {
-    dispatcher.journal.count_running(Op::Lock as u8) > dispatcher.lock_replies.count()
-}
-
-/// Whether all that is left to do is to send the replies that are held.
-fn is_idle(dispatcher: &Dispatcher) -> bool {
-    dispatcher.journal.running().count() <= dispatcher.lock_replies.count()
 }
