@@ -63,7 +63,7 @@ pub struct Summary {
 }
 
 /// How long a worker that is being replaced may take over its last flush. A hung file costs those events instead.
-pub const HANDOVER_PATIENCE: std::time::Duration = std::time::Duration::from_millis(300);
+pub const HANDOVER_PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub fn enabled() -> bool {
     ENABLED.load(Relaxed)

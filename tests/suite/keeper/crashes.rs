@@ -108,11 +108,15 @@ os.write(nameless, b' two'); assert os.pread(nameless, 99, 0) == b'one two'"#;
     let mut job = script(&sandbox, text).args(names).start();
     meet(&sandbox, &mut job, "open", || {
         // A reader's file reaches the keeper within seconds.
-        wait_until("the keeper holds them", || {
-            let held = fs::read_dir(format!("/proc/{}/fd", mount.pid())).unwrap().flatten();
-            let held: Vec<_> = held.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
-            names[3..].iter().all(|name| held.contains(&sandbox.source.join(name)))
-        });
+        let is_held = |name: &str| {
+            let mut held = fs::read_dir(format!("/proc/{}/fd", mount.pid())).unwrap().flatten();
+            held.any(|entry| fs::read_link(entry.path()).is_ok_and(|path| path == sandbox.source.join(name)))
+        };
+        wait_until("the keeper holds them", || names[3..].iter().all(|name| is_held(name)));
+        // The worker records each before it hands over the next.
+        sandbox.write("later", "later");
+        let _later = File::open(mount.join("later")).unwrap();
+        wait_until("the keeper holds a later one", || is_held("later"));
         shell("rm outside; echo new >new; mv new outside-replaced").current_dir(&sandbox.source).succeed();
         kill_worker(&mount);
         kill_worker(&mount);

@@ -35,8 +35,11 @@ fn upgrade(mount: &Mount, flags: &[&str]) -> Finished {
 /// Returns once the old worker has been told to retire.
 fn upgrade_past_its_trial(sandbox: &Sandbox, mount: &Mount) -> Process {
     let flags = ["--cache-dir=other", "--log-file=new-log"];
+    let old = mount.find_worker();
     let upgrading = sandbox.warmfs().arg("upgrade").arg(&mount.path).args(flags).start();
-    wait_until("the trial is over", || sandbox.path("other").exists() && mount.children().len() == 1);
+    wait_until("the trial is over", || {
+        sandbox.path("other").exists() && (mount.children().len() == 1 || mount.find_worker() != old)
+    });
     upgrading
 }
 

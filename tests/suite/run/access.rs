@@ -60,6 +60,7 @@ fn file_that_an_acl_denies_is_refused_though_it_is_cached() {
     )
     .succeed();
     node.run(ROOT, &format!("{flags} --secret-file secret-4001"), "cat source/revoked source/public").succeed();
+    node.expect_nothing_left();
     for user in [ALICE, BOB] {
         let script = "cat source/revoked || cat source/public; warmfs stats source --json";
         let output = node.run(user, &format!("{flags} --secret-file secret-{}", user.uid), script).succeed();

@@ -32,6 +32,7 @@ fn directories_share_one_worker_one_memory_budget_and_one_trace() {
     let arguments = "--immutable source/data source/env --writable source/out --memory-size 6M --trace home/trace";
     let script = "cat source/*/* >/dev/null; warmfs list --json >home/list; warmfs stats source/env --json";
     let stats = stats_in(&node.run(ALICE, arguments, script).succeed());
+    node.expect_nothing_left();
     assert_eq!(stats.tier("source", "bytes_read"), 12 * MIB as u64);
     assert!(stats.tier("memory", "used_bytes") <= 6 * MIB as u64);
     assert_eq!(node.read("home/list").matches(&format!("\"pid\": {},", stats.0["pid"])).count(), 3);
@@ -76,6 +77,7 @@ fn cache_inside_a_directory_never_holds_its_own_files() {
     for (mode, expected) in [("", None), ("", Some(8 * MIB)), ("--immutable", Some(8 * MIB))] {
         settle(&node.sandbox.source);
         let read = node.run(ALICE, &format!("source {mode} --cache-dir alias/cache"), read_all).succeed();
+        node.expect_nothing_left();
         assert!(expected.is_none_or(|bytes| read.trim().parse::<usize>().unwrap() >= bytes), "{read}");
         let stored = allocated_bytes(&node.sandbox.source.join("cache")) as usize;
         assert!((4 * MIB..6 * MIB).contains(&stored), "{stored}");

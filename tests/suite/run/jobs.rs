@@ -21,6 +21,7 @@ fn second_run_reads_nothing_from_the_source_and_says_so() {
     let run = |flags: &str| {
         slow.reset_counts();
         let finished = node.run(ALICE, &format!("slow {flags}"), &READ_ALL.replace("source", "slow")).run();
+        node.expect_nothing_left();
         assert_eq!(finished.stdout, sum, "{}", finished.stderr);
         finished.expect_code(0).stderr
     };

@@ -44,8 +44,8 @@ fn ranks_that_start_at_once_share_one_namespace_one_trace_and_one_summary() {
         node.release("go-all");
         let messages: String = ranks.into_iter().map(|rank| rank.finish().expect_code(0).stderr).collect();
         assert!(messages.matches("waited").count() == 1 && !messages.contains("warning"), "{messages}");
-        assert!(Trace::read(&node.sandbox.path("cache/trace")).named("fs:open").len() >= 6);
         node.expect_nothing_left();
+        assert!(Trace::read(&node.sandbox.path("cache/trace")).named("fs:open").len() >= 6);
     }
 }
 

@@ -14,6 +14,8 @@ PROMPT = r"status (\d+)>"
 # Its output differs from the echo of what was typed.
 READER = "sh -c 'echo re''ady; exec tr a-z A-Z'"
 IS_SLEEPING = "sh -c 'echo re''ady; exec sleep 99'"
+# Once it has read, it has been given the terminal, and no SIGCONT is on its way.
+READS_THEN_SLEEPS = "sh -c 'echo re''ady; read line; echo TE''XT; exec sleep 99'"
 RESUME = [("fg\n", "tr a-z"), ("again\n", "AGAIN"), (CTRL_D, PROMPT)]
 
 # Each step types some keys and waits for some output.
@@ -25,7 +27,13 @@ CASES = [
     [(f"RUN timeout 99 {IS_SLEEPING}\n", "ready"), (CTRL_C, PROMPT)],
     [(f"RUN timeout 99 {IS_SLEEPING} | cat\n", "ready"), (CTRL_C, PROMPT)],
     [(f"RUN timeout 99 {READER}\n", "ready"), ("text\n", "TEXT"), (CTRL_Z, PROMPT), *RESUME],
-    [(f"RUN timeout 99 {IS_SLEEPING}\n", "ready"), (CTRL_Z, PROMPT), ("bg\n", PROMPT), ("kill %%; wait $!\n", PROMPT)],
+    [
+        (f"RUN timeout 99 {READS_THEN_SLEEPS}\n", "ready"),
+        ("text\n", "TEXT"),
+        (CTRL_Z, PROMPT),
+        ("bg\n", PROMPT),
+        ("kill %%; wait $!\n", PROMPT),
+    ],
     [("RUN sh -c 'kill -TSTP $$; exit 3'\n", PROMPT), ("fg\n", PROMPT)],
     [("RUN sh -c 'kill -STOP $$; kill -STOP $$; exit 4'\n", PROMPT), ("fg\n", PROMPT), ("fg\n", PROMPT)],
     # Someone else continues the command alone.

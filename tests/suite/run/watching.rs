@@ -45,6 +45,7 @@ fn another_shell_lists_watches_and_steers_a_run() {
     node.shell(ALICE, "warmfs refresh source/d00/new").succeed();
     node.release("go");
     assert_eq!(job.finish().expect_code(0).stdout, "ready\nnew");
+    node.expect_nothing_left();
     assert!(listed(ALICE).is_none());
 }
 
