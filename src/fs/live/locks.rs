@@ -1,13 +1,11 @@
 //! `flock` and `fcntl` locks, taken on the source so that they exclude processes outside the mount.
 
-use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
 use super::Live;
-use super::timeouts::Given;
 use crate::fs::{HandleId, Kernel, Lock, LockRequest, NodeId, Result};
 use crate::source::{Errno, LockKind, RangeLock, SourceFile};
 
@@ -36,45 +34,12 @@ impl Live {
         if request.lock.kind() != LockKind::Unlock {
             // Now, since a drop that came during the next request for attributes would void its reply.
             self.drop_stale_pages(node, &handle.state);
+            // Whoever takes a lock expects to see what its last holder wrote, wherever that ran and to whichever files.
             self.end_timeouts();
             handle.state.lock().doubt();
             self.context.kernel.expire_attrs(node);
         }
         Ok(())
-    }
-
-    /// Whoever takes a lock expects to see what its last holder wrote, wherever that ran and to whichever files.
-    fn end_timeouts(&self) {
-        let kernel = &self.context.kernel;
-        self.hints.end_all();
-        self.timeouts.end(|given, last_end| {
-            for (node, state) in self.handles.nodes() {
-                let checked = state.lock().checked;
-                if checked >= last_end {
-                    kernel.expire_attrs(node);
-                }
-            }
-            for Given { nodes, absences } in given {
-                for node in nodes {
-                    kernel.expire_attrs(node);
-                    for (parent, name) in self.names_that_a_stat_cannot_check(node) {
-                        kernel.expire_name(parent, &name);
-                    }
-                }
-                for (parent, name) in absences.into_keys() {
-                    kernel.expire_name(parent, &name);
-                }
-            }
-        });
-    }
-
-    /// The stat of a node that has lost its name makes the kernel look that up anew, unless we reach it another way.
-    fn names_that_a_stat_cannot_check(&self, node: NodeId) -> Vec<(NodeId, Box<OsStr>)> {
-        let nodes = self.nodes.read();
-        if !nodes.get(node).is_ok_and(|state| state.is_open() || state.attrs.is_hard_linked()) {
-            return Vec::new();
-        }
-        nodes.links(node).map(|link| (link.parent, link.name.clone())).collect()
     }
 
     /// A killed caller closes its files while its request goes on, and nothing would close them again.

@@ -5,6 +5,7 @@
 mod acl;
 mod attributes;
 mod directories;
+mod expiry;
 mod filesystem;
 mod handles;
 mod hints;
@@ -111,11 +112,7 @@ impl Live {
         nodes.release_unreferenced();
         context.fetcher.scheduler.run(Lane::Metadata, move || inherited.release_rest());
 
-        let timeouts = Timeouts::new(context.config.ttl);
-        // The kernel still keeps what an earlier process gave it.
-        for node in nodes.ids() {
-            timeouts.note_giving(node);
-        }
+        let (timeouts, longer_ttls) = Timeouts::restore(context.config.ttl, &saved_state, nodes.ids());
         let profiles = context.profiles(Box::new(SourceReplayer::new(context.clone())))?;
         let live = Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -139,6 +136,9 @@ impl Live {
         });
         for touched in live.moves.touched_by_interrupted() {
             live.note_inherited_change(touched);
+        }
+        if !longer_ttls.is_empty() {
+            live.end_longer_ttls_soon(longer_ttls);
         }
 
         let weak = Arc::downgrade(&live);

@@ -2,17 +2,22 @@
 //!
 //! By default the kernel keeps no file's name, no absence and no listing, so each call that names a file asks the source.
 //! It keeps attributes and the names of directories for a second, or every `read` and every step of a path would ask
-//! too. With a TTL it keeps all of them for that long. Taking a lock ends whatever has been given out.
+//! too. With a TTL it keeps all of them for that long. Taking a lock ends whatever has been given out, by this
+//! worker or an earlier one.
 
 use std::ffi::{OsStr, OsString};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
 
+use super::saved::{SavedRecord, SavedState};
 use crate::clock::{self, monotonic_ns};
 use crate::fs::NodeId;
+use crate::fs::table::Kind;
 use crate::sharded::Sharded;
 use crate::source::Attrs;
 
@@ -30,25 +35,62 @@ pub struct Timeouts {
     given: Sharded<Given>,
     /// Held while the kernel is told of an end, which a second lock must wait for too.
     ending: Mutex<()>,
+    saved_state: Arc<SavedState>,
+    /// Tells a successor how long the kernel may go by what we gave it.
+    _saved_ttl: Option<SavedRecord>,
 }
 
 /// What the kernel may still be keeping for the TTL.
 #[derive(Default)]
 pub struct Given {
     pub nodes: FxHashSet<NodeId>,
-    /// A parent and a name, and when the stat that missed it began.
-    pub absences: FxHashMap<(NodeId, OsString), u64>,
+    /// By parent and name.
+    pub absences: FxHashMap<(NodeId, OsString), Absence>,
 }
 
+/// Drop it only when the kernel has forgotten it, since a successor then knows nothing of it.
+pub struct Absence {
+    kept_until: u64,
+    _saved: SavedRecord,
+}
+
+#[derive(Deserialize, Serialize)]
+struct AbsenceRecord {
+    parent: NodeId,
+    name: OsString,
+    kept_until: u64,
+}
+
+/// The records of earlier workers whose TTL was longer. Drop them when the kernel goes by none of those.
+pub type LongerTtls = Vec<SavedRecord>;
+
 impl Timeouts {
-    pub fn new(ttl: Option<Duration>) -> Self {
-        Self {
-            ttl: ttl.unwrap_or_default(),
-            is_default: ttl.is_none(),
+    /// The kernel still keeps what earlier workers gave it, which may be about any of `nodes`.
+    pub fn restore(
+        configured: Option<Duration>,
+        saved_state: &Arc<SavedState>,
+        nodes: impl Iterator<Item = NodeId>,
+    ) -> (Self, LongerTtls) {
+        let ttl = configured.unwrap_or_default();
+        let earlier_ttls = saved_state.inherit::<Duration>(Kind::TTL);
+        let timeouts = Self {
+            ttl,
+            is_default: configured.is_none(),
             ended: AtomicU64::new(0),
             given: Sharded::default(),
             ending: Mutex::default(),
+            saved_state: saved_state.clone(),
+            _saved_ttl: saved_state.save(Kind::TTL, &ttl, None).ok(),
+        };
+        for node in nodes {
+            timeouts.note_giving(node);
         }
+        for (saved, AbsenceRecord { parent, name, kept_until }, _) in saved_state.inherit(Kind::ABSENCE) {
+            let mut given = timeouts.given.lock(name.as_os_str());
+            given.absences.insert((parent, name), Absence { kept_until, _saved: saved });
+        }
+        let longer = earlier_ttls.into_iter().filter(|(_, earlier, _)| *earlier > ttl);
+        (timeouts, longer.map(|(saved, ..)| saved).collect())
     }
 
     /// Whether a call that names a file has always just looked it up.
@@ -93,22 +135,26 @@ impl Timeouts {
 
     /// For how long the kernel may keep that a name is missing.
     pub fn give_absence(&self, parent: NodeId, name: &OsStr, began: u64) -> Duration {
-        if self.is_default() {
+        if self.ttl.is_zero() {
             return Duration::ZERO;
         }
         let mut given = self.given.lock(name);
         if given.absences.len() >= ABSENCES_PER_SHARD {
             return Duration::ZERO;
         }
-        given.absences.insert((parent, name.to_owned()), began);
+        // The kernel counts from when it gets our reply, and in ticks.
+        let lifetime = self.ttl.saturating_add(DEFAULT_LAG);
+        let kept_until = began.saturating_add(lifetime.as_nanos().try_into().unwrap_or(u64::MAX));
+        let record = AbsenceRecord { parent, name: name.to_owned(), kept_until };
+        let Ok(saved) = self.saved_state.save(Kind::ABSENCE, &record, None) else { return Duration::ZERO };
+        given.absences.insert((parent, record.name), Absence { kept_until, _saved: saved });
         self.left_of(self.ttl, began)
     }
 
     pub fn drop_expired_absences(&self) {
-        // The kernel counts from when it gets our reply, and in ticks.
-        let lifetime = self.ttl.saturating_add(DEFAULT_LAG);
+        let now = monotonic_ns();
         for mut given in self.given.each() {
-            given.absences.retain(|_, began| clock::since(*began) < lifetime);
+            given.absences.retain(|_, absence| now < absence.kept_until);
         }
     }
 

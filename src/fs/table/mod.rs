@@ -33,6 +33,8 @@ impl Kind {
     pub const PASSTHROUGH: Self = Self(5);
     pub const READER_BACKUP: Self = Self(6);
     pub const MOVE: Self = Self(7);
+    pub const ABSENCE: Self = Self(8);
+    pub const TTL: Self = Self(9);
 
     fn bit(self) -> u64 {
         1 << (self.0 % 64)

@@ -3,6 +3,7 @@
 mod crashes;
 mod storms;
 mod successors;
+mod timeouts;
 mod upgrades;
 
 use std::fs::File;
