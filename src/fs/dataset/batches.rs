@@ -75,11 +75,12 @@ impl Batches {
         pass.lookups += 1;
     }
 
-    /// Returns how many checks have been earned in all.
-    pub fn note_wait(&self) -> usize {
+    /// Returns how many checks have been earned in all. A job that has listed the directory earns them sooner: with no
+    /// stored listing, it would have had them all by then.
+    pub fn note_wait(&self, is_listed: bool) -> usize {
         let mut pass = self.0.lock();
         if !pass.is_futile {
-            pass.earned += CHECKS_PER_WAIT;
+            pass.earned += if is_listed { BATCH_SIZE } else { CHECKS_PER_WAIT };
         }
         pass.earned
     }
@@ -130,7 +131,7 @@ mod tests {
     use super::*;
 
     fn wait_at(batches: &Batches, position: usize) -> Vec<usize> {
-        batches.note_wait();
+        batches.note_wait(false);
         batches.take_earned(150, Some(position)).iter().map(|batch| batch.positions.start).collect()
     }
 
@@ -140,6 +141,14 @@ mod tests {
         let taken: Vec<_> = (0..20).map(|_| wait_at(&batches, 70)).collect();
         assert_eq!(taken.iter().position(|taken| !taken.is_empty()), Some(3));
         assert_eq!(taken.concat(), [64, 128, 0]);
+    }
+
+    #[test]
+    fn first_wait_in_a_listed_directory_earns_its_batch_and_no_other() {
+        let batches = Batches::default();
+        batches.note_wait(true);
+        let taken: Vec<_> = batches.take_earned(150, Some(70)).iter().map(|batch| batch.positions.start).collect();
+        assert_eq!(taken, [64]);
     }
 
     #[test]

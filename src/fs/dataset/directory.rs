@@ -52,7 +52,7 @@ pub struct Directory {
     reading_names: Mutex<()>,
     loading: Mutex<()>,
     supports_xattrs: OnceLock<bool>,
-    has_happened: [AtomicBool; 6],
+    has_happened: [AtomicBool; 7],
 }
 
 /// What decides on a new [`Directory`].
@@ -82,6 +82,7 @@ pub enum Stored {
 #[derive(Clone, Copy)]
 pub enum Event {
     Entered,
+    Listed,
     NamesQueued,
     LoadQueued,
     /// A check has found a file that differs from the listing.

@@ -72,7 +72,7 @@ impl Lookups {
     }
 
     fn note_wait(&self, user: &User, directory: &Arc<Directory>, position: Option<usize>) {
-        let earned = directory.batches.note_wait();
+        let earned = directory.batches.note_wait(directory.has_happened(Event::Listed));
         if directory.count().is_some() {
             return self.start_earned(user, directory, position);
         }

@@ -34,7 +34,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{OFlags, SeekFrom};
 
 use child::{Child, Known, may_hold_same_bytes};
-use directory::Directory;
+use directory::{Directory, Event};
 use files::Files;
 use freshness::{FOREVER, Freshness};
 use guesses::Guesses;
@@ -163,6 +163,7 @@ impl Dataset {
         offset: u64,
         bytes: usize,
     ) -> Vec<DirEntry> {
+        directory.note(Event::Listed);
         self.guesses.note_entered(|| self.user(caller), directory);
         let wants_lookups = self.profiles.note_listing(caller.into(), &node.path)
             && directory.count().is_some_and(|count| count <= MAX_PROFILED_ENTRIES);
