@@ -97,8 +97,10 @@ pub struct Live {
 }
 
 impl Live {
-    /// Goes on from whatever an earlier process has left.
+    /// Goes on from whatever an earlier process has left. Dropping that would give up a job's locks and open files, which
+    /// the next worker needs if this one fails to start. So it lasts as long as the process.
     pub fn new(context: Context, handover: Handover) -> anyhow::Result<Arc<Self>> {
+        let profiles = context.profiles(Box::new(SourceReplayer::new(context.clone())))?;
         let (saved_state, mut inherited) = SavedState::take_over(handover, &context.source);
         let demoting = context.clone();
         let demote = Box::new(move |path: &Path, attrs: &Attrs| demoting.demote(path, attrs));
@@ -113,7 +115,6 @@ impl Live {
         context.fetcher.scheduler.run(Lane::Metadata, move || inherited.release_rest());
 
         let (timeouts, longer_ttls) = Timeouts::restore(context.config.ttl, &saved_state, nodes.ids());
-        let profiles = context.profiles(Box::new(SourceReplayer::new(context.clone())))?;
         let live = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             nodes: RwLock::new(nodes),
@@ -134,6 +135,7 @@ impl Live {
             saved_state,
             context,
         });
+        std::mem::forget(live.clone());
         for touched in live.moves.touched_by_interrupted() {
             live.note_inherited_change(touched);
         }
@@ -141,12 +143,11 @@ impl Live {
             live.end_longer_ttls_soon(longer_ttls);
         }
 
-        let weak = Arc::downgrade(&live);
+        let kept = live.clone();
         std::thread::Builder::new().name("housekeeping".into()).spawn(move || {
             loop {
                 std::thread::sleep(HOUSEKEEPING_INTERVAL);
-                let Some(live) = weak.upgrade() else { break };
-                live.keep_house();
+                kept.keep_house();
             }
         })?;
         Ok(live)

@@ -351,6 +351,17 @@ fn successor_holds_a_lock_until_its_file_is_closed() {
 }
 
 #[test]
+fn successor_that_fails_to_start_leaves_locks_and_open_files_to_the_next() {
+    let mut rig = Rig::new(&["file"]);
+    let writer = rig.open(rig.node("file"), OFlags::RDWR);
+    rig.live.lock_now(exclusive(writer)).unwrap();
+    drop(start(rig.live.context.clone(), &rig.keeper));
+    assert!(rig.is_locked("file"));
+    rig.hand_over();
+    assert_eq!(rig.live.write(writer, 0, b"!", false), Ok(1));
+}
+
+#[test]
 fn only_the_first_open_of_a_hinted_file_does_without_the_source() {
     let rig = Rig::with_ttl(&["class/file"], None);
     rig.source.describe(Description::NETWORK);
