@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 
 use super::Live;
+use super::node::NodeState;
 use super::timeouts::{Given, LongerTtls};
 use crate::fs::{Kernel, NodeId};
 
@@ -33,11 +34,7 @@ impl Live {
 
     /// The stat of a node that has lost its name makes the kernel look that up anew, unless we reach it another way.
     fn names_that_a_stat_cannot_check(&self, node: NodeId) -> Vec<(NodeId, Box<OsStr>)> {
-        let nodes = self.nodes.read();
-        if !nodes.get(node).is_ok_and(|state| state.is_open() || state.attrs.is_hard_linked()) {
-            return Vec::new();
-        }
-        nodes.links(node).map(|link| (link.parent, link.name.clone())).collect()
+        self.names_if(node, |state| state.is_open() || state.attrs.is_hard_linked())
     }
 
     /// For an upgrade that has shortened the TTL.
@@ -45,18 +42,23 @@ impl Live {
         let live = self.shared();
         self.context.kernel.soon(move |kernel| {
             kernel.wait_until_attached();
-            // Any file may come to be open or hard-linked while its name is kept.
-            for (parent, name) in live.names_of_files() {
-                kernel.expire_name(parent, &name);
-            }
             live.end_timeouts();
+            // Any file may come to be open or hard-linked while its name is kept. Each waits for its directory.
+            let known: Vec<_> = live.nodes.read().ids().collect();
+            for node in known {
+                for (parent, name) in live.names_if(node, |state| !state.attrs.is_dir()) {
+                    kernel.expire_name(parent, &name);
+                }
+            }
             drop(longer);
         });
     }
 
-    fn names_of_files(&self) -> Vec<(NodeId, Box<OsStr>)> {
+    fn names_if(&self, node: NodeId, is_wanted: impl FnOnce(&NodeState) -> bool) -> Vec<(NodeId, Box<OsStr>)> {
         let nodes = self.nodes.read();
-        let files = nodes.ids().filter(|node| nodes.attrs(*node).is_ok_and(|attrs| !attrs.is_dir()));
-        files.flat_map(|file| nodes.links(file)).map(|link| (link.parent, link.name.clone())).collect()
+        if !nodes.get(node).is_ok_and(|state| is_wanted(&state)) {
+            return Vec::new();
+        }
+        nodes.links(node).map(|link| (link.parent, link.name.clone())).collect()
     }
 }

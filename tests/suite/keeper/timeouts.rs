@@ -33,15 +33,14 @@ fn upgrade_to_a_shorter_ttl_ends_the_longer_one() {
         sandbox.write(name, "old");
     }
     let mount = sandbox.mount(&["--ttl=1h"]);
-    let _reader_of_the_replaced = File::open(mount.join("replaced")).unwrap();
-    assert_eq!(["edited", "new"].map(|name| size(&mount, name)), [Some(3), None]);
+    assert_eq!(["edited", "replaced", "new"].map(|name| size(&mount, name)), [Some(3), Some(3), None]);
 
     upgrade(&mount, &["--ttl=0"]).expect_code(0);
-    for name in ["edited", "new", "next"] {
+    for name in ["edited", "new"] {
         sandbox.write(name, "newer");
-    }
-    fs::rename(sandbox.source.join("next"), sandbox.source.join("replaced")).unwrap();
-    for name in ["edited", "new", "replaced"] {
         wait_until(name, || size(&mount, name) == Some(5));
     }
+    let _reader = File::open(mount.join("replaced")).unwrap();
+    fs::rename(sandbox.write("next", "newer"), sandbox.source.join("replaced")).unwrap();
+    wait_until("replaced", || size(&mount, "replaced") == Some(5));
 }
