@@ -1,4 +1,5 @@
-//! The waste rule: a producer may fetch only what its budget holds, and the budget grows as the job reads.
+//! The waste rule: a producer begins only the fetches that its budget holds, and the budget grows as the job reads. A cost
+//! that shows only afterwards is a debt, which reads repay first.
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 

@@ -31,9 +31,9 @@ pub const STREAM: WasteRule = WasteRule { start: 0, factor: 3, max: 64 * MIB };
 pub const FILE_STARTS: WasteRule = WasteRule { start: 24 * MIB, factor: 3, max: 128 * MIB };
 /// The rest of a file that is read here and there. Saved up without limit, since it is spent late.
 pub const SAMPLING: WasteRule = WasteRule { start: 0, factor: 3, max: u64::MAX };
-/// Other files, earned by all that the job reads. An epoch then waits for one file in 18.
+/// Other files, earned by all that the job reads. A shuffled epoch has them all after a ninth of its reads, half of which wait.
 pub const GUESSES: WasteRule = WasteRule { start: 0, factor: 8, max: u64::MAX };
-/// Other files again, earned only by guesses that get read. Early in a shuffled epoch few do, so each counts for much.
+/// Each of those is paid from this too, which only guesses that get read fill. Early in an epoch few do, so each earns much.
 pub const PROVEN_GUESSES: WasteRule = WasteRule { start: 16 * MIB, factor: 128, max: u64::MAX };
 /// The start covers a first batch, and is all that a wrong or abandoned list costs.
 pub const HINTS: WasteRule = WasteRule { start: 8 * MIB, factor: 3, max: 64 * MIB };

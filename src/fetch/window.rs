@@ -1,9 +1,11 @@
-//! The window rule: how many fetches that no reader waits for may be at one backend. Pure: no clock.
+//! The window rule: how many fetches that no reader waits for may run while a backend is in use. Pure: no clock.
 //!
-//! Fetches are judged in rounds, a window's worth at a time, against the lowest latency that the backend has shown for
-//! their size. The window doubles after a round in which it was full, someone waited and latency held. It halves after
-//! a round in which latency doubled: the backend is then short of bandwidth, and more would only take from readers. It
-//! stays so for some rounds before it tries again.
+//! Fetches are judged in rounds of a window's worth, or the first window's if that is more, against the lowest latency
+//! that the backend has shown for their size.
+//!
+//! - If latency has doubled, the backend is short of bandwidth, and more would only take from readers. The window
+//!   halves, and stays so for some rounds. At its least already, it takes that latency as the backend's own.
+//! - Otherwise it doubles if a reader or a prefetch waited, and it was full or below its first size.
 
 use std::time::Duration;
 
