@@ -130,7 +130,9 @@ impl Cluster {
         let machine = |(index, remote): (usize, &&str)| {
             let view = sandbox.directory(format!("view{index}"));
             let source = SlowSource::mount(&sandbox.source, &view, SlowOptions::default()).unwrap();
-            let mount = node(sandbox, &view, &format!("node{index}"), &["--namespace=shared", "--remote", remote]);
+            // Checks take leases too, in the background.
+            let flags = ["--namespace=shared", "--trust-listings", "--remote", remote];
+            let mount = node(sandbox, &view, &format!("node{index}"), &flags);
             names_in(&mount.path);
             names_in(&mount.join("d00"));
             (mount, source)
